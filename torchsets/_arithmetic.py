@@ -1,0 +1,52 @@
+"""Arithmetic whose every bit is the same for any batch size and device.
+
+`torch.sum`, `cumsum` and `scatter_add` choose their order of addition by shape and device. A last bit's
+difference between calibration and prediction can drop a whole group of tied classes from the sets, so the
+sums here are made of elementwise additions in a fixed order.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def row_sum(x: Tensor) -> Tensor:
+    """Sum `x` [B, N] to [B], by folding each row in half."""
+    while (width := x.shape[1]) > 1:
+        half = (width + 1) // 2
+        folded = x[:, :half].clone()
+        folded[:, : width - half] += x[:, half:]
+        x = folded
+    return x[:, 0]
+
+
+def running_sum(x: Tensor) -> Tensor:
+    """Cumulative sums along the rows of `x` [B, N]. Adding a zero never changes the sum so far."""
+    width = x.shape[1]
+    levels = (width - 1).bit_length()
+    sums = F.pad(x, (0, 2**levels - width))
+    for level in range(levels):
+        halves = sums.unflatten(1, (2 ** (levels - level - 1), 2, 2**level))
+        halves[:, :, 1] += halves[:, :, 0, -1:]
+    return sums[:, :width]
+
+
+def weighted_sum(probs: Tensor, values: Tensor) -> Tensor:
+    """Σ_i probs_i·values_i as [B], where a class of probability 0 adds 0 even to an infinite value."""
+    return row_sum(probs * values.masked_fill((probs == 0) & values.isinf(), 0))
+
+
+def top_class(probs: Tensor) -> Tensor:
+    """The mask [B, N] of each row's most probable class, the lowest index among ties."""
+    return torch.arange(probs.shape[1], device=probs.device) == probs.argmax(1, keepdim=True)
+
+
+def widest(x: Tensor) -> Tensor:
+    """`x` in float64, or in float32 on Apple's MPS, which has nothing wider."""
+    return x.float() if x.device.type == "mps" else x.double()
+
+
+def common_precision(x: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
+    """Round both to the coarser dtype, so that 0.1 in float32 still ties with 0.1 in float64."""
+    dtype = x.dtype if x.dtype == threshold.dtype else torch.float32
+    return x.to(dtype), threshold.to(x.device, dtype)

@@ -1,0 +1,87 @@
+"""Rewards of the form 1(i∈I) − g(m)."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+from torchsets._arithmetic import top_class
+from torchsets.rewards._base import Reward
+from torchsets.rewards._flat import Flat, refuse_sizes
+
+
+class Additive(Flat):
+    """R = d_i·1(i∈I) − g(m): a hit earns its class's weight, and a set of m classes costs g(m).
+
+    `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values. It need not be monotone or
+    convex, and +inf forbids a size. `weights` [N] are the d_i, 1 by default.
+    """
+
+    def _checked(self, table: Tensor) -> Tensor:
+        refuse_sizes(~(table > -torch.inf), table, "a number or +inf")
+        refuse_sizes(table.isinf().all()[None], table, "finite for some size")
+        return table
+
+    def _value(self, mass: Tensor, g: Tensor) -> Tensor:
+        return mass - g
+
+    def payoffs(self, members: Tensor) -> Tensor:
+        return self._weighted(members) - self._g_of_sets(members)
+
+    def best_payoffs(self, like: Tensor) -> Tensor:
+        g = self._g(like)
+        hit = self._weighted(like.new_ones(1, like.shape[1])) - g[1:].min()
+        return torch.maximum(hit, -g[:-1].min())
+
+
+class _PerClassCost(Reward):
+    _settings = ("cost",)
+    per_row = ("cost",)
+
+    def __init__(self, cost: float) -> None:
+        super().__init__()
+        self.cost = _checks.number("cost", cost, 0)
+
+    @abstractmethod
+    def _charged(self, size: Tensor) -> Tensor:
+        """How many classes of a set are paid for."""
+
+    def _cost(self, like: Tensor, cost: Any) -> Tensor:
+        """The cost of each row of `like`, broadcastable to [B, 1]."""
+        if cost is None:
+            return like.new_full((1, 1), self.cost)
+        return _checks.non_negative("cost", cost, like).to(like)[:, None]
+
+    def payoffs(self, members: Tensor, cost: Any = None) -> Tensor:
+        return members - self._cost(members, cost) * self._charged(members.sum(1, keepdim=True))
+
+    def best_payoffs(self, like: Tensor, cost: Any = None) -> Tensor:
+        return (1 - self._cost(like, cost) * self._charged(like.new_ones(1))).clamp(min=0)
+
+
+class Linear(_PerClassCost):
+    """R = 1(i∈I) − cost·m. The Bayes set is {i : p_i ≥ cost}, and may be empty.
+
+    `rule(probs, cost=costs)` replaces the cost with one for each row, [B].
+    """
+
+    def _charged(self, size: Tensor) -> Tensor:
+        return size
+
+    def solve(self, probs: Tensor, cost: Any = None) -> Tensor:
+        return probs >= self._cost(probs, cost)
+
+
+class Proportional(_PerClassCost):
+    """R = 1(i∈I) − cost·max(m−1, 0). The Bayes set is the top class and {i : p_i ≥ cost}.
+
+    `rule(probs, cost=costs)` replaces the cost with one for each row, [B].
+    """
+
+    def _charged(self, size: Tensor) -> Tensor:
+        return (size - 1).clamp(min=0)
+
+    def solve(self, probs: Tensor, cost: Any = None) -> Tensor:
+        return (probs >= self._cost(probs, cost)) | top_class(probs)

@@ -1,0 +1,79 @@
+"""The contract of a reward."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+from torchsets._arithmetic import weighted_sum
+from torchsets._part import Part
+
+_SEARCH_LIMIT = 12
+
+
+class Reward(Part, ABC):
+    """A reward R(I, i) for answering the set I when the true class is i.
+
+    Calling it gives the Bayes set, which maximises V(I) = Σ_i p_i·R(I, i) over all 2^N sets.
+
+    A subclass defines `payoffs`. That is enough for up to 12 classes; for more it also defines `solve`.
+    If it names values in `per_row`, those methods receive them as keyword arguments.
+    """
+
+    _namespace = "rewards."
+    per_row: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def payoffs(self, members: Tensor) -> Tensor:
+        """R(I, i) for every class i, as [B, N]. `members` [B, N] holds the sets as floats, 0 or 1."""
+
+    def solve(self, probs: Tensor, /, *_: Any, **per_row: Any) -> Tensor:
+        """The Bayes sets [B, N] of checked probabilities [B, N]. By default it tries every set."""
+        classes = probs.shape[1]
+        if classes > _SEARCH_LIMIT:
+            raise ValueError(
+                f"{type(self).__name__} tries all 2^N sets, which is limited to {_SEARCH_LIMIT} classes; "
+                f"got {classes}. Give it a solve(probs) method"
+            )
+        sets = torch.cartesian_prod(*[torch.tensor([True, False], device=probs.device)] * classes)
+        best, chosen = probs.new_full((len(probs),), -torch.inf), torch.ones_like(probs, dtype=torch.bool)
+        for candidate in sets[sets.sum(1).argsort(descending=True, stable=True)]:
+            value = weighted_sum(probs, self.payoffs(candidate.to(probs).expand_as(probs), **per_row))
+            if value.isnan().any():
+                raise ValueError(
+                    f"{type(self).__name__}.payoffs is NaN for the set {candidate.nonzero()[:, 0].tolist()}; "
+                    "define it for every set"
+                )
+            chosen = torch.where((value > best)[:, None], candidate, chosen)
+            best = torch.maximum(best, value)
+        return chosen
+
+    def best_payoffs(self, like: Tensor, /, *_: Any, **per_row: Any) -> Tensor:
+        """max_I R(I, i) for every class i, broadcastable to `like` [B, N] and of its dtype and device.
+
+        By default it solves for each class as if that class were certain.
+        """
+        rows, classes = like.shape
+        certain = torch.eye(classes, dtype=like.dtype, device=like.device)
+        if not per_row:
+            return self.payoffs(self.solve(certain).to(like)).diagonal()
+        sets = (self.solve(row.expand(rows, -1), **per_row).to(like) for row in certain)
+        return torch.stack([self.payoffs(members, **per_row)[:, i] for i, members in enumerate(sets)], 1)
+
+    def forward(self, probs: Any, **per_row: Any) -> Tensor:
+        """The Bayes sets, a boolean [B, N], of probabilities [B, N]."""
+        return self.solve(_checks.probs(probs), **per_row)
+
+    def reward(self, mask: Any, labels: Any, **per_row: Any) -> Tensor:
+        """R(I, i) as [B], for any sets [B, N] and true classes [B]."""
+        mask = _checks.mask(mask)
+        labels = _checks.labels(labels, mask)
+        members = _checks.floats("mask", mask.to(torch.get_default_dtype()))
+        return self.payoffs(members, **per_row).gather(1, labels[:, None])[:, 0]
+
+    def expected_reward(self, mask: Any, probs: Any, **per_row: Any) -> Tensor:
+        """V(I) = Σ_i p_i·R(I, i) as [B], for any sets [B, N] and probabilities [B, N]."""
+        probs = _checks.probs(probs)
+        return weighted_sum(probs, self.payoffs(_checks.mask(mask, probs).to(probs), **per_row))

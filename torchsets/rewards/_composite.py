@@ -1,0 +1,39 @@
+"""The reward that charges less for a wrong class inside the true block."""
+
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+from torchsets._blocks import Blocks
+from torchsets.rewards._base import Reward
+from torchsets.taxonomy import Taxonomy
+
+
+class Composite(Reward):
+    """R = 1(i∈I) − within·max(|I ∩ block of i| − 1, 0) − outside·|I outside that block|.
+
+    With P the mass of a block, its top class is in the Bayes set if p_i ≥ (1−P)·outside, and any other class
+    if p_i ≥ P·within + (1−P)·outside.
+    """
+
+    _settings = ("taxonomy", "within", "outside")
+
+    def __init__(self, taxonomy: Taxonomy, within: float, outside: float) -> None:
+        super().__init__()
+        self._blocks = Blocks(taxonomy)
+        self.taxonomy = taxonomy
+        self.within = _checks.number("within", within, 0)
+        self.outside = _checks.number("outside", outside, 0)
+
+    def payoffs(self, members: Tensor) -> Tensor:
+        near = self._blocks.spread(self._blocks.sum(members))
+        far = members.sum(1, keepdim=True) - near
+        return members - self.within * (near - 1).clamp(min=0) - self.outside * far
+
+    def best_payoffs(self, like: Tensor) -> Tensor:
+        return like.new_ones(())
+
+    def solve(self, probs: Tensor) -> Tensor:
+        inside, outside = self._blocks.masses(probs)
+        surcharge = torch.where(self._blocks.leaders(probs), 0, self.within * inside)
+        return probs >= surcharge + self.outside * outside

@@ -1,0 +1,44 @@
+"""The reward that answers at one level of the taxonomy."""
+
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+from torchsets._arithmetic import row_sum, top_class
+from torchsets._blocks import Blocks
+from torchsets.rewards._base import Reward
+from torchsets.taxonomy import Taxonomy
+
+
+class Hierarchical(Reward):
+    """The true class alone earns 1, its whole block r1, all classes r2, and any other set 0.
+
+    A set that is two of these earns the larger. The Bayes set is the best of max p, r1·max P and r2, where P
+    is the mass of a block; ties go to the coarser answer. The best block need not hold the top class.
+    """
+
+    _settings = ("taxonomy", "r1", "r2")
+
+    def __init__(self, taxonomy: Taxonomy, r1: float, r2: float) -> None:
+        super().__init__()
+        self._blocks = Blocks(taxonomy)
+        self.taxonomy = taxonomy
+        self.r1 = _checks.number("r1", r1, 0, 1, "[]")
+        self.r2 = _checks.number("r2", r2, 0, 1, "[]")
+
+    def payoffs(self, members: Tensor) -> Tensor:
+        size, counts = members.sum(1, keepdim=True), self._blocks.sum(members)
+        whole = (counts == size) & (counts == self._blocks.sum(members.new_ones(1, members.shape[1])))
+        as_class = members * (size == 1)
+        as_block = members * self._blocks.spread(whole) * self.r1
+        as_all = members * (size == members.shape[1]) * self.r2
+        return as_class.maximum(as_block).maximum(as_all)
+
+    def best_payoffs(self, like: Tensor) -> Tensor:
+        return like.new_ones(())
+
+    def solve(self, probs: Tensor) -> Tensor:
+        mass, block = self._blocks.sum(probs).max(1, keepdim=True)
+        as_class, as_block = probs.amax(1, keepdim=True), self.r1 * mass
+        finer = torch.where(as_block >= as_class, self._blocks.ids(probs) == block, top_class(probs))
+        return finer | (self.r2 * row_sum(probs)[:, None] >= as_class.maximum(as_block))

@@ -1,0 +1,164 @@
+"""The tree that groups the classes."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+
+__all__ = ["Taxonomy"]
+
+_Path = tuple[str, ...]
+
+
+class Taxonomy:
+    """A tree whose leaves are the classes, in label order.
+
+    Make one with `from_file`, `from_paths` or `from_blocks`. It never changes afterwards.
+    """
+
+    def __init__(self, _paths: Sequence[_Path], _ids: Sequence[int] | None = None, _named: bool = True):
+        if isinstance(_paths, str | os.PathLike) or not all(isinstance(path, tuple) for path in _paths):
+            raise TypeError("make a Taxonomy with Taxonomy.from_file, .from_paths or .from_blocks")
+        if not _paths:
+            raise ValueError("a taxonomy needs one path or block id for each class, got none")
+        self._paths = tuple(_paths)
+        self._ids = None if _ids is None else tuple(_ids)
+        self._named = _named
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "Taxonomy":
+        """Read a UTF-8 file with one `a/b/leaf` line for each class, in label order."""
+        try:
+            text = Path(path).read_text(encoding="utf-8-sig").rstrip()
+            return cls(_parse(text.split("\n") if text else [], "line", start=1))
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_paths(cls, paths: Iterable[str | Sequence[str]]) -> "Taxonomy":
+        r"""One path for each class: `"a/b/leaf"` or `("a", "b", "leaf")`. `\/` is a slash within a name."""
+        if isinstance(paths, str | os.PathLike | set | frozenset):
+            raise TypeError(
+                f"paths must be a list in label order, got a {type(paths).__name__}; from_file reads a file"
+            )
+        return cls(_parse(paths, "class", start=0))
+
+    @classmethod
+    def from_blocks(cls, ids: Any) -> "Taxonomy":
+        """One block id, an integer of at least 0, for each class. The classes are named "0", "1", …"""
+        blocks = _checks.integers("ids", ids).tolist()
+        if min(blocks, default=0) < 0:
+            raise ValueError(f"ids must not be negative, got {min(blocks)}; give every class a block")
+        return cls([(str(block), str(label)) for label, block in enumerate(blocks)], blocks, _named=False)
+
+    @property
+    def names(self) -> list[str]:
+        """The leaves, in label order."""
+        return [path[-1] for path in self._paths]
+
+    @property
+    def paths(self) -> list[tuple[str, ...]]:
+        """The names from the top of the tree down to each class, in label order."""
+        return list(self._paths)
+
+    @property
+    def depth(self) -> int:
+        """The number of names in the longest path."""
+        return max(map(len, self._paths))
+
+    @property
+    def blocks(self) -> Tensor:
+        """Each class's block, [N]: the ids given to `from_blocks`, else numbered by first appearance."""
+        if self._ids is not None:
+            return torch.tensor(self._ids)
+        if self.depth != 2:
+            remedy = "use .cut(depth) to choose the level" if self.depth > 2 else "write each as block/class"
+            raise ValueError(f"blocks need a taxonomy of two levels, but this one has {self.depth}; {remedy}")
+        return self.cut(1).blocks
+
+    def cut(self, depth: int) -> "Taxonomy":
+        """A tree of two levels whose blocks are the nodes `depth` levels down, where 1 is the top.
+
+        A leaf at or above that depth is a block of its own.
+        """
+        depth = _checks.integer("depth", depth, 1)
+        ids = _by_first_appearance(
+            path[:depth] if len(path) > depth else label for label, path in enumerate(self._paths)
+        )
+        return Taxonomy([("/".join(path[:depth]), path[-1]) for path in self._paths], ids, self._named)
+
+    def reorder(self, names: Iterable[str]) -> "Taxonomy":
+        """The same tree with its classes in the order of `names`.
+
+        Where two leaves share a name, give their whole paths, as `"a/b/leaf"`.
+        """
+        names = list(names)
+        _checks.same_classes(len(names), len(self), "the taxonomy")
+        labels: dict[str, set[int]] = {}
+        for label, path in enumerate(self._paths):
+            for key in (path[-1], "/".join(path)):
+                labels.setdefault(key, set()).add(label)
+        for name in names:
+            if name not in labels:
+                raise ValueError(f"names holds {name!r}, which is not in the taxonomy; spell both alike")
+            if len(labels[name]) > 1:
+                raise ValueError(f"names holds {name!r}, which fits several classes; give the whole path")
+        order = [min(labels[name]) for name in names]
+        label, count = Counter(order).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"names holds {self._paths[label][-1]!r} {count} times; name each class once")
+        ids = None if self._ids is None else [self._ids[label] for label in order]
+        if ids is not None and self._named:
+            ids = _by_first_appearance(ids)
+        return Taxonomy([self._paths[label] for label in order], ids, self._named)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Taxonomy) and self._paths == other._paths
+
+    def __hash__(self) -> int:
+        return hash(self._paths)
+
+    def __repr__(self) -> str:
+        return f"Taxonomy({len(self)} classes, depth {self.depth})"
+
+
+def _by_first_appearance(keys: Iterable[Hashable]) -> list[int]:
+    ids: dict[Hashable, int] = {}
+    return [ids.setdefault(key, len(ids)) for key in keys]
+
+
+def _parse(entries: Iterable[str | Sequence[str]], unit: str, start: int) -> list[_Path]:
+    """Split and check the paths. An error names the `unit`, counted from `start`."""
+    paths = []
+    for position, entry in enumerate(entries, start):
+        parts = entry
+        if isinstance(entry, str):
+            parts = [part.replace("\\/", "/") for part in re.split(r"(?<!\\)/", entry)]
+        if not isinstance(parts, Sequence) or not all(isinstance(part, str) for part in parts):
+            raise TypeError(f"{unit} {position} must be a path such as 'a/b/leaf', got {entry!r}")
+        path = tuple(part.strip() for part in parts)
+        if not path or not all(path):
+            raise ValueError(
+                f"{unit} {position} is blank or has an empty name: {entry!r}; each must be one class's path"
+            )
+        paths.append(path)
+    groups = {path[:length] for path in paths for length in range(1, len(path))}
+    for position, path in enumerate(paths, start):
+        if path in groups:
+            raise ValueError(
+                f"{unit} {position}, {'/'.join(path)!r}, is both a class and a group of classes; "
+                "list only the classes, or give this one a leaf of its own"
+            )
+    return paths
