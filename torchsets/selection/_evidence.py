@@ -1,0 +1,57 @@
+"""What a head sees."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """All that is known about a batch without its labels. `evidence[rows]` selects rows.
+
+    Attributes:
+        logits: [B, N], after temperature. A masked class, or a probability of 0, is -inf.
+        probs: [B, N].
+        mask: [B, N], the sets that the rule chose.
+        risk: [B], the plug-in risk: the expected loss of those sets if `probs` were right.
+        features: [B, D], the input of the layer that `SetClassifier(features=…)` names, or None.
+        view_logits: [B, V, N], the logits of each view after temperature, or None.
+    """
+
+    logits: Tensor
+    probs: Tensor
+    mask: Tensor
+    risk: Tensor
+    features: Tensor | None = None
+    view_logits: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(value, Tensor) for value in self._tensors().values()):
+            found = {name: type(value).__name__ for name, value in self._tensors().items()}
+            raise TypeError(f"Evidence holds tensors, got {found}; convert them with torch.as_tensor")
+        shapes = {name: list(value.shape) for name, value in self._tensors().items()}
+        matrix = shapes["probs"]
+        aligned = all(shape[:1] == matrix[:1] for shape in shapes.values()) and self.risk.ndim == 1
+        if not (aligned and len(matrix) == 2 and shapes["logits"] == shapes["mask"] == matrix):
+            raise ValueError(
+                f"Evidence needs logits, probs and mask [B, N], risk [B], and B rows throughout; got {shapes}"
+            )
+
+    def __len__(self) -> int:
+        return len(self.risk)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        return self._map(lambda x: x[rows])
+
+    def to(self, device: torch.device | str) -> Self:
+        """The same evidence on another device."""
+        return self._map(lambda x: x.to(device))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, **{name: fn(value) for name, value in self._tensors().items()})

@@ -1,0 +1,42 @@
+"""What is remembered of a head's training."""
+
+import hashlib
+
+import torch
+from torch import Tensor, nn
+
+from torchsets._part import Fitted
+
+
+class TrainingRecord(Fitted):
+    """The outcome of a training and, after `SetClassifier.fit`, a digest of each of the n rows that it saw.
+
+    Attributes:
+        labels: [n].
+        prints: [n, 2], two projections of each row's outputs and features.
+        used: [n], true for the rows that the head got.
+    """
+
+    _sized_by_data = True
+    labels: Tensor
+    prints: Tensor
+    used: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("labels", torch.empty(0, dtype=torch.long))
+        self.register_buffer("prints", torch.empty(0, 2))
+        self.register_buffer("used", torch.empty(0, dtype=torch.bool))
+
+    def note(self, head: nn.Module, rows: int, kept: bool, aurc: float, baseline_aurc: float) -> None:
+        """Keep the outcome. A digest of the weights tells one training from another."""
+        digest = hashlib.sha256()
+        for parameter in head.parameters():
+            digest.update(parameter.detach().cpu().double().numpy().tobytes())
+        self._facts = {
+            "rows": rows,
+            "kept": kept,
+            "aurc": aurc,
+            "baseline_aurc": baseline_aurc,
+            "digest": digest.hexdigest(),
+        }
