@@ -1,0 +1,58 @@
+"""Class names, and the check that everyone means the same class by the same label."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.utils.data import Subset
+
+from torchsets.taxonomy import Taxonomy
+
+Names = tuple[str, ...]
+
+
+def as_names(classes: Any) -> Names | None:
+    if classes is None:
+        return None
+    if isinstance(classes, str | Mapping | set | frozenset) or not isinstance(classes, Iterable):
+        raise TypeError(f"classes must be a list of names in label order, got a {type(classes).__name__}")
+    return tuple(map(str, classes.tolist() if hasattr(classes, "tolist") else classes))
+
+
+def of_taxonomies(*parts: object) -> dict[str, Names | None]:
+    """The leaves of each taxonomy within `parts`. One made from block ids has no names to compare."""
+    return {
+        f"the taxonomy of {type(module).__name__}": tuple(taxonomy.names)
+        for part in parts
+        if isinstance(part, nn.Module)
+        for module in part.modules()
+        if isinstance(taxonomy := getattr(module, "taxonomy", None), Taxonomy) and taxonomy._named
+    }
+
+
+def of_model(model: nn.Module | None) -> Names | None:
+    id2label = getattr(getattr(model, "config", None), "id2label", None)
+    return as_names([id2label[key] for key in sorted(id2label, key=int)]) if id2label else None
+
+
+def of_loader(loader: object) -> Names | None:
+    dataset = getattr(loader, "dataset", None)
+    while isinstance(dataset, Subset) and not hasattr(dataset, "classes"):
+        dataset = dataset.dataset
+    classes = getattr(dataset, "classes", None)
+    return as_names(classes) if isinstance(classes, Sequence) or hasattr(classes, "tolist") else None
+
+
+def check_order(sources: Mapping[str, Names | None]) -> None:
+    """Refuse two lists that give a name different labels, where one list holds all the names of the other."""
+    known = sorted(((source, names) for source, names in sources.items() if names), key=lambda x: len(x[1]))
+    for (one, few), (other, many) in itertools.combinations(known, 2):
+        if few != many[: len(few)] and Counter(few) <= Counter(many):
+            label = next(label for label, name in enumerate(few) if name != many[label])
+            raise ValueError(
+                f"the classes are in different orders: label {label} is {few[label]!r} in {one} but "
+                f"{many[label]!r} in {other}. Use the model's order throughout: taxonomy.reorder(names) "
+                "reorders a taxonomy; a data set needs its labels mapped and its `classes` set to match"
+            )

@@ -1,0 +1,39 @@
+"""What a `SetClassifier` answers."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """The sets for a batch. A rejected row keeps its set, so read `accepted` before acting on it.
+
+    Attributes:
+        mask: [B, N], true for the classes in each row's set.
+        probs: [B, N].
+        uncertainty: [B], from the head, or else the plug-in risk.
+        accepted: [B], all true without a selector.
+        classes: the N class names, where they are known.
+    """
+
+    mask: Tensor
+    probs: Tensor
+    uncertainty: Tensor
+    accepted: Tensor
+    classes: tuple[str, ...] | None = None
+
+    def __len__(self) -> int:
+        return len(self.mask)
+
+    def sets(self) -> list[list[int]]:
+        """Each row's classes, the most probable first and the lower index first among ties."""
+        order = self.probs.argsort(dim=1, descending=True, stable=True)
+        members = order[self.mask.gather(1, order)].cpu()
+        return [row.tolist() for row in members.split(self.mask.sum(1).tolist())] if len(self) else []
+
+    def names(self) -> list[list[str]]:
+        """As `sets`, by name."""
+        if self.classes is None:
+            raise ValueError("the class names are unknown; give SetClassifier(classes=…), or use sets()")
+        return [[self.classes[label] for label in row] for row in self.sets()]

@@ -1,0 +1,126 @@
+"""What was fitted and promised, and what was then measured, in figures and in plain words."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torch import nn
+
+from torchsets._part import title
+from torchsets.calibration import Conformal
+from torchsets.selection import Selector
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """The state of a `SetClassifier`. Printing it gives `text`.
+
+    Attributes:
+        rows: how many rows each of "rule", "head" and "selector" was fitted on, for those that were.
+        loss: in words.
+        coverage: the guaranteed coverage, or None if there is no guarantee.
+        head_kept: whether a trained head beat the plug-in risk, or None if none was trained.
+    """
+
+    rows: dict[str, int]
+    loss: str
+    coverage: float | None
+    head_kept: bool | None
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(Mapping[str, Any]):
+    """Figures measured on labelled rows. It is also a mapping, so `dict(evaluation)` goes into JSON.
+
+    Attributes:
+        coverage: the share of all rows whose set holds the true class.
+        mean_size: over all rows.
+        mean_loss: over all rows.
+        accept_rate: the share of the rows that was accepted.
+        risk: the mean loss of the accepted rows, or None if there are none.
+        aurc: of the uncertainty, as a fraction.
+        baseline_aurc: of the plug-in risk.
+    """
+
+    rows: int
+    coverage: float
+    mean_size: float
+    mean_loss: float
+    accept_rate: float
+    risk: float | None
+    aurc: float
+    baseline_aurc: float
+    summary: Summary
+
+    def __iter__(self) -> Iterator[str]:
+        return (field.name for field in fields(self) if field.name != "summary")
+
+    def __len__(self) -> int:
+        return len(fields(self)) - 1
+
+    def __getitem__(self, name: str) -> Any:
+        return {key: getattr(self, key) for key in self}[name]
+
+    def __repr__(self) -> str:
+        risk = "no risk to measure" if self.risk is None else f"a mean loss of {self.risk:.4f}"
+        return (
+            f"{self.summary}\n"
+            f"Measured on {self.rows} rows: coverage {self.coverage:.2%}, mean size {self.mean_size:.3f}, "
+            f"mean loss {self.mean_loss:.4f}.\n"
+            f"  {self.accept_rate:.2%} accepted, with {risk}. "
+            f"AURC {self.aurc:.2%}, against {self.baseline_aurc:.2%} for the plug-in risk."
+        )
+
+
+def summarize(
+    rule: nn.Module,
+    loss: str,
+    head: nn.Module | None,
+    training: Mapping[str, Any] | None,
+    selector: Selector | None,
+    stale: bool,
+) -> Summary:
+    """`training` holds the facts of the head's training: empty if it is due, None if the head needs none."""
+    rows, coverage = {}, None
+    lines = [f"Rule: {title(rule)}."]
+    if not isinstance(rule, Conformal):
+        lines.append("  No coverage is guaranteed.")
+    elif not rule._facts:
+        lines.append("  Not calibrated yet.")
+    else:
+        rows["rule"], coverage = rule._facts["rows"], 1 - rule.alpha
+        lines.append(
+            f"  Calibrated on {rows['rule']} rows. Guarantee: for a new row like those, the set holds the "
+            f"true class with probability at least {100 * coverage:.10g}%."
+        )
+        if rule._facts["rank"] == 0:
+            lines.append("  These were too few rows, so every set holds all classes.")
+        if selector is not None:
+            lines.append("  That covers all rows, and does not carry over to the accepted ones.")
+    lines.append(f"Loss: {loss}.")
+
+    lines.append(f"Head: {'none, so the uncertainty is the plug-in risk' if head is None else title(head)}.")
+    if training:
+        rows["head"] = training["rows"]
+        verdict = "The head was kept" if training["kept"] else "It was no better, so the baseline was kept"
+        lines.append(
+            f"  Trained on {rows['head']} rows. {verdict}: validation AURC {training['aurc']:.2%}, against "
+            f"{training['baseline_aurc']:.2%} for the plug-in risk."
+        )
+    elif training is not None:
+        lines.append("  Not trained yet.")
+
+    lines.append(f"Selector: {'none, so every row is accepted' if selector is None else title(selector)}.")
+    if selector is not None and (stale or not selector._facts):
+        lines.append("  Out of date: calibrate it again." if stale else "  Not calibrated yet.")
+    elif selector is not None:
+        rows["selector"] = selector._facts["rows"]
+        outcome = "It meets its target on those; on new rows that is an estimate, not a guarantee."
+        if selector.threshold.isneginf() and selector.tau == 0:
+            outcome = "No threshold met its target, so nothing is accepted."
+        lines.append(f"  Calibrated on {rows['selector']} rows. {outcome}")
+    return Summary(rows, loss, coverage, training["kept"] if training else None, "\n".join(lines))

@@ -1,0 +1,413 @@
+"""A trained model with a rule, a head and a selector after it."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from torchsets import _checks, _collect, _names, _runner, _shares, metrics
+from torchsets._arithmetic import weighted_sum, widest
+from torchsets._modules import all_or_nothing, device_of, evaluating, is_trainable
+from torchsets._part import Fitted, NotCalibratedError, keeping_dtype, title
+from torchsets._prediction import Prediction
+from torchsets._summary import Evaluation, Summary, summarize
+from torchsets.heads import Head
+from torchsets.outputs import Outputs
+from torchsets.selection import Evidence, Selector, SeleTrainer, _losses
+from torchsets.selection._record import TrainingRecord
+
+__all__ = ["SetClassifier"]
+
+Data = Outputs | Iterable[Any]
+
+
+class SetClassifier(Fitted):
+    """model → probabilities → `rule` → sets, and `head` → uncertainty → `selector` → accepted or not.
+
+    The model runs in eval mode, without gradients and on its own device, and is never changed.
+
+    Args:
+        model: returns a tensor [B, N] or an object with `.logits`. None takes stored outputs as the input.
+        rule: probabilities [B, N] → sets [B, N], such as a reward or a `Conformal`.
+        selector: decides which rows are accepted. Without one, all are.
+        head: `Evidence` → uncertainty [B]. Without one, the uncertainty is the plug-in risk.
+        features: the name of the layer whose input feeds the head. With no model, the head gets whatever
+            features the `Outputs` hold.
+        outputs: "logits", or "probs" for a model that ends in a softmax.
+        temperature: divides the logits.
+        loss: what the selector controls: "miss", "top1", or a reward, through its regret. The default is
+            the rule if that is a reward, and else "miss".
+        views: functions of an input batch, over which the outputs are averaged. The plain input is not added.
+        classes: names in label order. The default is the taxonomy's, or else the model's `id2label`.
+        split: relative shares of the rows for "head", "rule" and "selector"; 4 : 1 : 1 by default.
+        seed: fixes the shares, and the default trainer.
+        trainer: trains the head in `fit`.
+        unpack: a function from a loader's batch to `(x, y)` or `(x, y, values_per_row)`.
+        progress: whether to show progress bars.
+    """
+
+    _settings = ("rule", "selector", "head", "outputs", "temperature", "loss", "views")
+
+    def __init__(
+        self,
+        model: nn.Module | None,
+        rule: nn.Module,
+        *,
+        selector: Selector | None = None,
+        head: nn.Module | None = None,
+        features: str | None = None,
+        outputs: str = "logits",
+        temperature: float = 1.0,
+        loss: _losses.Loss | None = None,
+        views: Sequence[_runner.View] | None = None,
+        classes: Sequence[str] | None = None,
+        split: Mapping[str, float] | None = None,
+        seed: int = 0,
+        trainer: SeleTrainer | None = None,
+        unpack: _collect.Unpack | None = None,
+        progress: bool = True,
+    ) -> None:
+        super().__init__()
+        if outputs not in ("logits", "probs"):
+            raise ValueError(f"outputs must be 'logits' or 'probs', got {outputs!r}")
+        if not isinstance(selector, Selector | None):
+            raise TypeError(f"selector must be a Selector, such as Selector(risk=0.05); got {selector!r}")
+        if not isinstance(trainer, SeleTrainer | None):
+            raise TypeError(f"trainer must be a SeleTrainer, got {trainer!r}")
+        if views is not None and not (isinstance(views, Sequence) and views and all(map(callable, views))):
+            raise TypeError(f"views must be a list of one or more functions of a batch, got {views!r}")
+        self.model = None if model is None else _checks.module("model", model, "a torchvision network")
+        self.rule = _checks.module("rule", rule, "rewards.TopK(1) or Conformal(scores.LAC(), alpha=0.1)")
+        self.head = None if head is None else _checks.module("head", head, "heads.Residual()")
+        self.selector = selector
+        if model is not None and features is not None:
+            _runner.find_layer(model, features)
+        self.features = features
+        self.outputs = outputs
+        self.temperature = _checks.number("temperature", temperature, 0, ends="()")
+        self.loss = _losses.resolve(loss, rule)
+        self.views = None if views is None else tuple(views)
+        self.split = _shares.check_split(split, self._parts_with_rows())
+        self.seed = _checks.integer("seed", seed, 0)
+        self.progress = _checks.flag("progress", progress)
+        self.trainer = trainer or SeleTrainer(seed=self.seed, progress=progress)
+        self.unpack = unpack
+        self._own_record = TrainingRecord()
+
+        self._name_sources = {
+            "`classes`": _names.as_names(classes),
+            **_names.of_taxonomies(rule, self.loss),
+            "the model's id2label": _names.of_model(model),
+        }
+        _names.check_order(self._name_sources)
+        self.classes = next(filter(None, self._name_sources.values()), None)
+        self._selector_is_stale()  # Ties a selector that is already calibrated to the rule as it is now.
+
+    def forward(self, x: Any, **per_row: Any) -> Prediction:
+        """Predict for the model's input `x`, for `Outputs`, or, with no model, for outputs [B, N].
+
+        Values per row, such as `cost=`, go to the rule and the loss if they declare them.
+        """
+        if unknown := sorted(set(per_row) - set(self._declared())):
+            raise TypeError(
+                f"got {unknown} as values per row, but the rule and loss take {self._declared() or 'none'}"
+            )
+        if not isinstance(x, Outputs):
+            x = Outputs(**self._run(x))  # type: ignore[arg-type]
+        return self._predict(self._checked_outputs(x, per_row))[0]
+
+    def collect(self, loader: Iterable[Any]) -> Outputs:
+        """Run the model once over `loader`, and keep its outputs on the CPU.
+
+        A batch is `(x, y, …)`, `x` alone, or a mapping of the model's keyword arguments and `labels`.
+        `units` and values per row come from that mapping, or from a mapping in third place.
+        """
+        names = _names.of_loader(loader)
+        _names.check_order(self._name_sources | {"the data set": names})
+        outputs = _collect.collect(loader, self._run, self.unpack, self._declared(), self.progress)
+        # The data set's names come first: they say what the labels mean.
+        fitting = (c for c in (names, self.classes) if c and len(c) == outputs._values.shape[1])
+        outputs.classes = next(fitting, None)
+        return outputs
+
+    def calibrate(self, data: Data) -> Self:
+        """Set the thresholds from a loader or `Outputs` that the model never trained on. No head is trained.
+
+        On the data that `fit` saw, each threshold gets the same rows as it did then.
+        """
+        self._require_trained_head()
+        return self._learn(data, [part for part in self._parts_with_rows() if part != "head"])
+
+    def fit(self, data: Data) -> Self:
+        """Train the head and set the thresholds, each on its own share of a loader or `Outputs`."""
+        return self._learn(data, self._parts_with_rows())
+
+    def evaluate(self, data: Data) -> Evaluation:
+        """Measure on a loader or `Outputs` of labelled rows, which should be new to every part."""
+        self._require_ready()
+        outputs = self._labelled(data, required=True)
+        prediction, evidence, losses = self._predict(outputs)
+        losses = widest(_observed(losses, outputs))
+        accepted = prediction.accepted
+        return Evaluation(
+            rows=len(outputs),
+            coverage=float(metrics.coverage(prediction.mask, outputs.labels)),
+            mean_size=float(metrics.mean_size(prediction.mask)),
+            mean_loss=float(losses.mean()),
+            accept_rate=float(widest(accepted).mean()),
+            risk=float(losses[accepted].mean()) if accepted.any() else None,
+            aurc=float(metrics.aurc(prediction.uncertainty, losses)),
+            baseline_aurc=float(metrics.aurc(evidence.risk, losses)),
+            summary=self.summary,
+        )
+
+    @property
+    def summary(self) -> Summary:
+        """The rows that each part used, the loss, what is guaranteed, and whether the head was kept."""
+        loss = _losses.in_words(self.loss, title(self.loss))
+        return summarize(
+            self.rule, loss, self.head, self._training(), self.selector, self._selector_is_stale()
+        )
+
+    def train(self, mode: bool = True) -> Self:
+        """Every part stays in eval mode: there is nothing here for an outer loop to train."""
+        super().train(False)
+        self.training = mode
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for child in self.children() if recurse else ():
+            child._apply(fn if child is self.model else keeping_dtype(fn))
+        return self
+
+    # From the input to a prediction
+
+    @torch.no_grad()
+    def _run(self, x: Any) -> dict[str, Tensor]:
+        if self.model is None:
+            return {self.outputs: _checks.tensor(self.outputs, x)}
+        return _runner.run(self.model, x, self.outputs, self.features, self.views)
+
+    def _checked_outputs(self, outputs: Outputs, per_row: Mapping[str, Any]) -> Outputs:
+        """Refuse outputs that this classifier would not have made, and drop what it does not read."""
+        values = outputs._values
+        if outputs.kind != self.outputs:
+            raise ValueError(
+                f"the Outputs hold {outputs.kind}, but the classifier takes {self.outputs}; build it with "
+                f'outputs="{outputs.kind}", or give Outputs({self.outputs}=…)'
+            )
+        views = 0 if outputs.view_logits is None else outputs.view_logits.shape[1]
+        if views != len(self.views or ()):
+            raise ValueError(
+                f"the outputs have {views} views, but the classifier has {len(self.views or ())}; "
+                "collect them with the views that will be used for prediction"
+            )
+        if self.head is not None and self.features is not None and outputs.features is None:
+            raise ValueError(
+                f"the head reads features={self.features!r}, but the outputs have none; collect them with "
+                "this classifier, or give Outputs(features=…)"
+            )
+        if self.classes is not None:
+            _checks.same_classes(values.shape[1], len(self.classes), "the list of class names")
+        if outputs.classes is not None:
+            _names.check_order(self._name_sources | {"the outputs": outputs.classes})
+        if self.outputs == "logits" and len(values) and _checks.is_distribution(values.float()).all():
+            warnings.warn(
+                "these logits look like probabilities: none is negative and each row sums to 1. If they are, "
+                'use outputs="probs", or they will go through a second softmax',
+                stacklevel=4,
+            )
+        outputs = copy.copy(outputs)
+        given = {**outputs.per_row, **per_row}
+        outputs.per_row = {name: given[name] for name in self._declared() if given.get(name) is not None}
+        if self.head is None or (self.model is not None and self.features is None):
+            outputs.features = None
+        return outputs
+
+    def _probabilities(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """Logits and probabilities [B, N] after temperature, on the model's device if there is one."""
+        values = _checks.floats(self.outputs, outputs._values.to(device_of(self.model)))
+        logits = values if self.outputs == "logits" else values.log()
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        elif self.outputs == "probs":
+            return logits, values
+        return logits, logits.softmax(1)
+
+    def _evidence(self, outputs: Outputs) -> tuple[Evidence, Tensor]:
+        """What the head sees, and the loss of each row under every possible true class, [B, N]."""
+        logits, probs = self._probabilities(outputs)
+
+        def on_device(x: Tensor | None, divisor: float = 1) -> Tensor | None:
+            return None if x is None else _checks.floats("outputs", x.to(probs.device)) / divisor
+
+        with torch.autocast(probs.device.type, enabled=False), evaluating(self.rule):
+            mask = self.rule(probs, **_values_for(self.rule, outputs, probs))
+            mask = _checks.mask(mask, probs, f"the result of the rule {type(self.rule).__name__}")
+            losses = _losses.by_class(self.loss, mask, probs, _values_for(self.loss, outputs, probs))
+        features, view_logits = on_device(outputs.features), on_device(outputs.view_logits, self.temperature)
+        return Evidence(logits, probs, mask, weighted_sum(probs, losses), features, view_logits), losses
+
+    def _uncertainty(self, evidence: Evidence) -> Tensor:
+        training = self._training()
+        if self.head is None or (training and not training["kept"]):
+            return evidence.risk
+        device = device_of(self.head) or evidence.risk.device
+        with torch.autocast(device.type, enabled=False), evaluating(self.head):
+            uncertainty = self.head(evidence.to(device))
+        return _checks.uncertainty(uncertainty, len(evidence)).to(evidence.risk.device)
+
+    @torch.no_grad()
+    def _predict(self, outputs: Outputs) -> tuple[Prediction, Evidence, Tensor]:
+        self._require_ready()
+        self._require_same_inputs(outputs)
+        evidence, losses = self._evidence(outputs)
+        uncertainty = self._uncertainty(evidence)
+        accepted = torch.ones_like(uncertainty, dtype=torch.bool)
+        if self.selector is not None:
+            accepted = self.selector(uncertainty)
+        classes = self.classes or outputs.classes or _names.as_names(self._facts.get("names"))
+        return Prediction(evidence.mask, evidence.probs, uncertainty, accepted, classes), evidence, losses
+
+    # Learning
+
+    def _parts_with_rows(self) -> list[str]:
+        needs_rows = {
+            "head": self.head is not None and is_trainable(self.head),
+            "rule": hasattr(self.rule, "calibrate"),
+            "selector": self.selector is not None,
+        }
+        return [part for part, needed in needs_rows.items() if needed]
+
+    def _labelled(self, data: Data, required: bool) -> Outputs:
+        outputs = self._checked_outputs(data if isinstance(data, Outputs) else self.collect(data), {})
+        _checks.some_rows("data", len(outputs))
+        if required and outputs.labels is None:
+            raise ValueError(
+                "data has no labels; give batches (x, y), mappings with 'labels', or Outputs(labels=…)"
+            )
+        return outputs
+
+    @torch.no_grad()
+    def _learn(self, data: Data, parts: list[str]) -> Self:
+        """The rule's threshold comes first: the head reads its sets, and the selector reads the head."""
+        outputs = self._labelled(data, required=bool(parts))
+        if not parts:
+            return self
+        with all_or_nothing(self.rule, self.head, self.selector, self._own_record):
+            thresholds = {part: self.split[part] for part in parts if part != "head"}
+            if "head" in parts:
+                split = {"head": self.split["head"]}
+                if thresholds:
+                    split["thresholds"] = sum(thresholds.values())
+                head_rows = _shares.share_out(outputs, split, self.seed)["head"]
+                _shares.remember(self._record(), outputs, head_rows)
+            shares = self._threshold_shares(outputs, thresholds) if thresholds else {}
+            if "rule" in parts:
+                self._calibrate_rule(shares["rule"])
+            if "head" in parts:
+                self._train_head(outputs[head_rows])
+            if "selector" in parts:
+                self._calibrate_selector(shares["selector"])
+        self._facts |= {
+            "classes": outputs._values.shape[1],
+            "names": outputs.classes,
+            "per_row": sorted(outputs.per_row),
+        }
+        return self
+
+    def _threshold_shares(self, outputs: Outputs, split: Mapping[str, float]) -> dict[str, Outputs]:
+        free = _shares.without_head_rows(self._record(), outputs)
+        shares = _shares.share_out(free, split, self.seed)
+        return {part: _shares.one_row_per_unit(free[rows]) for part, rows in shares.items()}
+
+    def _calibrate_rule(self, rows: Outputs) -> None:
+        rule: Any = self.rule
+        probs = self._probabilities(rows)[1]
+        with evaluating(rule):
+            rule.calibrate(probs, _checks.labels(rows.labels, probs), **_values_for(rule, rows, probs))
+
+    def _train_head(self, rows: Outputs) -> None:
+        assert self.head is not None
+        evidence, losses = self._evidence(rows)
+        result = self.trainer.fit(self.head, evidence, _observed(losses, rows))
+        self._record().note(self.head, result.rows, result.beat_baseline, result.aurc, result.baseline_aurc)
+
+    def _calibrate_selector(self, rows: Outputs) -> None:
+        assert self.selector is not None
+        evidence, losses = self._evidence(rows)
+        self.selector.calibrate(self._uncertainty(evidence), _observed(losses, rows))
+        self.selector._facts["basis"] = self._basis()
+
+    # What must hold before a prediction
+
+    def _declared(self) -> list[str]:
+        return sorted({name for part in (self.rule, self.loss) for name in getattr(part, "per_row", ())})
+
+    def _record(self) -> TrainingRecord:
+        """A `Head` keeps its own record. For any other module, the classifier does."""
+        return self.head._record if isinstance(self.head, Head) else self._own_record
+
+    def _training(self) -> dict[str, Any] | None:
+        """The facts of the head's training: empty if it is due, and None if there is nothing to train."""
+        facts = self._record()._facts
+        return facts if facts or "head" in self._parts_with_rows() else None
+
+    def _basis(self) -> list[Any]:
+        """The fitted state that the selector's threshold is valid for."""
+        threshold = getattr(self.rule, "threshold", None)
+        digest = (self._training() or {}).get("digest")
+        return [str(threshold.tolist() if isinstance(threshold, Tensor) else threshold), digest]
+
+    def _selector_is_stale(self) -> bool:
+        """A selector that the user calibrated directly counts as valid for the state that it first meets."""
+        if self.selector is None or not self.selector._facts:
+            return False
+        basis = self._basis()
+        return self.selector._facts.setdefault("basis", basis) != basis
+
+    def _require_trained_head(self) -> None:
+        if self._training() == {}:
+            raise NotCalibratedError(
+                "the head is not trained; call fit, which trains it and then calibrates. For a head that was "
+                "trained elsewhere, call head.requires_grad_(False)"
+            )
+
+    def _require_ready(self) -> None:
+        self._require_trained_head()
+        if self._selector_is_stale():
+            raise NotCalibratedError(
+                "the rule's threshold or the head has changed since the selector's threshold was set; "
+                "call calibrate on the classifier again"
+            )
+
+    def _require_same_inputs(self, outputs: Outputs) -> None:
+        if not self._facts:
+            return
+        _checks.same_classes(outputs._values.shape[1], self._facts["classes"], "the calibration")
+        if outputs.classes is not None:
+            names = _names.as_names(self._facts["names"])
+            _names.check_order({"the calibration": names, "the outputs": outputs.classes})
+        if sorted(outputs.per_row) != self._facts["per_row"]:
+            raise ValueError(
+                f"the calibration had the values per row {self._facts['per_row']}, but these rows have "
+                f"{sorted(outputs.per_row)}; give the same ones, or calibrate again"
+            )
+
+
+def _values_for(part: object, outputs: Outputs, probs: Tensor) -> dict[str, Tensor]:
+    """The values per row that `part` declares, on the device of `probs`."""
+    declared = getattr(part, "per_row", ())
+    return {
+        name: _checks.per_row(name, value, probs)
+        for name, value in outputs.per_row.items()
+        if name in declared
+    }
+
+
+def _observed(losses: Tensor, outputs: Outputs) -> Tensor:
+    """Each row's loss [B] at its true class, from the losses by class [B, N]."""
+    return _checks.finite("the loss", losses.gather(1, _checks.labels(outputs.labels, losses)[:, None])[:, 0])

@@ -1,0 +1,123 @@
+"""Descriptions: plain data, as in a TOML file, from which the library's objects are built.
+
+`{"type": "Conformal", "alpha": 0.1, "score": {"type": "scores.LAC"}}` describes
+`Conformal(scores.LAC(), alpha=0.1)`. `build` and `describe` go from one to the other.
+"""
+
+import dataclasses
+import inspect
+import os
+import tomllib
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torchsets import Conformal, Selector, SeleTrainer, SetClassifier, Taxonomy, heads, rewards, scores
+from torchsets._part import describe
+
+__all__ = ["build", "describe", "read", "settings"]
+
+_T = TypeVar("_T")
+
+_TYPES: dict[str, Callable[..., Any]] = {
+    **{kind.__name__: kind for kind in (Conformal, Selector, SeleTrainer, SetClassifier)},
+    "Taxonomy.from_paths": Taxonomy.from_paths,
+    "Taxonomy.from_blocks": Taxonomy.from_blocks,
+    **{
+        kind._namespace + name: kind
+        for module in (rewards, scores, heads)
+        for name in module.__all__
+        if not inspect.isabstract(kind := getattr(module, name))
+    },
+}
+
+
+def read(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """Read a UTF-8 TOML file, then apply overrides such as `training.epochs=3`.
+
+    The value of an override is read as TOML, and as a plain string where it is not valid TOML.
+    """
+    try:
+        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        *parents, name = (part.strip() for part in key.split("."))
+        if not (equals and name):
+            raise ValueError(f"an override must be key=value, as in training.epochs=3; got {override!r}")
+        target = table
+        for parent in parents:
+            target = target.setdefault(parent, {})
+            if not isinstance(target, dict):
+                raise ValueError(f"cannot set {key}, since {parent} is not a table; set {parent} as a whole")
+        try:
+            target[name] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            target[name] = text.strip()
+    return table
+
+
+def build(description: Any, where: str = "config", /, **defaults: Any) -> Any:
+    """The object that a table with a `type` describes; any other value is returned as it is.
+
+    `defaults`, such as `taxonomy=` or `model=`, go to every constructor that takes them and was not given
+    them. `where` names the table in errors.
+    """
+    if not (isinstance(description, Mapping) and "type" in description):
+        return description
+    arguments = dict(description)
+    kind = arguments.pop("type")
+    if not isinstance(kind, str) or kind not in _TYPES:
+        raise ValueError(f"{where}: unknown type {kind!r}; the types are {', '.join(sorted(_TYPES))}")
+    arguments = {key: build(value, f"{where}.{key}", **defaults) for key, value in arguments.items()}
+    return _call(_TYPES[kind], arguments, defaults, where)
+
+
+def settings(kind: type[_T], table: Mapping[str, Any], where: str = "config") -> _T:
+    """Fill the dataclass `kind`, and those nested in it, from `table`, with its keys and types checked."""
+    hints = typing.get_type_hints(kind)
+    arguments = dict(table)
+    for key in hints.keys() & table.keys():
+        hint, value = hints[key], table[key]
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
+            arguments[key] = settings(hint, value, f"{where}.{key}")
+        elif not _fits(value, hint):
+            expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+            raise ValueError(f"{where}.{key} must be {expected}, got {value!r}")
+    return _call(kind, arguments, {}, where)
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        return value in options
+    if origin in (typing.Union, types.UnionType):
+        return any(_fits(value, option) for option in options)
+    if origin is list:
+        return isinstance(value, list) and all(_fits(item, options[0]) for item in value)
+    if origin is dict:
+        return isinstance(value, dict) and all(_fits(item, options[1]) for item in value.values())
+    return hint is Any or type(value) is hint or (hint is float and type(value) is int)
+
+
+def _call(factory: Callable[..., _T], arguments: dict[str, Any], defaults: dict[str, Any], where: str) -> _T:
+    # A part with no constructor of its own shows nn.Module's *args and **kwargs.
+    parameters = {
+        name: parameter
+        for name, parameter in inspect.signature(factory).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+    if unknown := [key for key in arguments if key not in parameters]:
+        raise ValueError(
+            f"{where}: unknown key {unknown[0]!r}; the keys are {', '.join(parameters) or 'none'}"
+        )
+    arguments = {name: value for name, value in defaults.items() if name in parameters} | arguments
+    if missing := [name for name, p in parameters.items() if p.default is p.empty and name not in arguments]:
+        raise ValueError(f"{where}: the key {missing[0]!r} is missing")
+    try:
+        return factory(**arguments)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{where}: {error}") from error

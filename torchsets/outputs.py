@@ -1,0 +1,156 @@
+"""One pass of a model, kept."""
+
+import os
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+from torchsets._names import as_names
+
+__all__ = ["Outputs"]
+
+_FORMAT = 1
+_TENSORS = ("logits", "probs", "labels", "features", "view_logits", "units")
+_PER_ROW = "per_row."
+
+
+class Outputs:
+    """A model's outputs on n rows. Tensors, arrays and lists all work; `outputs[rows]` selects rows.
+
+    Attributes:
+        logits: [n, N], averaged over views, before temperature. Give either this or `probs`.
+        probs: [n, N], for a model that ends in a softmax.
+        labels: [n], the true classes, from 0.
+        features: [n, D], what a head reads; further dimensions are flattened.
+        view_logits: [n, V, N], the logits of each view.
+        classes: the N names in label order.
+        units: [n], integers or strings. Rows of one unit, such as a burst of photos, are not independent.
+        per_row: named values, each [n, …], for the rules that declare them.
+    """
+
+    def __init__(
+        self,
+        *,
+        logits: Any = None,
+        probs: Any = None,
+        labels: Any = None,
+        features: Any = None,
+        view_logits: Any = None,
+        classes: Sequence[str] | None = None,
+        units: Any = None,
+        per_row: Mapping[str, Any] | None = None,
+    ) -> None:
+        if (logits is None) == (probs is None):
+            raise ValueError("Outputs needs exactly one of logits and probs")
+        self.logits = None if logits is None else _checks.tensor("logits", logits).detach()
+        self.probs = None if probs is None else _checks.tensor("probs", probs).detach()
+        values = _checks.logits(self.logits) if probs is None else _checks.probs(self.probs)
+
+        self.labels = None if labels is None else _checks.labels(labels, values)
+        self.features = None if features is None else _features(features, values)
+        self.view_logits = None if view_logits is None else _view_logits(view_logits, values)
+        self.units = None if units is None else _units(units, values)
+        self.per_row = {name: _checks.per_row(name, value, values) for name, value in (per_row or {}).items()}
+        self.classes = as_names(classes)
+        if self.classes is not None:
+            _checks.same_classes(values.shape[1], len(self.classes), "the list `classes`")
+
+    @property
+    def kind(self) -> str:
+        """Which of "logits" and "probs" is held."""
+        return "probs" if self.logits is None else "logits"
+
+    @property
+    def _values(self) -> Tensor:
+        return getattr(self, self.kind)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name in _TENSORS if (value := getattr(self, name)) is not None}
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, rows: Any) -> "Outputs":
+        """The rows that a slice, a list of indices or a boolean [n] selects."""
+        if isinstance(rows, int):
+            raise TypeError(f"Outputs takes a slice or a list of rows, got {rows}; write outputs[[{rows}]]")
+        return Outputs(
+            **{name: value[rows] for name, value in self._tensors().items()},
+            classes=self.classes,
+            per_row={name: value[rows] for name, value in self.per_row.items()},
+        )
+
+    def __repr__(self) -> str:
+        tensors = self._tensors() | self.per_row
+        return f"Outputs({', '.join(f'{name}={list(value.shape)}' for name, value in tensors.items())})"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a NumPy .npz archive to exactly `path`. If that fails, an earlier file stays whole."""
+        tensors = self._tensors() | {_PER_ROW + name: value for name, value in self.per_row.items()}
+        arrays: dict[str, Any] = {
+            name: (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
+            for name, value in tensors.items()
+        }
+        if self.classes is not None:
+            arrays["classes"] = np.array(self.classes)
+        with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
+            draft = Path(folder, "outputs.npz")
+            np.savez(draft, format_version=_FORMAT, **arrays)
+            draft.replace(path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Outputs":
+        """Read what `save` wrote, or any .npz whose arrays are named as the attributes. No code is run."""
+        with Path(path).open("rb") as file:
+            try:
+                arrays: dict[str, Any] = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            except (zipfile.BadZipFile, ValueError, EOFError) as error:
+                raise ValueError(
+                    f"{path} is truncated, or is not an .npz archive of plain arrays ({error}); "
+                    "write it with Outputs.save or numpy.savez"
+                ) from error
+        if (version := arrays.pop("format_version", _FORMAT)) > _FORMAT:
+            raise ValueError(
+                f"{path} has the newer format {version}, and this version reads up to {_FORMAT}; "
+                "upgrade torchsets"
+            )
+        if "logits" not in arrays and "probs" not in arrays:
+            raise ValueError(f"{path} has no array named logits or probs, only {list(arrays)}")
+        known = {name: arrays.pop(name) for name in (*_TENSORS, "classes") if name in arrays}
+        per_row = {
+            key.removeprefix(_PER_ROW): arrays.pop(key) for key in [*arrays] if key.startswith(_PER_ROW)
+        }
+        if arrays:
+            warnings.warn(
+                f"{path}: ignoring the arrays {list(arrays)}; the known ones are {[*_TENSORS, 'classes']}",
+                stacklevel=2,
+            )
+        return cls(**known, per_row=per_row)
+
+
+def _features(value: Any, like: Tensor) -> Tensor:
+    return _checks.finite("features", _checks.per_row("features", value, like)[..., None].flatten(1))
+
+
+def _view_logits(value: Any, like: Tensor) -> Tensor:
+    x = _checks.per_row("view_logits", value, like)
+    if x.ndim != 3 or x.shape[1] == 0 or x.shape[2] != like.shape[1]:
+        raise ValueError(
+            f"view_logits must have shape [{len(like)}, V, {like.shape[1]}], got {list(x.shape)}"
+        )
+    _checks.logits(x.flatten(1))
+    return x
+
+
+def _units(value: Any, like: Tensor) -> Tensor:
+    if not isinstance(value, Tensor) and np.asarray(value).dtype.kind in "USO":
+        value = np.unique(np.asarray(value, dtype=str), return_inverse=True)[1]
+    return _checks.integers("units", value, len(like)).to(like.device)
