@@ -44,9 +44,3 @@ def top_class(probs: Tensor) -> Tensor:
 def widest(x: Tensor) -> Tensor:
     """`x` in float64, or in float32 on Apple's MPS, which has nothing wider."""
     return x.float() if x.device.type == "mps" else x.double()
-
-
-def common_precision(x: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
-    """Round both to the coarser dtype, so that 0.1 in float32 still ties with 0.1 in float64."""
-    dtype = x.dtype if x.dtype == threshold.dtype else torch.float32
-    return x.to(dtype), threshold.to(x.device, dtype)

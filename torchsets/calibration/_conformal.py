@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from torchsets import _checks
-from torchsets._arithmetic import common_precision
 from torchsets._part import Fitted, NotCalibratedError
 
 
@@ -37,7 +36,7 @@ class Conformal(Fitted):
         probs = _checks.probs(probs)
         rows, classes = probs.shape
         _checks.some_rows("probs", rows)
-        true_scores = self._scores(probs).gather(1, _checks.labels(labels, probs)[:, None])[:, 0]
+        labels = _checks.labels(labels, probs)
         alpha = Fraction(str(self.alpha))
         rank = math.floor(alpha * (rows + 1))
         if rank == 0:
@@ -46,17 +45,29 @@ class Conformal(Fitted):
                 f"got {rows}; every set will hold all classes",
                 stacklevel=3,
             )
-        self.threshold = true_scores.kthvalue(rank).values if rank else true_scores.new_tensor(-math.inf)
-        self._facts = {"rows": rows, "classes": classes, "rank": rank}
+        threshold = self._order_statistic(probs, labels, rank)
+        # Rounding a float64 threshold is not enough for float32 rows: their scores round at every step, and
+        # a group of ties could land just below it. So those rows get a threshold of their own.
+        single = (
+            threshold if probs.dtype == torch.float32 else self._order_statistic(probs.float(), labels, rank)
+        )
+        self.threshold = threshold
+        self._facts = {"rows": rows, "classes": classes, "rank": rank, "float32_threshold": float(single)}
         return self
 
     def forward(self, probs: Any) -> Tensor:
         """The sets, a boolean [B, N], of probabilities [B, N]."""
         if not self._facts:
             raise NotCalibratedError("Conformal has no threshold yet; call calibrate on held-out rows first")
-        probs, threshold = common_precision(_checks.probs(probs), self.threshold)
+        probs = _checks.probs(probs)
         _checks.same_classes(probs.shape[1], self._facts["classes"], "the calibration")
-        return self._scores(probs) >= threshold
+        if probs.dtype == self.threshold.dtype:
+            return self._scores(probs) >= self.threshold.to(probs.device)
+        return self._scores(probs.float()) >= self._facts["float32_threshold"]
+
+    def _order_statistic(self, probs: Tensor, labels: Tensor, rank: int) -> Tensor:
+        true_scores = self._scores(probs).gather(1, labels[:, None])[:, 0]
+        return true_scores.kthvalue(rank).values if rank else true_scores.new_tensor(-math.inf)
 
     def _scores(self, probs: Tensor) -> Tensor:
         with torch.autocast(probs.device.type, enabled=False):

@@ -72,7 +72,8 @@ def _statistics(evidence: Evidence) -> Tensor:
     """A few numbers for each row, [B, S], that are finite also for masked classes and empty sets."""
     probs, logits = evidence.probs.float(), evidence.logits.float()
     top = logits.amax(1, keepdim=True)
-    spread, depth = torch.std_mean((logits - top).clamp(min=2 * _LOG_FLOOR), 1, correction=0)
+    gaps = (logits - top).clamp(min=2 * _LOG_FLOOR)
+    depth = gaps.mean(1, keepdim=True)
     return torch.column_stack(
         [
             log_risk(evidence).clamp(min=_LOG_FLOOR),
@@ -80,7 +81,7 @@ def _statistics(evidence: Evidence) -> Tensor:
             torch.special.entr(probs).sum(1),
             top,
             depth,
-            spread,
+            (gaps - depth).square().mean(1).sqrt(),
             evidence.mask.sum(1).float().log1p(),
         ]
     )

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks
-from torchsets._arithmetic import common_precision
 from torchsets._part import Fitted, NotCalibratedError
 from torchsets._ties import tie_groups
 
@@ -87,7 +86,10 @@ class Selector(Fitted):
         return torch.rand(len(chance), generator=generator, device=generator.device).to(chance) < chance
 
     def _acceptance(self, uncertainty: Any, tau: float) -> Tensor:
-        s, theta = common_precision(_checks.uncertainty(uncertainty), self.threshold)
+        s = _checks.uncertainty(uncertainty)
+        if s.dtype != self.threshold.dtype:
+            s = s.float()  # So that 0.1 in float32 still ties with 0.1 in float64.
+        theta = self.threshold.to(s)
         return (s < theta).to(s.dtype).masked_fill(s == theta, tau)
 
 
