@@ -1,0 +1,113 @@
+"""Fit the configured predictors on held-out rows, and compare them on test rows.
+
+python recipes/evaluate.py configs/evaluate_cifar100.toml predictors.lac.rule.alpha=0.05
+"""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from safetensors import safe_open
+from safetensors.torch import load_model
+
+import table
+import torchsets as ts
+import train
+from command import launch, pick_device
+from images import Splits
+from networks import create
+from torchsets import config
+
+
+@dataclass
+class Settings:
+    run: str  # The training recipe's output folder. The results are written there.
+    predictors: dict[str, dict[str, Any]]  # For each name, the arguments of a SetClassifier.
+    source: Literal["outputs", "model"] = "outputs"  # Read the stored outputs, or run the model again.
+    heldout: str | None = None  # Stored outputs from elsewhere, in place of the run's.
+    test: str | None = None
+    taxonomy: str | dict[str, list[str]] | None = None  # A class file, or the classes of each block.
+    seed: int = 0
+    device: str = "auto"  # For the model.
+
+    def __post_init__(self) -> None:
+        if not self.predictors:
+            raise ValueError("predictors is empty; add a table such as [predictors.lac]")
+        if (self.heldout is None) != (self.test is None):
+            raise ValueError("give both heldout and test, or neither: they must come from one model")
+        if self.source == "model" and self.heldout is not None:
+            raise ValueError("heldout and test name stored outputs; leave them out with source = 'model'")
+
+
+def stored_outputs(settings: Settings) -> tuple[ts.Outputs, ts.Outputs]:
+    heldout = Path(settings.heldout or Path(settings.run, "heldout.npz"))
+    test = Path(settings.test or Path(settings.run, "test.npz"))
+    for path in (heldout, test):
+        if not path.is_file():
+            raise ValueError(f"{path} does not exist; run the training recipe first, or set heldout and test")
+    if heldout.samefile(test):
+        raise ValueError("heldout and test are one file; measure on rows that set no threshold")
+    return ts.Outputs.load(heldout), ts.Outputs.load(test)
+
+
+def model_outputs(settings: Settings) -> tuple[ts.Outputs, ts.Outputs]:
+    path = Path(settings.run, "model.safetensors")
+    with safe_open(path, "pt") as file:
+        record = file.metadata()
+    trained = config.settings(train.Settings, json.loads(record["settings"]))
+    splits = Splits(trained.data, trained.seed)
+    if splits.digest != record["splits"]:
+        raise ValueError(
+            f"the images in {trained.data.root} have changed since training, so the held-out ones are "
+            "unknown; use source = 'outputs', or train again"
+        )
+    network, mean, std = create(replace(trained.model, pretrained=False), len(splits.classes))
+    load_model(network, path)
+    network.to(pick_device(settings.device))
+    runner = ts.SetClassifier(network, ts.rewards.TopK(1), features=trained.model.layer)
+    heldout, test = (runner.collect(splits.loader(part, mean, std)) for part in (splits.heldout, splits.test))
+    return heldout, test
+
+
+def read_taxonomy(source: str | dict[str, list[str]], names: tuple[str, ...] | None) -> ts.Taxonomy:
+    """The taxonomy in label order. Where the outputs name their classes, it is matched to them by name."""
+    if isinstance(source, str):
+        taxonomy = ts.Taxonomy.from_file(source)
+    elif names is None:
+        raise ValueError("the outputs do not name their classes; set taxonomy to a class file in label order")
+    else:
+        taxonomy = ts.Taxonomy.from_paths((block, leaf) for block in source for leaf in source[block])
+    return taxonomy if names is None or list(names) == taxonomy.names else taxonomy.reorder(names)
+
+
+def main(settings: Settings) -> None:
+    heldout, test = model_outputs(settings) if settings.source == "model" else stored_outputs(settings)
+    defaults: dict[str, Any] = {"model": None, "outputs": heldout.kind, "seed": settings.seed}
+    taxonomy = None
+    if settings.taxonomy is not None:
+        taxonomy = defaults["taxonomy"] = read_taxonomy(settings.taxonomy, heldout.classes)
+    classifiers = {
+        name: config.build({"type": "SetClassifier", **arguments}, f"predictors.{name}", **defaults)
+        for name, arguments in settings.predictors.items()
+    }
+
+    results = {}
+    for name, classifier in classifiers.items():
+        evaluation = classifier.fit(heldout).evaluate(test)
+        results[name] = table.figures(evaluation) | {"summary": evaluation.summary.text}
+        if taxonomy is not None and taxonomy.depth == 2 and test.labels is not None:
+            wrong = classifier(test).mask & (taxonomy.blocks != taxonomy.blocks[test.labels, None])
+            results[name]["wrong_block"] = float(ts.metrics.mean_size(wrong))
+
+    text = f"Fitted on {len(heldout)} held-out rows, measured on {len(test)} test rows.\n\n"
+    text += table.render(results)
+    folder = Path(settings.run)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.txt").write_text(text + "\n", encoding="utf-8")
+    (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    print(f"{text}\n\nWrote results.txt and results.json to {folder}")
+
+
+if __name__ == "__main__":
+    launch(main, Settings, __doc__)

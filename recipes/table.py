@@ -1,0 +1,36 @@
+"""The comparison table that the demo and the evaluation recipe print."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torchsets as ts
+
+COLUMNS = {
+    "coverage": ("coverage", ".2%"),
+    "mean_size": ("set size", ".2f"),
+    "wrong_block": ("wrong block", ".2f"),
+    "accept_rate": ("accepted", ".2%"),
+    "risk": ("risk", ".4f"),
+    "aurc": ("AURC", ".4f"),
+    "head": ("head", ""),
+}
+
+
+def figures(evaluation: ts.Evaluation) -> dict[str, Any]:
+    """One row of the table. Without a selector, the risk and the AURC decide nothing and are left out."""
+    row = dict(evaluation)
+    row["head"] = {None: None, True: "kept", False: "dropped"}[evaluation.summary.head_kept]
+    if "selector" not in evaluation.summary.rows:
+        row |= dict.fromkeys(["accept_rate", "risk", "aurc"])
+    return row
+
+
+def render(rows: Mapping[str, Mapping[str, Any]]) -> str:
+    shown = {key: c for key, c in COLUMNS.items() if any(row.get(key) is not None for row in rows.values())}
+    lines = [["", *(heading for heading, _ in shown.values())]]
+    for name, row in rows.items():
+        lines.append(
+            [name, *("-" if row[k] is None else format(row[k], spec) for k, (_, spec) in shown.items())]
+        )
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines)
