@@ -1,0 +1,40 @@
+"""Generated rows for the tests. All draw from the global generator, which each test seeds."""
+
+import torch
+
+import torchsets as ts
+
+
+def draw(probs):
+    return torch.multinomial(probs, 1)[:, 0]
+
+
+def honest(rows, classes=6):
+    """Outputs whose probabilities are right."""
+    logits = 2 * torch.randn(rows, classes)
+    return ts.Outputs(logits=logits, labels=draw(logits.softmax(1)))
+
+
+def telling(rows, classes=6):
+    """Outputs whose first feature, and nothing in the logits, tells which rows have a random label."""
+    logits, features = 4 * torch.randn(rows, classes), torch.randn(rows, 4)
+    labels = torch.where(features[:, 0] > 0.5, torch.randint(classes, (rows,)), draw(logits.softmax(1)))
+    return ts.Outputs(logits=logits, labels=labels, features=features)
+
+
+def votes(rows, classes=6, trees=10, dtype=torch.float32):
+    """A forest's vote fractions: full of ties and zeros."""
+    ballots = torch.multinomial((2 * torch.randn(rows, classes)).softmax(1), trees, replacement=True)
+    return (torch.nn.functional.one_hot(ballots, classes).sum(1).double() / trees).to(dtype)
+
+
+def evidence_for(outputs):
+    """Evidence and 0/1 losses for the top class."""
+    probs = outputs.logits.softmax(1)
+    mask = ts.rewards.TopK(1)(probs)
+    evidence = ts.Evidence(outputs.logits, probs, mask, (probs * ~mask).sum(1), outputs.features)
+    return evidence, (probs.argmax(1) != outputs.labels).float()
+
+
+def same_state(one, other):
+    return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)

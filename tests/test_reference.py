@@ -1,0 +1,62 @@
+"""Known values on real classifier outputs. Skipped unless TORCHSETS_DATA names their folder."""
+
+import pytest
+
+import torchsets as ts
+from torchsets import metrics, rewards, scores
+
+
+@pytest.fixture(scope="module")
+def cifar(data):
+    heldout, test = (ts.Outputs.load(data / f"cifar100_{part}.npz") for part in ("heldout", "test"))
+    return heldout, test, ts.Taxonomy.from_file(data / "cifar100_classes.txt")
+
+
+@pytest.mark.parametrize(
+    ("build", "threshold", "coverage", "size", "wrong"),
+    [
+        (lambda t: ts.Conformal(scores.LAC(), 0.1), 0.033283, 0.9007, 3.379, 1.727),
+        (lambda t: ts.Conformal(scores.Composite(t, ratio=0), 0.1), 0.047936, 0.9014, 3.893, 1.468),
+        (lambda t: ts.Conformal(scores.Composite(t, ratio=0.25), 0.1), 0.042828, 0.9014, 3.409, 1.546),
+        (lambda t: rewards.FBeta(1), None, 0.7382, 1.3405, 0.400),
+        (lambda t: rewards.Multiplicative(lambda m: 1.6 / m - 0.6 / m**2), None, 0.7269, 1.2725, 0.359),
+        (lambda t: rewards.Proportional(0.05), None, 0.8749, 2.6854, 1.210),
+        (lambda t: rewards.Composite(t, 0.02, 0.1), None, 0.8444, 2.2781, 0.758),
+        (lambda t: rewards.Hierarchical(t, 0.7, 0.3), None, 0.8047, 11.7128, 9.864),
+    ],
+)
+def test_cifar100(cifar, build, threshold, coverage, size, wrong):
+    heldout, test, taxonomy = cifar
+    classifier = ts.SetClassifier(None, build(taxonomy)).calibrate(heldout)
+    mask = classifier(test).mask
+    if threshold is not None:
+        assert classifier.rule.threshold == pytest.approx(threshold, abs=1e-6)
+    assert metrics.coverage(mask, test.labels) == pytest.approx(coverage, abs=1e-4)
+    assert metrics.mean_size(mask) == pytest.approx(size, abs=1e-3)
+    outside = taxonomy.blocks != taxonomy.blocks[test.labels, None]
+    assert metrics.mean_size(mask & outside) == pytest.approx(wrong, abs=1e-3)
+
+
+def test_softmax_aurc(cifar):
+    evaluation = ts.SetClassifier(None, rewards.TopK(1)).evaluate(cifar[1])
+    assert evaluation.coverage == pytest.approx(0.6586, abs=1e-4)
+    assert evaluation.aurc == pytest.approx(0.1314, abs=1e-4)
+
+
+def test_cifar10_probabilities(data):
+    outputs = ts.Outputs.load(data / "cifar10_probs.npz")
+    classifier = ts.SetClassifier(None, ts.Conformal(scores.LAC(), 0.02), outputs="probs")
+    assert classifier.calibrate(outputs[:5000]).evaluate(outputs[5000:]).coverage == pytest.approx(
+        0.98, abs=0.008
+    )
+
+
+def test_imagenet_tree(data):
+    tree = ts.Taxonomy.from_file(data / "imagenet_classes.txt")
+    assert (len(tree), tree.depth) == (1000, 18)
+    blocks = tree.cut(5)
+    probs = ts.Outputs.load(data / "imagenet_sample.npz").logits.double().softmax(1)
+    same = blocks.blocks[:, None] == blocks.blocks
+    best = (0.6 * probs @ same.double()).amax(1).maximum(probs.amax(1)).clamp(min=0.2)
+    rule = rewards.Hierarchical(blocks, 0.6, 0.2)
+    assert (rule.expected_reward(rule(probs), probs) - best).abs().max() < 1e-12
