@@ -12,6 +12,7 @@ COLUMNS = {
     "accept_rate": ("accepted", ".2%"),
     "risk": ("risk", ".4f"),
     "aurc": ("AURC", ".4f"),
+    "baseline_aurc": ("plug-in AURC", ".4f"),
     "head": ("head", ""),
 }
 
@@ -21,7 +22,7 @@ def figures(evaluation: ts.Evaluation) -> dict[str, Any]:
     row = dict(evaluation)
     row["head"] = {None: None, True: "kept", False: "dropped"}[evaluation.summary.head_kept]
     if "selector" not in evaluation.summary.rows:
-        row |= dict.fromkeys(["accept_rate", "risk", "aurc"])
+        row |= dict.fromkeys(["accept_rate", "risk", "aurc", "baseline_aurc"])
     return row
 
 

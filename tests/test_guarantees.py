@@ -173,6 +173,24 @@ def test_a_selector_goes_out_of_date_with_the_rule_or_the_head():
         assert len(classifier.calibrate(new)(new)) == 300
 
 
+def test_a_part_in_two_classifiers():
+    rows, rule, selector = honest(200), ts.Conformal(scores.LAC(), 0.1), ts.Selector(accept_rate=0.5)
+    first = ts.SetClassifier(None, rule, selector=selector).calibrate(rows)
+    deployed = ts.SetClassifier(torch.nn.Identity(), rule, selector=selector)
+    assert torch.equal(deployed(rows.logits).accepted, first(rows).accepted)
+    others = [
+        ts.SetClassifier(None, rule, temperature=2),
+        ts.SetClassifier(None, rule, selector=selector, loss="top1"),
+    ]
+    for other in others:
+        with pytest.raises(ts.NotCalibratedError, match="another classifier"):
+            other(rows)
+    ts.SetClassifier(torch.nn.Tanh(), rule).calibrate([(rows.logits, rows.labels)])
+    with pytest.raises(ts.NotCalibratedError, match="rule's threshold"):
+        first(rows)
+    assert first.summary.coverage is None and first.calibrate(rows).summary.coverage == 0.9
+
+
 def test_a_fit_that_fails_at_its_last_step_changes_nothing(monkeypatch):
     classifier = build().fit(telling(600))
     head, before = classifier.head, copy.deepcopy(classifier.state_dict())

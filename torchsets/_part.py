@@ -60,9 +60,9 @@ class Fitted(Part):
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "_extra_state" in state_dict:
             saved = _record(state_dict[prefix + "_extra_state"])["settings"]
-            if difference := _difference(saved, describe(self), type(self).__name__):
+            if changed := difference(saved, describe(self), type(self).__name__):
                 raise ValueError(
-                    f"this state was fitted with other settings: {difference}. "
+                    f"this state was fitted with other settings: {changed}. "
                     "Build the module as it was then, or calibrate it anew"
                 )
         if self._sized_by_data:
@@ -129,9 +129,9 @@ def _record(state: Tensor) -> dict[str, Any]:
     return record
 
 
-def _difference(saved: Any, own: Any, where: str) -> str | None:
+def difference(saved: Any, own: Any, where: str) -> str | None:
     """The first saved setting that `own` does not share, in words."""
     if isinstance(saved, dict) and isinstance(own, dict):
-        differences = (_difference(value, own.get(key), f"{where}.{key}") for key, value in saved.items())
+        differences = (difference(value, own.get(key), f"{where}.{key}") for key, value in saved.items())
         return next(filter(None, differences), None)
     return None if saved == own else f"{where} was {saved!s:.80} and is now {own!s:.80}"

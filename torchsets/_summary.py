@@ -82,15 +82,18 @@ def summarize(
     head: nn.Module | None,
     training: Mapping[str, Any] | None,
     selector: Selector | None,
-    stale: bool,
+    stale: Mapping[str, str],
 ) -> Summary:
-    """`training` holds the facts of the head's training: empty if it is due, None if the head needs none."""
+    """`training` holds the facts of the head's training: empty if it is due, None if the head needs none.
+
+    `stale` says which thresholds are out of date, and why.
+    """
     rows, coverage = {}, None
     lines = [f"Rule: {title(rule)}."]
     if not isinstance(rule, Conformal):
         lines.append("  No coverage is guaranteed.")
-    elif not rule._facts:
-        lines.append("  Not calibrated yet.")
+    elif "rule" in stale or not rule._facts:
+        lines.append(_uncalibrated(stale.get("rule")))
     else:
         rows["rule"], coverage = rule._facts["rows"], 1 - rule.alpha
         lines.append(
@@ -115,8 +118,8 @@ def summarize(
         lines.append("  Not trained yet.")
 
     lines.append(f"Selector: {'none, so every row is accepted' if selector is None else title(selector)}.")
-    if selector is not None and (stale or not selector._facts):
-        lines.append("  Out of date: calibrate it again." if stale else "  Not calibrated yet.")
+    if selector is not None and ("selector" in stale or not selector._facts):
+        lines.append(_uncalibrated(stale.get("selector")))
     elif selector is not None:
         rows["selector"] = selector._facts["rows"]
         outcome = "It meets its target on those; on new rows that is an estimate, not a guarantee."
@@ -124,3 +127,7 @@ def summarize(
             outcome = "No threshold met its target, so nothing is accepted."
         lines.append(f"  Calibrated on {rows['selector']} rows. {outcome}")
     return Summary(rows, loss, coverage, training["kept"] if training else None, "\n".join(lines))
+
+
+def _uncalibrated(reason: str | None) -> str:
+    return "  Not calibrated yet." if reason is None else f"  Out of date: {reason}."

@@ -8,10 +8,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchsets import _checks, _collect, _names, _runner, _shares, metrics
+from torchsets import _checks, _collect, _names, _provenance, _runner, _shares, metrics
 from torchsets._arithmetic import weighted_sum, widest
 from torchsets._modules import all_or_nothing, device_of, evaluating, is_trainable
-from torchsets._part import Fitted, NotCalibratedError, keeping_dtype, title
+from torchsets._part import Fitted, NotCalibratedError, describe, keeping_dtype, title
 from torchsets._prediction import Prediction
 from torchsets._summary import Evaluation, Summary, summarize
 from torchsets.heads import Head
@@ -104,7 +104,8 @@ class SetClassifier(Fitted):
         }
         _names.check_order(self._name_sources)
         self.classes = next(filter(None, self._name_sources.values()), None)
-        self._selector_is_stale()  # Ties a selector that is already calibrated to the rule as it is now.
+        self._description = describe(self)
+        self._stale_parts()  # Ties a selector that is already calibrated to the rule as it is now.
 
     def forward(self, x: Any, **per_row: Any) -> Prediction:
         """Predict for the model's input `x`, for `Outputs`, or, with no model, for outputs [B, N].
@@ -168,9 +169,7 @@ class SetClassifier(Fitted):
     def summary(self) -> Summary:
         """The rows that each part used, the loss, what is guaranteed, and whether the head was kept."""
         loss = _losses.in_words(self.loss, title(self.loss))
-        return summarize(
-            self.rule, loss, self.head, self._training(), self.selector, self._selector_is_stale()
-        )
+        return summarize(self.rule, loss, self.head, self._training(), self.selector, self._stale_parts())
 
     def train(self, mode: bool = True) -> Self:
         """Every part stays in eval mode: there is nothing here for an outer loop to train."""
@@ -312,11 +311,15 @@ class SetClassifier(Fitted):
                 self._train_head(outputs[head_rows])
             if "selector" in parts:
                 self._calibrate_selector(shares["selector"])
-        self._facts |= {
+        for name in thresholds:
+            _provenance.stamp(name, getattr(self, name), self._description)
+        self._facts = {
+            "thresholds": {name: _provenance.threshold_of(getattr(self, name)) for name in thresholds},
             "classes": outputs._values.shape[1],
             "names": outputs.classes,
             "per_row": sorted(outputs.per_row),
         }
+        self._stale_parts()  # Ties the selector to the rule and the head as they are now.
         return self
 
     def _threshold_shares(self, outputs: Outputs, split: Mapping[str, float]) -> dict[str, Outputs]:
@@ -340,7 +343,6 @@ class SetClassifier(Fitted):
         assert self.selector is not None
         evidence, losses = self._evidence(rows)
         self.selector.calibrate(self._uncertainty(evidence), _observed(losses, rows))
-        self.selector._facts["basis"] = self._basis()
 
     # What must hold before a prediction
 
@@ -356,18 +358,15 @@ class SetClassifier(Fitted):
         facts = self._record()._facts
         return facts if facts or "head" in self._parts_with_rows() else None
 
-    def _basis(self) -> list[Any]:
-        """The fitted state that the selector's threshold is valid for."""
-        threshold = getattr(self.rule, "threshold", None)
-        digest = (self._training() or {}).get("digest")
-        return [str(threshold.tolist() if isinstance(threshold, Tensor) else threshold), digest]
-
-    def _selector_is_stale(self) -> bool:
-        """A selector that the user calibrated directly counts as valid for the state that it first meets."""
-        if self.selector is None or not self.selector._facts:
-            return False
-        basis = self._basis()
-        return self.selector._facts.setdefault("basis", basis) != basis
+    def _stale_parts(self) -> dict[str, str]:
+        """For each part whose threshold no longer fits, why."""
+        stale, own = {}, self._facts.get("thresholds", {})
+        if _provenance.is_outdated(self.selector, self.rule, (self._training() or {}).get("digest")):
+            stale["selector"] = "the rule's threshold or the head has changed since it was set"
+        for name in ("rule", "selector"):
+            if _provenance.is_foreign(name, getattr(self, name), self._description, own.get(name)):
+                stale[name] = f"another classifier set it, and each needs a {name} of its own"
+        return stale
 
     def _require_trained_head(self) -> None:
         if self._training() == {}:
@@ -378,10 +377,9 @@ class SetClassifier(Fitted):
 
     def _require_ready(self) -> None:
         self._require_trained_head()
-        if self._selector_is_stale():
+        for name, reason in self._stale_parts().items():
             raise NotCalibratedError(
-                "the rule's threshold or the head has changed since the selector's threshold was set; "
-                "call calibrate on the classifier again"
+                f"the {name}'s threshold is out of date: {reason}; call calibrate on the classifier again"
             )
 
     def _require_same_inputs(self, outputs: Outputs) -> None:
