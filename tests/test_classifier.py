@@ -154,6 +154,18 @@ def test_state_loads_into_a_fresh_classifier(head):
         everything(head, temperature=2).load_state_dict(fitted.state_dict())
 
 
+def test_a_second_fit_starts_an_own_head_afresh():
+    rows = telling(900)
+    assert same_state(
+        everything(Plain).fit(telling(900)).fit(rows).state_dict(), everything(Plain).fit(rows).state_dict()
+    )
+
+
+def test_a_pair_of_tensors_is_not_a_loader():
+    with pytest.raises(ValueError, match="pass Outputs"):
+        on_probs(rewards.TopK(1)).calibrate((PROBS, torch.tensor([0, 1])))
+
+
 def test_calibrate_is_harmless_without_thresholds():
     classifier = on_probs(rewards.TopK(1))
     assert classifier.calibrate(ts.Outputs(probs=PROBS)) is classifier.fit([PROBS]) is classifier

@@ -9,7 +9,7 @@ import torch
 import torchvision
 import transformers
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
 import torchsets as ts
 from samples import same_state
@@ -177,6 +177,13 @@ def test_views_and_temperature(kind):
 def test_bad_data(data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ts.SetClassifier(small(), ts.Conformal(scores.LAC(), 0.1)).calibrate(data)
+
+
+def test_a_loader_that_repeats_rows():
+    with pytest.warns(UserWarning, match="with replacement"):
+        ts.SetClassifier(small(), TOP).collect(
+            DataLoader(dataset(9), 9, sampler=WeightedRandomSampler([1] * 9, 9))
+        )
 
 
 def test_a_bad_row_is_named_by_its_place_in_the_data():

@@ -1,5 +1,6 @@
 """From the batches of a loader to one `Outputs`."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -34,6 +35,12 @@ def collect(
             f"expected a loader of batches, got a {type(loader).__name__}; put a data set in a DataLoader, "
             "and stored outputs in Outputs(logits=…, labels=…)"
         )
+    if getattr(getattr(loader, "sampler", None), "replacement", False):
+        warnings.warn(
+            "the loader draws rows with replacement, and no guarantee holds for repeated rows; "
+            "use a loader without a sampler",
+            stacklevel=3,
+        )
     chunks: dict[str, list[Tensor]] = defaultdict(list)
     per_row: dict[str, list[Tensor]] = defaultdict(list)
     units: list[Any] = []
@@ -53,6 +60,12 @@ def collect(
             fields["labels"] = _checks.integers("labels", labels, rows)
         # Copies, since a loader or a compiled model may reuse its memory for the next batch.
         for name, value in fields.items():
+            if chunks[name] and value.shape[1:] != chunks[name][0].shape[1:]:
+                raise ValueError(
+                    f"batch {index} gave {name} of shape {list(value.shape)}, but the first gave "
+                    f"{list(chunks[name][0].shape)}; all must agree after the first dimension. "
+                    "For stored outputs, pass Outputs(logits=…, labels=…)"
+                )
             chunks[name].append(value.to("cpu", copy=True))
         for name, value in extras.items():
             if name == "units":

@@ -17,7 +17,7 @@ from torchsets._summary import Evaluation, Summary, summarize
 from torchsets.heads import Head
 from torchsets.outputs import Outputs
 from torchsets.selection import Evidence, Selector, SeleTrainer, _losses
-from torchsets.selection._record import TrainingRecord
+from torchsets.selection._record import TrainingRecord, starting_weights
 
 __all__ = ["SetClassifier"]
 
@@ -96,6 +96,7 @@ class SetClassifier(Fitted):
         self.trainer = trainer or SeleTrainer(seed=self.seed, progress=progress)
         self.unpack = unpack
         self._own_record = TrainingRecord()
+        self._head_start = {} if head is None else starting_weights(head)
 
         self._name_sources = {
             "`classes`": _names.as_names(classes),
@@ -336,6 +337,8 @@ class SetClassifier(Fitted):
     def _train_head(self, rows: Outputs) -> None:
         assert self.head is not None
         evidence, losses = self._evidence(rows)
+        # Weights from an earlier fit may have seen rows that now set a threshold.
+        self.head.load_state_dict(self._head_start, strict=False)
         result = self.trainer.fit(self.head, evidence, _observed(losses, rows))
         self._record().note(self.head, result.rows, result.beat_baseline, result.aurc, result.baseline_aurc)
 

@@ -61,9 +61,9 @@ class Conformal(Fitted):
             raise NotCalibratedError("Conformal has no threshold yet; call calibrate on held-out rows first")
         probs = _checks.probs(probs)
         _checks.same_classes(probs.shape[1], self._facts["classes"], "the calibration")
-        if probs.dtype == self.threshold.dtype:
-            return self._scores(probs) >= self.threshold.to(probs.device)
-        return self._scores(probs.float()) >= self._facts["float32_threshold"]
+        if probs.dtype == torch.float32 and self.threshold.dtype == torch.float64:
+            return self._scores(probs) >= self._facts["float32_threshold"]
+        return self._scores(probs.to(self.threshold.dtype)) >= self.threshold.to(probs.device)
 
     def _order_statistic(self, probs: Tensor, labels: Tensor, rank: int) -> Tensor:
         true_scores = self._scores(probs).gather(1, labels[:, None])[:, 0]

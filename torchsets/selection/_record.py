@@ -40,3 +40,12 @@ class TrainingRecord(Fitted):
             "baseline_aurc": baseline_aurc,
             "digest": digest.hexdigest(),
         }
+
+
+def starting_weights(head: nn.Module) -> dict[str, Tensor]:
+    """A copy of the head's state, without its record and without lazy tensors, which have no values yet."""
+    return {
+        name: value.clone()
+        for name, value in head.state_dict().items()
+        if isinstance(value, Tensor) and not name.startswith("_record.") and not nn.parameter.is_lazy(value)
+    }
