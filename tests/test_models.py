@@ -123,6 +123,13 @@ def test_hugging_face_batches_and_names():
         classifier.collect(DataLoader(images))
 
 
+def test_an_id2label_from_before_the_last_layer_was_replaced():
+    model = hugging_face(num_labels=5)
+    model.classifier = nn.Linear(16, 3)
+    prediction = ts.SetClassifier(model, TOP)(torch.randn(2, 3, 32, 32))
+    assert prediction.mask.shape == (2, 3) and prediction.classes is None
+
+
 def test_class_names_of_the_data_set():
     rows = dataset()
     loader = DataLoader(Subset(Subset(rows, range(50)), range(40)), 40)

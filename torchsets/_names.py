@@ -45,6 +45,11 @@ def of_loader(loader: object) -> Names | None:
     return as_names(classes) if isinstance(classes, Sequence) or hasattr(classes, "tolist") else None
 
 
+def first_fitting(count: int, *candidates: Sequence[str] | None) -> Names | None:
+    """The first list of `count` names. An id2label, for one, outlives a last layer that was replaced."""
+    return next((tuple(names) for names in candidates if names and len(names) == count), None)
+
+
 def check_order(sources: Mapping[str, Names | None]) -> None:
     """Refuse two lists that give a name different labels, where one list holds all the names of the other."""
     known = sorted(((source, names) for source, names in sources.items() if names), key=lambda x: len(x[1]))

@@ -98,13 +98,11 @@ class SetClassifier(Fitted):
         self._own_record = TrainingRecord()
         self._head_start = {} if head is None else starting_weights(head)
 
-        self._name_sources = {
-            "`classes`": _names.as_names(classes),
-            **_names.of_taxonomies(rule, self.loss),
-            "the model's id2label": _names.of_model(model),
-        }
+        given = {"`classes`": _names.as_names(classes), **_names.of_taxonomies(rule, self.loss)}
+        self.classes = next(filter(None, given.values()), None)
+        self._model_names = _names.of_model(model)
+        self._name_sources = given | {"the model's id2label": self._model_names}
         _names.check_order(self._name_sources)
-        self.classes = next(filter(None, self._name_sources.values()), None)
         self._description = describe(self)
         self._stale_parts()  # Ties a selector that is already calibrated to the rule as it is now.
 
@@ -131,8 +129,9 @@ class SetClassifier(Fitted):
         _names.check_order(self._name_sources | {"the data set": names})
         outputs = _collect.collect(loader, self._run, self.unpack, self._declared(), self.progress)
         # The data set's names come first: they say what the labels mean.
-        fitting = (c for c in (names, self.classes) if c and len(c) == outputs._values.shape[1])
-        outputs.classes = next(fitting, None)
+        outputs.classes = _names.first_fitting(
+            outputs._values.shape[1], names, self.classes, self._model_names
+        )
         return outputs
 
     def calibrate(self, data: Data) -> Self:
@@ -269,7 +268,8 @@ class SetClassifier(Fitted):
         accepted = torch.ones_like(uncertainty, dtype=torch.bool)
         if self.selector is not None:
             accepted = self.selector(uncertainty)
-        classes = self.classes or outputs.classes or _names.as_names(self._facts.get("names"))
+        known = (self.classes, self._model_names, outputs.classes, self._facts.get("names"))
+        classes = _names.first_fitting(evidence.mask.shape[1], *known)
         return Prediction(evidence.mask, evidence.probs, uncertainty, accepted, classes), evidence, losses
 
     # Learning
