@@ -110,8 +110,7 @@ def probs(value: Any) -> Tensor:
     x = _class_matrix("probs", value)
     valid = is_distribution(x)
     if not valid.all():
-        if not (x < math.inf).all():
-            finite("probs", x.clamp(min=0))
+        finite("probs", x.clamp(min=0))  # -inf counts as negative, below.
         row = first(~valid)
         raise ValueError(
             f"probs must not be negative, and each row must sum to 1 within {_sum_tolerance(x.shape[1]):g}; "

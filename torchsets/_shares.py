@@ -26,37 +26,27 @@ def check_split(split: Any, parts: Sequence[str]) -> dict[str, float]:
     return {part: _checks.number(f"split[{part!r}]", split[part], 0, ends="()") for part in split}
 
 
-def share_out(outputs: Outputs, split: Mapping[str, float], seed: int) -> dict[str, Tensor]:
-    """The indices of disjoint random shares in the proportions of `split`. A unit goes to one part whole.
-
-    The shares hold the same rows in whatever order `outputs` lists them, as a shuffling loader would.
-    """
-    if outputs.units is None and len(split) == 1 and "head" not in split:
-        return dict.fromkeys(split, torch.arange(len(outputs)))
-    generator = torch.Generator().manual_seed(seed)
-    rows = _fingerprints(outputs)[0][torch.randperm(len(outputs), generator=generator)]
-    unit_of_row, first = _units(rows if outputs.units is None else outputs.units.cpu()[rows])
-    # Units are shuffled anew: in the order of their first rows, the large ones would come first.
-    place = torch.randperm(len(first), generator=generator)[first.argsort().argsort()][unit_of_row]
-
-    shares, start, so_far = {}, 0, 0.0
-    for part, weight in split.items():
-        so_far += weight
-        stop = round(len(first) * so_far / sum(split.values()))
-        if stop == start:
-            raise ValueError(f"{len(first)} independent rows leave none for the {part}; give more rows")
-        shares[part], start = rows[(start <= place) & (place < stop)], stop
-    return shares
-
-
-def one_row_per_unit(share: Outputs) -> Outputs:
-    """Each unit's first row. A share is in random order, so that is a seeded draw."""
-    return share if share.units is None else share[_units(share.units.cpu())[1]]
-
-
-def remember(record: TrainingRecord, outputs: Outputs, head_rows: Tensor) -> None:
+def set_head_apart(
+    record: TrainingRecord, outputs: Outputs, split: Mapping[str, float], seed: int
+) -> tuple[Outputs, Outputs]:
+    """The head's share under `split`, and the rows left for the thresholds. `record` keeps which is which."""
     order, record.labels, record.prints = _fingerprints(outputs)
+    rest = sum(weight for part, weight in split.items() if part != "head")
+    two_way = {"head": split["head"], "thresholds": rest} if rest else split
+    head_rows = _deal(order, outputs.units, two_way, seed)["head"]
     record.used = torch.isin(order, head_rows)
+    return outputs[head_rows], outputs[order[~record.used]]
+
+
+def threshold_shares(outputs: Outputs, split: Mapping[str, float], seed: int) -> dict[str, Outputs]:
+    """A disjoint share for each threshold in `split`, with one random row of each of its units."""
+    if not split or (outputs.units is None and len(split) == 1):
+        return dict.fromkeys(split, outputs)
+    shares = _deal(_fingerprints(outputs)[0], outputs.units, split, seed)
+    if outputs.units is not None:
+        # A share is in random order, so each unit's first row is a seeded draw.
+        shares = {part: rows[_units(outputs.units.cpu()[rows])[1]] for part, rows in shares.items()}
+    return {part: outputs[rows] for part, rows in shares.items()}
 
 
 def without_head_rows(record: TrainingRecord, outputs: Outputs) -> Outputs:
@@ -81,6 +71,27 @@ def without_head_rows(record: TrainingRecord, outputs: Outputs) -> Outputs:
             "give rows that it never saw, or the very Outputs that fit saw, or call fit again"
         )
     return outputs
+
+
+def _deal(order: Tensor, units: Tensor | None, split: Mapping[str, float], seed: int) -> dict[str, Tensor]:
+    """The indices of disjoint random shares in the proportions of `split`. A unit goes to one part whole.
+
+    `order` comes from `_fingerprints`, so the shares hold the same rows however a loader shuffled them.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    rows = order[torch.randperm(len(order), generator=generator)]
+    unit_of_row, first = _units(rows if units is None else units.cpu()[rows])
+    # Units are shuffled anew: in the order of their first rows, the large ones would come first.
+    place = torch.randperm(len(first), generator=generator)[first.argsort().argsort()][unit_of_row]
+
+    shares, start, so_far = {}, 0, 0.0
+    for part, weight in split.items():
+        so_far += weight
+        stop = round(len(first) * so_far / sum(split.values()))
+        if stop == start:
+            raise ValueError(f"{len(first)} independent rows leave none for the {part}; give more rows")
+        shares[part], start = rows[(start <= place) & (place < stop)], stop
+    return shares
 
 
 def _units(units: Tensor) -> tuple[Tensor, Tensor]:

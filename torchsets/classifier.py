@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchsets import _checks, _collect, _names, _provenance, _runner, _shares, metrics
 from torchsets._arithmetic import weighted_sum, widest
 from torchsets._modules import all_or_nothing, device_of, evaluating, is_trainable
-from torchsets._part import Fitted, NotCalibratedError, describe, keeping_dtype, title
+from torchsets._part import Fitted, NotCalibratedError, describe, keeping_dtype
 from torchsets._prediction import Prediction
 from torchsets._summary import Evaluation, Summary, summarize
 from torchsets.heads import Head
@@ -168,7 +168,7 @@ class SetClassifier(Fitted):
     @property
     def summary(self) -> Summary:
         """The rows that each part used, the loss, what is guaranteed, and whether the head was kept."""
-        loss = _losses.in_words(self.loss, title(self.loss))
+        loss = _losses.in_words(self.loss)
         return summarize(self.rule, loss, self.head, self._training(), self.selector, self._stale_parts())
 
     def train(self, mode: bool = True) -> Self:
@@ -300,16 +300,15 @@ class SetClassifier(Fitted):
         with all_or_nothing(self.rule, self.head, self.selector, self._own_record):
             thresholds = {part: self.split[part] for part in parts if part != "head"}
             if "head" in parts:
-                split = {"head": self.split["head"]}
-                if thresholds:
-                    split["thresholds"] = sum(thresholds.values())
-                head_rows = _shares.share_out(outputs, split, self.seed)["head"]
-                _shares.remember(self._record(), outputs, head_rows)
-            shares = self._threshold_shares(outputs, thresholds) if thresholds else {}
+                split = {part: self.split[part] for part in parts}
+                head_rows, free = _shares.set_head_apart(self._record(), outputs, split, self.seed)
+            else:
+                free = _shares.without_head_rows(self._record(), outputs)
+            shares = _shares.threshold_shares(free, thresholds, self.seed)
             if "rule" in parts:
                 self._calibrate_rule(shares["rule"])
             if "head" in parts:
-                self._train_head(outputs[head_rows])
+                self._train_head(head_rows)
             if "selector" in parts:
                 self._calibrate_selector(shares["selector"])
         for name in thresholds:
@@ -322,11 +321,6 @@ class SetClassifier(Fitted):
         }
         self._stale_parts()  # Ties the selector to the rule and the head as they are now.
         return self
-
-    def _threshold_shares(self, outputs: Outputs, split: Mapping[str, float]) -> dict[str, Outputs]:
-        free = _shares.without_head_rows(self._record(), outputs)
-        shares = _shares.share_out(free, split, self.seed)
-        return {part: _shares.one_row_per_unit(free[rows]) for part, rows in shares.items()}
 
     def _calibrate_rule(self, rows: Outputs) -> None:
         rule: Any = self.rule

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchsets._arithmetic import top_class
+from torchsets._part import title
 from torchsets.rewards import Reward
 
 Loss = str | Reward
@@ -24,8 +25,10 @@ def resolve(loss: Any, rule: nn.Module) -> Loss:
     return loss
 
 
-def in_words(loss: Loss, title: str) -> str:
-    return _NAMED[loss] if isinstance(loss, str) else f"the regret from the best possible reward of {title}"
+def in_words(loss: Loss) -> str:
+    if isinstance(loss, str):
+        return _NAMED[loss]
+    return f"the regret from the best possible reward of {title(loss)}"
 
 
 def by_class(loss: Loss, mask: Tensor, probs: Tensor, per_row: Mapping[str, Any]) -> Tensor:
