@@ -1,8 +1,16 @@
 """Generated rows for the tests. All draw from the global generator, which each test seeds."""
 
+import itertools
+
 import torch
 
 import torchsets as ts
+
+
+def all_sets(n, device="cpu"):
+    """Every subset of n classes, as masks [2^n, n] and as Python sets."""
+    masks = list(itertools.product([False, True], repeat=n))
+    return torch.tensor(masks, device=device), [{i for i in range(n) if mask[i]} for mask in masks]
 
 
 def draw(probs):

@@ -41,6 +41,11 @@ def top_class(probs: Tensor) -> Tensor:
     return torch.arange(probs.shape[1], device=probs.device) == probs.argmax(1, keepdim=True)
 
 
+def at_labels(values: Tensor, labels: Tensor) -> Tensor:
+    """Each row's entry of `values` [B, N] at its class in `labels` [B], as [B]."""
+    return values.gather(1, labels[:, None])[:, 0]
+
+
 def widest(x: Tensor) -> Tensor:
     """`x` in float64, or in float32 on Apple's MPS, which has nothing wider."""
     return x.float() if x.device.type == "mps" else x.double()

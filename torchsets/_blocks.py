@@ -6,19 +6,14 @@ from torch.nn import functional as F
 
 from torchsets import _checks
 from torchsets._arithmetic import running_sum
-from torchsets.taxonomy import Taxonomy
+from torchsets.taxonomy import Taxonomy, checked
 
 
 class Blocks:
     """The K blocks of N classes. Work and memory are O(N + K log N) a row, however uneven the blocks are."""
 
     def __init__(self, taxonomy: Taxonomy) -> None:
-        if not isinstance(taxonomy, Taxonomy):
-            raise TypeError(
-                f"taxonomy must be a Taxonomy, got {type(taxonomy).__name__}; "
-                "make one with Taxonomy.from_file, .from_paths or .from_blocks"
-            )
-        _, self._ids, sizes = taxonomy.blocks.unique(return_inverse=True, return_counts=True)
+        _, self._ids, sizes = checked(taxonomy).blocks.unique(return_inverse=True, return_counts=True)
         self._order = self._ids.argsort(stable=True)
         self._count = len(sizes)
         # Each step adds neighbouring columns of one block. An odd one out is paired with a column of zeros.

@@ -62,6 +62,11 @@ def floats(name: str, value: Any) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def frozen(x: Tensor) -> tuple[Any, ...]:
+    """A table as nested tuples, which cannot be changed."""
+    return tuple(x.tolist() if x.ndim == 1 else map(frozen, x))
+
+
 def first(flags: Tensor) -> int:
     """The index of the first true entry of `flags` [B]."""
     return int(flags.nonzero()[0])

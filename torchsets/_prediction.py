@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from torchsets import _names
+from torchsets.taxonomy import Taxonomy, checked
+
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
@@ -37,3 +40,9 @@ class Prediction:
         if self.classes is None:
             raise ValueError("the class names are unknown; give SetClassifier(classes=…), or use sets()")
         return [[self.classes[label] for label in row] for row in self.sets()]
+
+    def nodes(self, taxonomy: Taxonomy) -> list[list[str]]:
+        """Each row's set by the fewest nodes of `taxonomy`, the most probable first: ["fish", "otter"]."""
+        if checked(taxonomy)._named:
+            _names.check_order({"the prediction": self.classes, "the taxonomy": tuple(taxonomy.names)})
+        return taxonomy.nodes(self.mask, self.probs)

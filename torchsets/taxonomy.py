@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks
+from torchsets._tree import Tree
 
 __all__ = ["Taxonomy"]
 
@@ -121,6 +123,56 @@ class Taxonomy:
             ids = _by_first_appearance(ids)
         return Taxonomy([self._paths[label] for label in order], ids, self._named)
 
+    def per_class(self, values: Any) -> Tensor:
+        """Repeat a number for each block over its classes, as [N], such as the `weights` of a reward.
+
+        `values` maps each block's name to its number, or lists the numbers by the ids in `blocks`.
+        """
+        blocks = self.blocks
+        if not isinstance(values, Mapping):
+            table = _checks.tensor("values", values)
+            if table.shape != (count := int(blocks.max()) + 1,):
+                raise ValueError(
+                    f"values must hold {count} numbers, one for each block; got {list(table.shape)}"
+                )
+            return table[blocks]
+        by_name = {str(name): value for name, value in values.items()}
+        if odd := sorted(by_name.keys() ^ {path[0] for path in self._paths}):
+            raise ValueError(f"values must name each block and nothing else; it lacks or adds {odd}")
+        return _checks.tensor("values", [by_name[path[0]] for path in self._paths])
+
+    def nodes(self, mask: Any, probs: Any = None) -> list[list[str]]:
+        """Each set [B, N] by the names of the fewest nodes whose union it is: ["fish", "otter"].
+
+        The node of the largest mass in `probs` [B, N] comes first, or without them the largest node.
+        A group with a single child goes by that child's name, a name that two nodes share by its whole path,
+        and all classes by "anything" unless one group holds them.
+        """
+        weights = None if probs is None else _checks.floats("probs", probs)
+        mask = _checks.mask(mask, weights)
+        masses = self._tree.masses(mask.float() if weights is None else weights).T
+        rows, nodes = self._tree.cover(mask).nonzero().T
+        order = masses[rows, nodes].argsort(descending=True, stable=True)
+        names: list[list[str]] = [[] for _ in range(len(mask))]
+        for row, node in zip(rows[order].tolist(), nodes[order].tolist(), strict=True):
+            names[row].append(self._node_names[node])
+        return names
+
+    @cached_property
+    def _tree(self) -> Tree:
+        return Tree([path[:-1] for path in self._paths] if self._ids is None else [(i,) for i in self._ids])
+
+    @cached_property
+    def _node_names(self) -> list[str]:
+        paths = [self._paths[label][:depth] or ("anything",) for label, depth in self._tree.origins]
+        if not self._named:
+            depths = (depth for _, depth in self._tree.origins)
+            return [
+                ("block " if depth == 1 else "") + path[-1] for path, depth in zip(paths, depths, strict=True)
+            ]
+        uses = Counter(path[-1] for path in paths)
+        return [path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in paths]
+
     def __len__(self) -> int:
         return len(self._paths)
 
@@ -132,6 +184,15 @@ class Taxonomy:
 
     def __repr__(self) -> str:
         return f"Taxonomy({len(self)} classes, depth {self.depth})"
+
+
+def checked(taxonomy: Any) -> Taxonomy:
+    if not isinstance(taxonomy, Taxonomy):
+        raise TypeError(
+            f"taxonomy must be a Taxonomy, got {type(taxonomy).__name__}; "
+            "make one with Taxonomy.from_file, .from_paths or .from_blocks"
+        )
+    return taxonomy
 
 
 def _by_first_appearance(keys: Iterable[Hashable]) -> list[int]:

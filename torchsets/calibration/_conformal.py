@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsets import _checks
+from torchsets._arithmetic import at_labels
 from torchsets._part import Fitted, NotCalibratedError
 
 
@@ -66,7 +67,7 @@ class Conformal(Fitted):
         return self._scores(probs.to(self.threshold.dtype)) >= self.threshold.to(probs.device)
 
     def _order_statistic(self, probs: Tensor, labels: Tensor, rank: int) -> Tensor:
-        true_scores = self._scores(probs).gather(1, labels[:, None])[:, 0]
+        true_scores = at_labels(self._scores(probs), labels)
         return true_scores.kthvalue(rank).values if rank else true_scores.new_tensor(-math.inf)
 
     def _scores(self, probs: Tensor) -> Tensor:

@@ -5,19 +5,35 @@ In the formulas, I is the set, m its size, i the true class and p a row of proba
 
 from torchsets.rewards._additive import Additive, Linear, Proportional
 from torchsets.rewards._base import Reward
+from torchsets.rewards._block import BlockAdditive, BlockErrors, BlockMultiplicative, Discounted
+from torchsets.rewards._by_mass import Mass, Relative
 from torchsets.rewards._composite import Composite
+from torchsets.rewards._cost_matrix import CostMatrix
 from torchsets.rewards._hierarchical import Hierarchical
-from torchsets.rewards._multiplicative import FBeta, Multiplicative, Reject, TopK
+from torchsets.rewards._multiplicative import FBeta, IndifferenceZone, Multiplicative, Reject, TopK, Utility
+from torchsets.rewards._tree import Node, TreeConstrained, TreeDiscounted
 
 __all__ = [
     "Additive",
+    "BlockAdditive",
+    "BlockErrors",
+    "BlockMultiplicative",
     "Composite",
+    "CostMatrix",
+    "Discounted",
     "FBeta",
     "Hierarchical",
+    "IndifferenceZone",
     "Linear",
+    "Mass",
     "Multiplicative",
+    "Node",
     "Proportional",
     "Reject",
+    "Relative",
     "Reward",
     "TopK",
+    "TreeConstrained",
+    "TreeDiscounted",
+    "Utility",
 ]

@@ -9,7 +9,8 @@ from torch import Tensor
 from torchsets import _checks
 from torchsets._arithmetic import top_class
 from torchsets.rewards._base import Reward
-from torchsets.rewards._flat import Flat, refuse_sizes
+from torchsets.rewards._flat import Flat
+from torchsets.rewards._sizes import penalties
 
 
 class Additive(Flat):
@@ -19,19 +20,16 @@ class Additive(Flat):
     convex, and +inf forbids a size. `weights` [N] are the d_i, 1 by default.
     """
 
-    def _checked(self, table: Tensor) -> Tensor:
-        refuse_sizes(~(table > -torch.inf), table, "a number or +inf")
-        refuse_sizes(table.isinf().all()[None], table, "finite for some size")
-        return table
+    _check_g = staticmethod(penalties)
 
     def _value(self, mass: Tensor, g: Tensor) -> Tensor:
         return mass - g
 
     def payoffs(self, members: Tensor) -> Tensor:
-        return self._weighted(members) - self._g_of_sets(members)
+        return self._weighted(members) - self._g.of_sets(members)
 
     def best_payoffs(self, like: Tensor) -> Tensor:
-        g = self._g(like)
+        g = self._g.like(like)
         hit = self._weighted(like.new_ones(1, like.shape[1])) - g[1:].min()
         return torch.maximum(hit, -g[:-1].min())
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks
-from torchsets._arithmetic import weighted_sum
+from torchsets._arithmetic import at_labels, weighted_sum
+from torchsets._chunks import by_class_rows
 from torchsets._part import Part
 
 _SEARCH_LIMIT = 12
@@ -64,16 +65,21 @@ class Reward(Part, ABC):
 
     def forward(self, probs: Any, **per_row: Any) -> Tensor:
         """The Bayes sets, a boolean [B, N], of probabilities [B, N]."""
-        return self.solve(_checks.probs(probs), **per_row)
+        return by_class_rows(self.solve, _checks.probs(probs).detach(), **per_row)
 
     def reward(self, mask: Any, labels: Any, **per_row: Any) -> Tensor:
         """R(I, i) as [B], for any sets [B, N] and true classes [B]."""
         mask = _checks.mask(mask)
-        labels = _checks.labels(labels, mask)
-        members = _checks.floats("mask", mask.to(torch.get_default_dtype()))
-        return self.payoffs(members, **per_row).gather(1, labels[:, None])[:, 0]
+        return by_class_rows(self._reward, mask, _checks.labels(labels, mask), **per_row)
 
     def expected_reward(self, mask: Any, probs: Any, **per_row: Any) -> Tensor:
         """V(I) = Σ_i p_i·R(I, i) as [B], for any sets [B, N] and probabilities [B, N]."""
         probs = _checks.probs(probs)
-        return weighted_sum(probs, self.payoffs(_checks.mask(mask, probs).to(probs), **per_row))
+        return by_class_rows(self._expected_reward, _checks.mask(mask, probs), probs, **per_row)
+
+    def _reward(self, mask: Tensor, labels: Tensor, **per_row: Any) -> Tensor:
+        members = _checks.floats("mask", mask.to(torch.get_default_dtype()))
+        return at_labels(self.payoffs(members, **per_row), labels)
+
+    def _expected_reward(self, mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
+        return weighted_sum(probs, self.payoffs(mask.to(probs), **per_row))

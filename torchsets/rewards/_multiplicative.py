@@ -7,7 +7,8 @@ from torch import Tensor
 
 from torchsets import _checks
 from torchsets._arithmetic import top_class
-from torchsets.rewards._flat import Flat, refuse_sizes
+from torchsets.rewards._flat import Flat
+from torchsets.rewards._sizes import discounts_of_hits
 
 
 class Multiplicative(Flat):
@@ -17,19 +18,16 @@ class Multiplicative(Flat):
     be monotone or convex. g(0) is ignored: the Bayes set is never empty. `weights` [N] are the d_i.
     """
 
-    def _checked(self, table: Tensor) -> Tensor:
-        table[0] = 0
-        refuse_sizes(~table.isfinite() | (table < 0), table, "finite and not negative")
-        return table
+    _check_g = staticmethod(discounts_of_hits)
 
     def _value(self, mass: Tensor, g: Tensor) -> Tensor:
         return mass * g
 
     def payoffs(self, members: Tensor) -> Tensor:
-        return self._weighted(members) * self._g_of_sets(members)
+        return self._weighted(members) * self._g.of_sets(members)
 
     def best_payoffs(self, like: Tensor) -> Tensor:
-        return self._weighted(like.new_ones(1, like.shape[1])) * self._g(like).max()
+        return self._weighted(like.new_ones(1, like.shape[1])) * self._g.like(like).max()
 
 
 class TopK(Multiplicative):
@@ -59,6 +57,42 @@ class FBeta(Multiplicative):
     def _discount(self, sizes: Tensor) -> Tensor:
         square = self.beta * self.beta
         return torch.ones_like(sizes) if math.isinf(square) else (1 + square) / (square + sizes)
+
+
+class Utility(Multiplicative):
+    """R = 1(i∈I)·(a/m − b/m²), with 0 ≤ b ≤ a. (1.6, 0.6) is known as u65, and (2.2, 1.2) as u80."""
+
+    _settings = ("a", "b")
+
+    def __init__(self, a: float, b: float) -> None:
+        super().__init__(self._discount)
+        self.a = _checks.number("a", a, 0, ends="()")
+        self.b = _checks.number("b", b, 0, self.a, "[]")
+
+    def _discount(self, sizes: Tensor) -> Tensor:
+        return self.a / sizes - self.b / sizes**2
+
+
+class IndifferenceZone(Multiplicative):
+    """The true class alone earns 1, or r if it is the last class, the zone; any other set earns 0.
+
+    The Bayes set is the most probable other class if its p ≥ r·p_N, and else the zone.
+    """
+
+    _settings = ("r",)
+
+    def __init__(self, r: float) -> None:
+        super().__init__(self._discount)
+        self.r = _checks.number("r", r, 0)
+
+    def _discount(self, sizes: Tensor) -> Tensor:
+        return sizes == 1
+
+    def _weighted(self, x: Tensor) -> Tensor:
+        return torch.cat([x[:, :-1], self.r * x[:, -1:]], 1)
+
+    def solve(self, probs: Tensor) -> Tensor:
+        return top_class(self._weighted(probs))
 
 
 class Reject(Multiplicative):

@@ -1,0 +1,55 @@
+"""One answer, where each kind of mistake has its own cost."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+from torchsets._arithmetic import widest
+from torchsets.rewards._base import Reward
+
+
+class CostMatrix(Reward):
+    """Answering the one class j when the truth is i earns −costs[i, j]; any other set earns −inf.
+
+    `costs` is [N, N] and finite. The Bayes set is argmin_j Σ_i p_i·costs[i, j], the lowest j among ties.
+    """
+
+    _settings = ("costs",)
+
+    def __init__(self, costs: Any) -> None:
+        super().__init__()
+        table = _checks.tensor("costs", costs).detach().cpu().double().clone()
+        if table.ndim != 2 or not 2 <= table.shape[0] == table.shape[1]:
+            raise ValueError(
+                "costs must have shape [N, N] with N >= 2, a row for each true class and a column for each "
+                f"answer; got {list(table.shape)}"
+            )
+        self._costs = _checks.finite("costs", table)
+        self._least, self._scale = table.amin(1), float(table.abs().max())
+        self.costs = _checks.frozen(table)
+
+    def payoffs(self, members: Tensor) -> Tensor:
+        costs = self._like(members).T[members.argmax(1)]
+        return torch.where(members.sum(1, keepdim=True) == 1, -costs, -torch.inf)
+
+    def best_payoffs(self, like: Tensor) -> Tensor:
+        _checks.same_classes(like.shape[1], len(self._costs), "costs")
+        return -self._least.to(like)
+
+    def solve(self, probs: Tensor) -> Tensor:
+        probs = widest(probs)
+        costs = self._like(probs)
+        expected = probs @ costs
+        # A matrix product adds in an order that depends on the batch. Rows whose best two answers are close
+        # enough for its rounding to matter are summed again, in a fixed order.
+        rounding = 8 * len(costs) * torch.finfo(probs.dtype).eps * self._scale
+        close = expected.topk(2, largest=False).values.diff()[:, 0] <= rounding
+        if close.any():
+            expected[close] = sum(p[:, None] * row for p, row in zip(probs[close].T, costs, strict=True))
+        return torch.arange(len(costs), device=probs.device) == expected.argmin(1, keepdim=True)
+
+    def _like(self, x: Tensor) -> Tensor:
+        _checks.same_classes(x.shape[1], len(self._costs), "costs")
+        return self._costs.to(x)

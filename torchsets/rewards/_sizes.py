@@ -1,0 +1,81 @@
+"""Functions g of the size of a set, and the choice of a size."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+
+
+class SizeTable:
+    """`g` is a function of a float64 tensor of the sizes 0…N, called once for each N, or those N+1 values.
+
+    `check` refuses the values [N+1] that the reward does not allow. `setting` is g, fit to be kept.
+    """
+
+    def __init__(self, g: Any, check: Callable[[Tensor], Tensor], least_classes: int = 2) -> None:
+        self._check, self._least_classes = check, least_classes
+        self._tables: dict[int, Tensor] = {}
+        self.setting = g if callable(g) else tuple(self._tabulate(g).tolist())
+
+    def values(self, classes: int) -> Tensor:
+        """g(0)…g(N), in float64 on the CPU."""
+        if classes not in self._tables:
+            sizes = torch.arange(classes + 1, dtype=torch.float64)
+            values = _checks.tensor("g", self.setting(sizes) if callable(self.setting) else self.setting)
+            table = self._tabulate(values.expand_as(sizes) if values.ndim == 0 else values)
+            _checks.same_classes(classes, len(table) - 1, f"g, with {len(table)} values for the sizes 0..N,")
+            self._tables[classes] = table
+        return self._tables[classes]
+
+    def like(self, x: Tensor) -> Tensor:
+        """g(0)…g(N) in the dtype and on the device of `x` [B, N]."""
+        return self.values(x.shape[1]).to(x)
+
+    def of_sets(self, members: Tensor) -> Tensor:
+        """g(m) as [B, 1], for sets [B, N] held as floats."""
+        return self.like(members)[members.sum(1, keepdim=True).long()]
+
+    def _tabulate(self, values: Any) -> Tensor:
+        table = _checks.tensor("g", values).detach().cpu().double().clone()
+        if table.ndim != 1 or len(table) <= self._least_classes:
+            raise ValueError(f"g must give N+1 values, for the sizes 0..N; got the shape {list(table.shape)}")
+        return self._check(table)
+
+
+def penalties(table: Tensor) -> Tensor:
+    """Check an additive g, where +inf forbids a size."""
+    _refuse(~(table > -torch.inf), table, "a number or +inf")
+    _refuse(table.isinf().all()[None], table, "finite for some size")
+    return table
+
+
+def discounts(table: Tensor) -> Tensor:
+    """Check a multiplicative g."""
+    _refuse(~table.isfinite() | (table < 0), table, "finite and not negative")
+    return table
+
+
+def discounts_of_hits(table: Tensor) -> Tensor:
+    """Check a multiplicative g whose g(0) plays no part, since the empty set never holds the true class."""
+    table[0] = 0
+    return discounts(table)
+
+
+def last_argmax(values: Tensor) -> Tensor:
+    """The last best column of each row, [B]. Where columns are sizes, ties go to the larger."""
+    return values.shape[1] - 1 - values.flip(1).argmax(1)
+
+
+def prefixes(order: Tensor, sizes: Tensor) -> Tensor:
+    """The sets [B, N] of the first `sizes` [B] classes in each row's `order` [B, N]."""
+    taken = torch.arange(order.shape[1], device=order.device) < sizes[:, None]
+    return torch.zeros_like(taken).scatter(1, order, taken)
+
+
+def _refuse(bad: Tensor, table: Tensor, requirement: str) -> None:
+    if bad.any():
+        size = _checks.first(bad)
+        raise ValueError(f"g must be {requirement}, got g({size}) = {table[size]:g}")

@@ -1,0 +1,128 @@
+"""Rewards on a tree of any depth. n(I) is the fewest nodes whose union is I; the root is all classes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+from torchsets._arithmetic import widest
+from torchsets.rewards._base import Reward
+from torchsets.rewards._node_search import best_union, check_practical
+from torchsets.rewards._sizes import SizeTable, discounts_of_hits, last_argmax
+from torchsets.taxonomy import Taxonomy, checked
+
+
+class _OnTree(Reward):
+    def __init__(self, taxonomy: Taxonomy) -> None:
+        super().__init__()
+        self.taxonomy = checked(taxonomy)
+        self._tree = taxonomy._tree
+
+    def _counts(self, members: Tensor) -> tuple[Tensor, Tensor]:
+        """The size m and n(I), both [B, 1] in the dtype of `members`."""
+        return members.sum(1, keepdim=True), self._tree.cover(members > 0).sum(1, keepdim=True).to(members)
+
+    def best_payoffs(self, like: Tensor) -> Tensor:
+        return like.new_ones(())
+
+
+class Node(_OnTree):
+    """R = 1(i∈I)·g(m) if the set is one node, and else 0. The Bayes set is the node of the largest mass·g(m).
+
+    `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, none negative. g(0) is ignored.
+    """
+
+    _settings = ("taxonomy", "g")
+
+    def __init__(self, taxonomy: Taxonomy, g: Any) -> None:
+        super().__init__(taxonomy)
+        self._g = SizeTable(g, discounts_of_hits)
+        self.g = self._g.setting
+        self._worth = self._g.values(len(taxonomy))[self._tree.sizes]
+        best = self._worth.tolist()
+        for node, parent in reversed(list(enumerate(self._tree.parents.tolist()))):
+            best[node] = max(best[node], best[parent])
+        self._best = self._worth.new_tensor(best)[self._tree.leaves]
+        self._by_size = self._tree.sizes.argsort(descending=True, stable=True).flip(0)
+
+    def payoffs(self, members: Tensor) -> Tensor:
+        return members * (self._counts(members)[1] == 1) * self._g.of_sets(members)
+
+    def best_payoffs(self, like: Tensor) -> Tensor:
+        _checks.same_classes(like.shape[1], len(self._best), "the taxonomy")
+        return self._best.to(like)
+
+    def solve(self, probs: Tensor) -> Tensor:
+        masses = self._tree.masses(widest(probs))
+        choice = last_argmax((masses * self._worth.to(masses)[:, None])[self._by_size].T)
+        starts, sizes = (x[self._by_size].to(choice)[choice] for x in (self._tree.starts, self._tree.sizes))
+        return self._tree.members(starts, sizes)
+
+
+class TreeDiscounted(_OnTree):
+    """R = 1(i∈I)·a^(m−1)·b^(n(I)−1), with 0⁰ = 1: each further class costs a factor a, and each node b.
+
+    Both lie in [0, 1]. A Bayes set has at most 1/(1−ab) nodes and 1 + ln(max p)/ln a classes, and the search
+    takes N times their product a row.
+    """
+
+    _settings = ("taxonomy", "a", "b")
+
+    def __init__(self, taxonomy: Taxonomy, a: float, b: float) -> None:
+        super().__init__(taxonomy)
+        self.a = _checks.number("a", a, 0, 1, "[]")
+        self.b = _checks.number("b", b, 0, 1, "[]")
+        size = self._max_size(1 / len(taxonomy))
+        # With a = 1 nothing beats the root.
+        nodes = 1 if self.a == 1 else min(size, math.floor(1 / (1 - self.a * self.b)))
+        check_practical(
+            len(taxonomy), size, nodes, "lower a or b, or use Node for b = 0 and Multiplicative for b = 1"
+        )
+        counts = torch.arange(1, size + 1, dtype=torch.float64)
+        self._worth = self._discount(counts[:, None], counts[:nodes])
+
+    def payoffs(self, members: Tensor) -> Tensor:
+        size, nodes = (x.clamp(min=1) for x in self._counts(widest(members)))
+        return members * self._discount(size, nodes).to(members)
+
+    def solve(self, probs: Tensor) -> Tensor:
+        share = float((probs.amax(1) / probs.sum(1)).min()) if len(probs) else 1
+        return best_union(self._tree, probs, self._worth[: self._max_size(share)])
+
+    def _discount(self, size: Tensor, nodes: Tensor) -> Tensor:
+        return self.a ** (size - 1) * self.b ** (nodes - 1)
+
+    def _max_size(self, share: float) -> int:
+        """A size beyond which every set is worse than the top class alone, if that has `share` of the mass."""
+        if self.a in (0, 1):
+            return len(self.taxonomy) if self.a else 1
+        # One more than the bound, so that its rounding cannot make a row's set depend on the other rows.
+        return min(len(self.taxonomy), 2 + math.floor(math.log(share) / math.log(self.a)))
+
+
+class TreeConstrained(_OnTree):
+    """R = 1(i∈I) if m ≤ `max_size` and n(I) ≤ `max_nodes`, and else 0: the likeliest set that is short to say.
+
+    The search takes O(N·max_size·max_nodes) a row.
+    """
+
+    _settings = ("taxonomy", "max_size", "max_nodes")
+
+    def __init__(self, taxonomy: Taxonomy, max_size: int, max_nodes: int) -> None:
+        super().__init__(taxonomy)
+        self.max_size = _checks.integer("max_size", max_size, 1)
+        self.max_nodes = _checks.integer("max_nodes", max_nodes, 1)
+        size = min(self.max_size, len(taxonomy))
+        # Where the root is allowed, nothing beats it.
+        nodes = 1 if size == len(taxonomy) else min(self.max_nodes, size)
+        check_practical(len(taxonomy), size, nodes, "lower max_size or max_nodes")
+        self._worth = torch.ones(size, nodes, dtype=torch.float64)
+
+    def payoffs(self, members: Tensor) -> Tensor:
+        size, nodes = self._counts(members)
+        return members * ((size <= self.max_size) & (nodes <= self.max_nodes))
+
+    def solve(self, probs: Tensor) -> Tensor:
+        return best_union(self._tree, probs, self._worth)
