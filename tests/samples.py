@@ -23,6 +23,12 @@ def honest(rows, classes=6):
     return ts.Outputs(logits=logits, labels=draw(logits.softmax(1)))
 
 
+def tagged(rows, labels=6):
+    """Multi-label outputs whose probabilities are right."""
+    logits = 2 * torch.randn(rows, labels) - 1
+    return ts.Outputs(logits=logits, labels=torch.rand(rows, labels) < logits.sigmoid())
+
+
 def telling(rows, classes=6):
     """Outputs whose first feature, and nothing in the logits, tells which rows have a random label."""
     logits, features = 4 * torch.randn(rows, classes), torch.randn(rows, 4)

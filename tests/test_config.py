@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torchsets as ts
-from torchsets import config, heads, rewards, scores
+from torchsets import config, heads, multilabel, rewards, scores
 
 TAXONOMY = ts.Taxonomy.from_paths(["x/a", "y/b", ("x", "c/d")])
 TEXT = '# é\nname = "a"\n\n[rule]\ntype = "rewards.TopK"\nk = 2\n'
@@ -59,6 +59,21 @@ def test_overrides(path):
         rewards.Reject(0.5),
         rewards.Composite(TAXONOMY, 0.1, 0.3),
         rewards.Hierarchical(ts.Taxonomy.from_blocks([4, 1, 4]), 0.7, 0.3),
+        rewards.Utility(1.6, 0.6),
+        rewards.Relative(0.5),
+        rewards.Mass(0.8),
+        rewards.IndifferenceZone(2),
+        rewards.CostMatrix([[0, 1, 2], [5, 0, 1], [1, 1, 0]]),
+        rewards.Discounted(0.5),
+        rewards.Discounted(0.5, TAXONOMY, 0.2, max_size=2),
+        rewards.BlockAdditive(TAXONOMY, torch.arange(32).view(2, 4, 4) % 5 / 8),
+        rewards.BlockMultiplicative(TAXONOMY, torch.arange(32).view(2, 4, 4) % 5, max_size=2),
+        rewards.BlockErrors(TAXONOMY, torch.arange(128).view(2, 4, 4, 4) % 5),
+        rewards.Node(TAXONOMY, [0, 1, 0.7, 0.5]),
+        rewards.TreeDiscounted(TAXONOMY, 0.8, 0.9),
+        rewards.TreeConstrained(TAXONOMY, 2, 1),
+        multilabel.FMeasure(),
+        multilabel.Additive([0, 0.2, 0.4, 0.6]),
         scores.LAC(),
         scores.Composite(ts.Taxonomy.from_paths(["x/u/a", "x/v/b", "x/u/c"]).cut(2), 0.5),
     ],

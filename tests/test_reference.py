@@ -19,7 +19,7 @@ def cifar(data):
         (lambda t: ts.Conformal(scores.Composite(t, ratio=0), 0.1), 0.047936, 0.9014, 3.893, 1.468),
         (lambda t: ts.Conformal(scores.Composite(t, ratio=0.25), 0.1), 0.042828, 0.9014, 3.409, 1.546),
         (lambda t: rewards.FBeta(1), None, 0.7382, 1.3405, 0.400),
-        (lambda t: rewards.Multiplicative(lambda m: 1.6 / m - 0.6 / m**2), None, 0.7269, 1.2725, 0.359),
+        (lambda t: rewards.Utility(1.6, 0.6), None, 0.7269, 1.2725, 0.359),
         (lambda t: rewards.Proportional(0.05), None, 0.8749, 2.6854, 1.210),
         (lambda t: rewards.Composite(t, 0.02, 0.1), None, 0.8444, 2.2781, 0.758),
         (lambda t: rewards.Hierarchical(t, 0.7, 0.3), None, 0.8047, 11.7128, 9.864),

@@ -57,6 +57,11 @@ def test_the_objective_can_dip_and_rise(g, row, size):
         (rewards.Proportional(0.26), [0]),
         (rewards.Reject(0.25), [0, 1, 2, 3]),
         (rewards.Reject(0.24), [0]),
+        (rewards.Relative(1), [0, 1, 2, 3]),
+        (rewards.Mass(0.5), [0, 1]),
+        (rewards.IndifferenceZone(1), [0]),
+        (rewards.IndifferenceZone(1.01), [3]),
+        (rewards.CostMatrix(1 - torch.eye(4)), [0]),
         (rewards.Composite(Taxonomy.from_blocks([1, 0, 0, 1]), 1, 0.5), [0, 1]),
         (rewards.Hierarchical(Taxonomy.from_blocks([0, 1, 1, 0]), 0.5, 0.2), [0, 3]),
     ],
@@ -72,6 +77,11 @@ def test_zeros_tie_with_the_size_before_them():
 
 def test_the_best_block_need_not_hold_the_top_class():
     assert members(rewards.Hierarchical(Taxonomy.from_blocks([0, 1, 1]), 0.8, 0.3), [0.4, 0.3, 0.3]) == [1, 2]
+
+
+def test_a_mass_of_one():
+    assert members(rewards.Mass(1), [0, 1, 0]) == [1]
+    assert members(rewards.Mass(1), [0.333, 0.333, 0.333]) == [0, 1, 2]
 
 
 def test_g_is_tabulated_once():
@@ -133,6 +143,15 @@ def test_own_reward_that_is_undefined_for_a_set():
         (lambda: rewards.TopK(7)(P), "6; got 7"),
         (lambda: rewards.FBeta(-1), "beta must lie in"),
         (lambda: rewards.Reject(1.1), "r must lie in"),
+        (lambda: rewards.Relative(1.1), "rho must lie in"),
+        (lambda: rewards.Mass(90), "mass must lie in"),
+        (lambda: rewards.Mass(0.9)(P.log()), "logits"),
+        (lambda: rewards.Utility(0.6, 1.6), r"b must lie in \[0, 0.6\]"),
+        (lambda: rewards.IndifferenceZone(-1), "r must lie in"),
+        (lambda: rewards.CostMatrix([[0, 1, 2], [1, 0, 2]]), r"got \[2, 3\]"),
+        (lambda: rewards.CostMatrix([[0, 1], [math.inf, 0]]), "costs must be finite, but row 1"),
+        (lambda: rewards.CostMatrix([[0, 1], [1, 0]])(P), "got 6 classes, but costs has 2"),
+        (lambda: rewards.Additive([0, 1, 2], [1, 1, 1]), "got 3 classes, but g"),
         (lambda: rewards.Additive([0, 1, 2])(P), "got 6 classes, but g, with 3 values .* has 2"),
         (lambda: rewards.Additive([0, math.nan, 2]), r"g\(1\) = nan"),
         (lambda: rewards.Additive([math.inf] * 3), "finite for some size"),

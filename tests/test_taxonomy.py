@@ -1,6 +1,7 @@
 import pytest
+import torch
 
-from torchsets import Taxonomy
+from torchsets import SetClassifier, Taxonomy, rewards
 
 CLEAN = "fish/trout\nsea mammals/otter\nfish/ray\n"
 
@@ -98,3 +99,62 @@ def test_reorder():
 def test_refusals(call):
     with pytest.raises((ValueError, TypeError)):
         call()
+
+
+ANIMALS = Taxonomy.from_paths(
+    [
+        "water/fish/trout",
+        "water/mammal/otter",
+        "water/fish/ray",
+        "land/cat",
+        "water/mammal/seal",
+        "air/bird/owl",
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("members", "names"),
+    [
+        ([], []),
+        ([0, 1, 2], ["fish", "otter"]),
+        ([0, 1, 2, 4], ["water"]),
+        ([0, 3, 5], ["cat", "owl", "trout"]),
+        (range(6), ["anything"]),
+    ],
+)
+def test_a_set_by_its_fewest_nodes(members, names, device):
+    mask = torch.tensor([[label in members for label in range(6)]], device=device)
+    assert sorted(ANIMALS.nodes(mask)[0]) == names
+
+
+def test_nodes_come_in_order_of_mass_or_size():
+    probs = [[0.2, 0.5, 0.2, 0.1, 0, 0], [0.25, 0.3, 0.25, 0.1, 0.1, 0]]
+    prediction = SetClassifier(None, rewards.TopK(3), outputs="probs", classes=ANIMALS.names)(probs)
+    assert prediction.nodes(ANIMALS) == [["otter", "fish"], ["fish", "otter"]]
+    assert ANIMALS.nodes(prediction.mask) == [["fish", "otter"]] * 2
+    assert ANIMALS.nodes(prediction.mask[:0]) == []
+    with pytest.raises(ValueError, match="different orders"):
+        prediction.nodes(ANIMALS.reorder(ANIMALS.names[::-1]))
+    with pytest.raises(ValueError, match="got 2 classes"):
+        ANIMALS.nodes([[1, 0]])
+
+
+def test_nodes_are_named_without_ambiguity():
+    cranes = Taxonomy.from_paths(["thing/bird/crane", "thing/bird/owl", "thing/machine/crane"])
+    assert cranes.nodes([[1, 0, 0], [0, 0, 1], [1, 1, 1]]) == [
+        ["bird/crane"],
+        ["machine/crane"],
+        ["thing"],
+    ]
+    assert Taxonomy.from_blocks([1, 0, 1, 0]).nodes([[1, 1, 1, 0]]) == [["block 1", "1"]]
+    assert ANIMALS.cut(2).nodes([[1, 1, 1, 1, 1, 0]]) == [["water/fish", "water/mammal", "cat"]]
+
+
+def test_a_value_for_each_block():
+    blocks = ANIMALS.cut(1)
+    assert blocks.per_class({"air": 3, "land": 2, "water": 1}).tolist() == [1, 1, 1, 2, 1, 3]
+    assert blocks.per_class([1, 2, 3]).tolist() == [1, 1, 1, 2, 1, 3]
+    for values, message in [([1, 2], "3 numbers"), ({"air": 3, "land": 2, "sea": 1}, r"\['sea', 'water'\]")]:
+        with pytest.raises(ValueError, match=message):
+            blocks.per_class(values)

@@ -1,6 +1,6 @@
 """Make a trained classifier say how sure it is: optimal sets, conformal thresholds and abstention."""
 
-from torchsets import heads, metrics, rewards, scores
+from torchsets import heads, metrics, multilabel, rewards, scores
 from torchsets._part import NotCalibratedError
 from torchsets._prediction import Prediction
 from torchsets._summary import Evaluation, Summary
@@ -25,6 +25,7 @@ __all__ = [
     "Taxonomy",
     "heads",
     "metrics",
+    "multilabel",
     "rewards",
     "scores",
     "sele_loss",

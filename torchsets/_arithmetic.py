@@ -5,30 +5,50 @@ difference between calibration and prediction can drop a whole group of tied cla
 sums here are made of elementwise additions in a fixed order.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+_InPlace = Callable[[Tensor, Tensor], object]
+
 
 def row_sum(x: Tensor) -> Tensor:
     """Sum `x` [B, N] to [B], by folding each row in half."""
-    while (width := x.shape[1]) > 1:
-        half = (width + 1) // 2
-        folded = x[:, :half].clone()
-        folded[:, : width - half] += x[:, half:]
-        x = folded
-    return x[:, 0]
+    return _fold(x, Tensor.add_)
+
+
+def row_product(x: Tensor) -> Tensor:
+    return _fold(x, Tensor.mul_)
 
 
 def running_sum(x: Tensor) -> Tensor:
     """Cumulative sums along the rows of `x` [B, N]. Adding a zero never changes the sum so far."""
+    return _scan(x, Tensor.add_)
+
+
+def running_product(x: Tensor) -> Tensor:
+    return _scan(x, Tensor.mul_)
+
+
+def _fold(x: Tensor, combine: _InPlace) -> Tensor:
+    while (width := x.shape[1]) > 1:
+        half = (width + 1) // 2
+        folded = x[:, :half].clone()
+        combine(folded[:, : width - half], x[:, half:])
+        x = folded
+    return x[:, 0]
+
+
+def _scan(x: Tensor, combine: _InPlace) -> Tensor:
     width = x.shape[1]
     levels = (width - 1).bit_length()
-    sums = F.pad(x, (0, 2**levels - width))
+    totals = F.pad(x, (0, 2**levels - width))
     for level in range(levels):
-        halves = sums.unflatten(1, (2 ** (levels - level - 1), 2, 2**level))
-        halves[:, :, 1] += halves[:, :, 0, -1:]
-    return sums[:, :width]
+        halves = totals.unflatten(1, (2 ** (levels - level - 1), 2, 2**level))
+        combine(halves[:, :, 1], halves[:, :, 0, -1:])
+    return totals[:, :width]
 
 
 def weighted_sum(probs: Tensor, values: Tensor) -> Tensor:

@@ -136,6 +136,34 @@ def logits(value: Any) -> Tensor:
     return x
 
 
+def _label_matrix(name: str, value: Any) -> Tensor:
+    x = floats(name, value)
+    if x.ndim != 2 or x.shape[1] == 0:
+        raise ValueError(f"{name} must have shape [B, N], one column for each label; got {list(x.shape)}")
+    return x
+
+
+def label_probs(value: Any) -> Tensor:
+    """Each label's own probability, [B, N] in at least float32."""
+    x = _label_matrix("probs", value)
+    bad = ~((x.amin(1) >= 0) & (x.amax(1) <= 1))
+    if bad.any():
+        finite("probs", x.clamp(min=0))
+        row = first(bad)
+        raise ValueError(
+            f"probs must lie in [0, 1], but row {row} ranges from {x[row].min():.7g} to {x[row].max():.7g}. "
+            'If these are logits, apply a sigmoid first, or give them to SetClassifier(outputs="multilabel")'
+        )
+    return x
+
+
+def label_logits(value: Any) -> Tensor:
+    """Each label's own logit, [B, N] in at least float32. An entry of -inf is a masked label."""
+    x = _label_matrix("logits", value)
+    finite("logits", x.amax(1).clamp(min=0))
+    return x
+
+
 def column(name: str, value: Any, rows: int | None = None) -> Tensor:
     """One value for each row, [B], from [B] or [B, 1]."""
     x = tensor(name, value)
@@ -184,6 +212,22 @@ def mask(value: Any, like: Tensor | None = None, name: str = "mask") -> Tensor:
     if x.dtype != torch.bool and ((x != 0) & (x != 1)).any():
         raise TypeError(f"{name} must be boolean, or 0 and 1; got other values of {x.dtype}")
     return x.bool() if like is None else x.bool().to(like.device)
+
+
+def is_multi_hot(labels: Any, like: Tensor) -> bool:
+    """Whether `labels` has a column for each class of `like` [B, N]. A single column is a list of classes."""
+    return like.ndim == 2 and like.shape[1] > 1 and tensor("labels", labels).shape[1:] == like.shape[1:]
+
+
+def multi_hot(value: Any, like: Tensor) -> Tensor:
+    """The true labels as a boolean [B, N], with the shape and device of `like`."""
+    y = tensor("labels", value)
+    if y.shape != like.shape:
+        raise ValueError(
+            f"labels must be multi-hot, of shape {list(like.shape)} with 1 for each true label; got "
+            f"{list(y.shape)}. For one true class a row, use torch.nn.functional.one_hot"
+        )
+    return mask(y, like, "labels")
 
 
 def uncertainty(value: Any, rows: int | None = None) -> Tensor:

@@ -22,6 +22,7 @@ def collect(
     run: Callable[[Any], dict[str, Tensor]],
     unpack: Unpack | None,
     declared: Sequence[str],
+    multilabel: bool,
     progress: bool,
 ) -> Outputs:
     """`run` every batch and keep the results on the CPU, with the `declared` values per row."""
@@ -50,14 +51,17 @@ def collect(
             **{name: torch.cat(parts) for name, parts in chunks.items()},  # type: ignore[arg-type]
             per_row={name: torch.cat(parts) for name, parts in per_row.items()},
             units=units or None,
+            multilabel=multilabel,
         )
 
     for index, batch in enumerate(tqdm(loader, "model", leave=False, disable=not progress)):
         x, labels, extras = _split(batch if unpack is None else unpack(batch), (*declared, "units"))
         fields = run(x)
-        rows = len(next(iter(fields.values())))
-        if labels is not None:
-            fields["labels"] = _checks.integers("labels", labels, rows)
+        values = next(iter(fields.values()))
+        if labels is not None and multilabel:
+            fields["labels"] = _checks.multi_hot(labels, values)
+        elif labels is not None:
+            fields["labels"] = _checks.integers("labels", labels, len(values))
         # Copies, since a loader or a compiled model may reuse its memory for the next batch.
         for name, value in fields.items():
             if chunks[name] and value.shape[1:] != chunks[name][0].shape[1:]:

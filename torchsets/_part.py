@@ -20,6 +20,8 @@ class Part(nn.Module):
     """A module whose settings are fixed once it is built, so that no threshold outlives them."""
 
     _namespace: ClassVar[str] = ""
+    _multilabel: ClassVar[bool] = False
+    """Whether it is made for rows with any number of true labels."""
     _settings: ClassVar[tuple[str, ...]] = ()
     """The constructor's arguments, each kept in an attribute of its name."""
 

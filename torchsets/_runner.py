@@ -7,23 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from torchsets import _checks
+from torchsets._kinds import Kind
 from torchsets._modules import device_of, evaluating
 
 View = Callable[[Any], Any]
 
 
 def run(
-    model: nn.Module, x: Any, kind: str, layer: str | None, views: Sequence[View] | None
+    model: nn.Module, x: Any, kind: Kind, layer: str | None, views: Sequence[View] | None
 ) -> dict[str, Tensor]:
     """The fields of `Outputs` for the batch `x`, on the model's device. Views are averaged."""
     x = _moved(x, device_of(model))
     with evaluating(model):
         if views is None:
-            return _run_once(model, x, kind, layer)
-        passes = [_run_once(model, view(x), kind, layer) for view in views]
+            return _run_once(model, x, kind.field, layer)
+        passes = [_run_once(model, view(x), kind.field, layer) for view in views]
     stacks = {name: _checks.floats(name, torch.stack([one[name] for one in passes], 1)) for name in passes[0]}
     fields = {name: stack.mean(1) for name, stack in stacks.items()}
-    return fields | {"view_logits": stacks[kind].log() if kind == "probs" else stacks[kind]}
+    return fields | {"view_logits": kind.logits(stacks[kind.field])}
 
 
 def find_layer(model: nn.Module, name: str) -> nn.Module:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchsets import _checks
 from torchsets._arithmetic import row_sum
+from torchsets._chunks import by_class_rows
 from torchsets.outputs import Outputs
 from torchsets.selection._record import TrainingRecord
 
@@ -114,6 +115,9 @@ def _fingerprints(outputs: Outputs) -> tuple[Tensor, Tensor, Tensor]:
             x = torch.cat([x, outputs.features[start : start + 1024].cpu().double()], 1)
         chunks.append(torch.column_stack([row_sum(x * direction) for direction in directions]))
     prints, labels = torch.cat(chunks), outputs.labels.cpu()
+    if outputs.multilabel:
+        codes = torch.randint(2**31, labels.shape[1:], generator=torch.Generator().manual_seed(0))
+        labels = by_class_rows(lambda y: (y * codes).sum(1), labels)
     order = prints[:, 0].argsort(stable=True)
     order = order[labels[order].argsort(stable=True)]
     return order, labels[order], prints[order].float()

@@ -1,7 +1,6 @@
 """A trained model with a rule, a head and a selector after it."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchsets import _checks, _collect, _names, _provenance, _runner, _shares, metrics
-from torchsets._arithmetic import weighted_sum, widest
+from torchsets._arithmetic import widest
+from torchsets._kinds import Kind
 from torchsets._modules import all_or_nothing, device_of, evaluating, is_trainable
 from torchsets._part import Fitted, NotCalibratedError, describe, keeping_dtype
 from torchsets._prediction import Prediction
@@ -36,7 +36,8 @@ class SetClassifier(Fitted):
         head: `Evidence` → uncertainty [B]. Without one, the uncertainty is the plug-in risk.
         features: the name of the layer whose input feeds the head. With no model, the head gets whatever
             features the `Outputs` hold.
-        outputs: "logits", or "probs" for a model that ends in a softmax.
+        outputs: "logits", or "probs" for a model that ends in a softmax. With any number of true labels a
+            row, "multilabel" for logits, or "multilabel_probs" for a model that ends in a sigmoid.
         temperature: divides the logits.
         loss: what the selector controls: "miss", "top1", or a reward, through its regret. The default is
             the rule if that is a reward, and else "miss".
@@ -71,8 +72,7 @@ class SetClassifier(Fitted):
         progress: bool = True,
     ) -> None:
         super().__init__()
-        if outputs not in ("logits", "probs"):
-            raise ValueError(f"outputs must be 'logits' or 'probs', got {outputs!r}")
+        self._kind = Kind.named(outputs)
         if not isinstance(selector, Selector | None):
             raise TypeError(f"selector must be a Selector, such as Selector(risk=0.05); got {selector!r}")
         if not isinstance(trainer, SeleTrainer | None):
@@ -89,6 +89,8 @@ class SetClassifier(Fitted):
         self.outputs = outputs
         self.temperature = _checks.number("temperature", temperature, 0, ends="()")
         self.loss = _losses.resolve(loss, rule)
+        self._kind.check_part("rule", rule)
+        self._kind.check_part("loss", self.loss)
         self.views = None if views is None else tuple(views)
         self.split = _shares.check_split(split, self._parts_with_rows())
         self.seed = _checks.integer("seed", seed, 0)
@@ -116,7 +118,7 @@ class SetClassifier(Fitted):
                 f"got {unknown} as values per row, but the rule and loss take {self._declared() or 'none'}"
             )
         if not isinstance(x, Outputs):
-            x = Outputs(**self._run(x))  # type: ignore[arg-type]
+            x = Outputs(**self._run(x), multilabel=self._kind.multilabel)  # type: ignore[arg-type]
         return self._predict(self._checked_outputs(x, per_row))[0]
 
     def collect(self, loader: Iterable[Any]) -> Outputs:
@@ -127,7 +129,9 @@ class SetClassifier(Fitted):
         """
         names = _names.of_loader(loader)
         _names.check_order(self._name_sources | {"the data set": names})
-        outputs = _collect.collect(loader, self._run, self.unpack, self._declared(), self.progress)
+        outputs = _collect.collect(
+            loader, self._run, self.unpack, self._declared(), self._kind.multilabel, self.progress
+        )
         # The data set's names come first: they say what the labels mean.
         outputs.classes = _names.first_fitting(
             outputs._values.shape[1], names, self.classes, self._model_names
@@ -150,8 +154,8 @@ class SetClassifier(Fitted):
         """Measure on a loader or `Outputs` of labelled rows, which should be new to every part."""
         self._require_ready()
         outputs = self._labelled(data, required=True)
-        prediction, evidence, losses = self._predict(outputs)
-        losses = widest(_observed(losses, outputs))
+        prediction, evidence = self._predict(outputs)
+        losses = widest(self._observed(evidence, outputs))
         accepted = prediction.accepted
         return Evaluation(
             rows=len(outputs),
@@ -168,7 +172,7 @@ class SetClassifier(Fitted):
     @property
     def summary(self) -> Summary:
         """The rows that each part used, the loss, what is guaranteed, and whether the head was kept."""
-        loss = _losses.in_words(self.loss)
+        loss = _losses.in_words(self.loss, self._kind.multilabel)
         return summarize(self.rule, loss, self.head, self._training(), self.selector, self._stale_parts())
 
     def train(self, mode: bool = True) -> Self:
@@ -187,17 +191,15 @@ class SetClassifier(Fitted):
     @torch.no_grad()
     def _run(self, x: Any) -> dict[str, Tensor]:
         if self.model is None:
-            return {self.outputs: _checks.tensor(self.outputs, x)}
-        return _runner.run(self.model, x, self.outputs, self.features, self.views)
+            return {self._kind.field: _checks.tensor(self._kind.field, x)}
+        return _runner.run(self.model, x, self._kind, self.features, self.views)
 
     def _checked_outputs(self, outputs: Outputs, per_row: Mapping[str, Any]) -> Outputs:
         """Refuse outputs that this classifier would not have made, and drop what it does not read."""
         values = outputs._values
-        if outputs.kind != self.outputs:
-            raise ValueError(
-                f"the Outputs hold {outputs.kind}, but the classifier takes {self.outputs}; build it with "
-                f'outputs="{outputs.kind}", or give Outputs({self.outputs}=…)'
-            )
+        # Without labels, nothing need have said that outputs are multi-label.
+        multilabel = outputs.multilabel or (self._kind.multilabel and outputs.labels is None)
+        self._kind.check_outputs(Kind(outputs.kind, multilabel))
         views = 0 if outputs.view_logits is None else outputs.view_logits.shape[1]
         if views != len(self.views or ()):
             raise ValueError(
@@ -213,12 +215,7 @@ class SetClassifier(Fitted):
             _checks.same_classes(values.shape[1], len(self.classes), "the list of class names")
         if outputs.classes is not None:
             _names.check_order(self._name_sources | {"the outputs": outputs.classes})
-        if self.outputs == "logits" and len(values) and _checks.is_distribution(values.float()).all():
-            warnings.warn(
-                "these logits look like probabilities: none is negative and each row sums to 1. If they are, "
-                'use outputs="probs", or they will go through a second softmax',
-                stacklevel=4,
-            )
+        self._kind.warn_if_probabilities(values)
         outputs = copy.copy(outputs)
         given = {**outputs.per_row, **per_row}
         outputs.per_row = {name: given[name] for name in self._declared() if given.get(name) is not None}
@@ -229,15 +226,14 @@ class SetClassifier(Fitted):
     def _probabilities(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """Logits and probabilities [B, N] after temperature, on the model's device if there is one."""
         values = _checks.floats(self.outputs, outputs._values.to(device_of(self.model)))
-        logits = values if self.outputs == "logits" else values.log()
+        logits = self._kind.logits(values)
         if self.temperature != 1:
             logits = logits / self.temperature
-        elif self.outputs == "probs":
+        elif self._kind.field == "probs":
             return logits, values
-        return logits, logits.softmax(1)
+        return logits, self._kind.probs(logits)
 
-    def _evidence(self, outputs: Outputs) -> tuple[Evidence, Tensor]:
-        """What the head sees, and the loss of each row under every possible true class, [B, N]."""
+    def _evidence(self, outputs: Outputs) -> Evidence:
         logits, probs = self._probabilities(outputs)
 
         def on_device(x: Tensor | None, divisor: float = 1) -> Tensor | None:
@@ -246,9 +242,17 @@ class SetClassifier(Fitted):
         with torch.autocast(probs.device.type, enabled=False), evaluating(self.rule):
             mask = self.rule(probs, **_values_for(self.rule, outputs, probs))
             mask = _checks.mask(mask, probs, f"the result of the rule {type(self.rule).__name__}")
-            losses = _losses.by_class(self.loss, mask, probs, _values_for(self.loss, outputs, probs))
+            per_row = _values_for(self.loss, outputs, probs)
+            risk = _losses.plug_in_risk(self.loss, self._kind.multilabel, mask, probs, **per_row)
         features, view_logits = on_device(outputs.features), on_device(outputs.view_logits, self.temperature)
-        return Evidence(logits, probs, mask, weighted_sum(probs, losses), features, view_logits), losses
+        return Evidence(logits, probs, mask, risk, features, view_logits)
+
+    def _observed(self, evidence: Evidence, outputs: Outputs) -> Tensor:
+        """Each row's loss [B] at its labels."""
+        mask, probs = evidence.mask, evidence.probs
+        labels, per_row = self._kind.labels(outputs.labels, probs), _values_for(self.loss, outputs, probs)
+        with torch.autocast(probs.device.type, enabled=False):
+            return _checks.finite("the loss", _losses.observed(self.loss, mask, probs, labels, **per_row))
 
     def _uncertainty(self, evidence: Evidence) -> Tensor:
         training = self._training()
@@ -260,17 +264,17 @@ class SetClassifier(Fitted):
         return _checks.uncertainty(uncertainty, len(evidence)).to(evidence.risk.device)
 
     @torch.no_grad()
-    def _predict(self, outputs: Outputs) -> tuple[Prediction, Evidence, Tensor]:
+    def _predict(self, outputs: Outputs) -> tuple[Prediction, Evidence]:
         self._require_ready()
         self._require_same_inputs(outputs)
-        evidence, losses = self._evidence(outputs)
+        evidence = self._evidence(outputs)
         uncertainty = self._uncertainty(evidence)
         accepted = torch.ones_like(uncertainty, dtype=torch.bool)
         if self.selector is not None:
             accepted = self.selector(uncertainty)
         known = (self.classes, self._model_names, outputs.classes, self._facts.get("names"))
         classes = _names.first_fitting(evidence.mask.shape[1], *known)
-        return Prediction(evidence.mask, evidence.probs, uncertainty, accepted, classes), evidence, losses
+        return Prediction(evidence.mask, evidence.probs, uncertainty, accepted, classes), evidence
 
     # Learning
 
@@ -326,20 +330,20 @@ class SetClassifier(Fitted):
         rule: Any = self.rule
         probs = self._probabilities(rows)[1]
         with evaluating(rule):
-            rule.calibrate(probs, _checks.labels(rows.labels, probs), **_values_for(rule, rows, probs))
+            rule.calibrate(probs, self._kind.labels(rows.labels, probs), **_values_for(rule, rows, probs))
 
     def _train_head(self, rows: Outputs) -> None:
         assert self.head is not None
-        evidence, losses = self._evidence(rows)
+        evidence = self._evidence(rows)
         # Weights from an earlier fit may have seen rows that now set a threshold.
         self.head.load_state_dict(self._head_start, strict=False)
-        result = self.trainer.fit(self.head, evidence, _observed(losses, rows))
+        result = self.trainer.fit(self.head, evidence, self._observed(evidence, rows))
         self._record().note(self.head, result.rows, result.beat_baseline, result.aurc, result.baseline_aurc)
 
     def _calibrate_selector(self, rows: Outputs) -> None:
         assert self.selector is not None
-        evidence, losses = self._evidence(rows)
-        self.selector.calibrate(self._uncertainty(evidence), _observed(losses, rows))
+        evidence = self._evidence(rows)
+        self.selector.calibrate(self._uncertainty(evidence), self._observed(evidence, rows))
 
     # What must hold before a prediction
 
@@ -401,8 +405,3 @@ def _values_for(part: object, outputs: Outputs, probs: Tensor) -> dict[str, Tens
         for name, value in outputs.per_row.items()
         if name in declared
     }
-
-
-def _observed(losses: Tensor, outputs: Outputs) -> Tensor:
-    """Each row's loss [B] at its true class, from the losses by class [B, N]."""
-    return _checks.finite("the loss", losses.gather(1, _checks.labels(outputs.labels, losses)[:, None])[:, 0])

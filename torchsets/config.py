@@ -14,7 +14,17 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torchsets import Conformal, Selector, SeleTrainer, SetClassifier, Taxonomy, heads, rewards, scores
+from torchsets import (
+    Conformal,
+    Selector,
+    SeleTrainer,
+    SetClassifier,
+    Taxonomy,
+    heads,
+    multilabel,
+    rewards,
+    scores,
+)
 from torchsets._part import describe
 
 __all__ = ["build", "describe", "read", "settings"]
@@ -27,7 +37,7 @@ _TYPES: dict[str, Callable[..., Any]] = {
     "Taxonomy.from_blocks": Taxonomy.from_blocks,
     **{
         kind._namespace + name: kind
-        for module in (rewards, scores, heads)
+        for module in (rewards, multilabel, scores, heads)
         for name in module.__all__
         if not inspect.isabstract(kind := getattr(module, name))
     },

@@ -6,17 +6,19 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks
-from torchsets._arithmetic import widest
+from torchsets._arithmetic import at_labels, widest
 from torchsets._ties import tie_groups
 
 __all__ = ["aurc", "coverage", "mean_size"]
 
 
 def coverage(mask: Any, labels: Any) -> Tensor:
-    """The share of the sets [B, N] that hold their true class [B]."""
+    """The share of the sets [B, N] that hold their true class [B], or all their multi-hot labels [B, N]."""
     mask = _checks.mask(mask)
     _checks.some_rows("mask", len(mask))
-    return widest(mask.gather(1, _checks.labels(labels, mask)[:, None])).mean()
+    if _checks.tensor("labels", labels).shape == mask.shape:
+        return widest((mask | ~_checks.multi_hot(labels, mask)).all(1)).mean()
+    return widest(at_labels(mask, _checks.labels(labels, mask))).mean()
 
 
 def mean_size(mask: Any) -> Tensor:

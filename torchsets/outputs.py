@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks
+from torchsets._kinds import Kind
 from torchsets._names import as_names
 
 __all__ = ["Outputs"]
@@ -28,12 +29,13 @@ class Outputs:
     Attributes:
         logits: [n, N], averaged over views, before temperature. Give either this or `probs`.
         probs: [n, N], for a model that ends in a softmax.
-        labels: [n], the true classes, from 0.
+        labels: [n], the true classes, from 0; or multi-hot, [n, N].
         features: [n, D], what a head reads; further dimensions are flattened.
         view_logits: [n, V, N], the logits of each view.
         classes: the N names in label order.
         units: [n], integers or strings. Rows of one unit, such as a burst of photos, are not independent.
         per_row: named values, each [n, …], for the rules that declare them.
+        multilabel: whether each class has a probability of its own. Multi-hot labels imply it.
     """
 
     def __init__(
@@ -47,16 +49,21 @@ class Outputs:
         classes: Sequence[str] | None = None,
         units: Any = None,
         per_row: Mapping[str, Any] | None = None,
+        multilabel: bool | None = None,
     ) -> None:
         if (logits is None) == (probs is None):
             raise ValueError("Outputs needs exactly one of logits and probs")
         self.logits = None if logits is None else _checks.tensor("logits", logits).detach()
         self.probs = None if probs is None else _checks.tensor("probs", probs).detach()
-        values = _checks.logits(self.logits) if probs is None else _checks.probs(self.probs)
+        if multilabel is None:
+            multilabel = labels is not None and _checks.is_multi_hot(labels, self._values)
+        self.multilabel = _checks.flag("multilabel", multilabel)
+        kind = Kind(self.kind, self.multilabel)
+        values = kind.checked(self._values)
 
-        self.labels = None if labels is None else _checks.labels(labels, values)
+        self.labels = None if labels is None else kind.labels(labels, values)
         self.features = None if features is None else _features(features, values)
-        self.view_logits = None if view_logits is None else _view_logits(view_logits, values)
+        self.view_logits = None if view_logits is None else _view_logits(view_logits, values, self.multilabel)
         self.units = None if units is None else _units(units, values)
         self.per_row = {name: _checks.per_row(name, value, values) for name, value in (per_row or {}).items()}
         self.classes = as_names(classes)
@@ -86,6 +93,7 @@ class Outputs:
             **{name: value[rows] for name, value in self._tensors().items()},
             classes=self.classes,
             per_row={name: value[rows] for name, value in self.per_row.items()},
+            multilabel=self.multilabel,
         )
 
     def __repr__(self) -> str:
@@ -101,6 +109,8 @@ class Outputs:
         }
         if self.classes is not None:
             arrays["classes"] = np.array(self.classes)
+        if self.multilabel:
+            arrays["multilabel"] = True
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
             draft = Path(folder, "outputs.npz")
             np.savez(draft, format_version=_FORMAT, **arrays)
@@ -125,6 +135,7 @@ class Outputs:
         if "logits" not in arrays and "probs" not in arrays:
             raise ValueError(f"{path} has no array named logits or probs, only {list(arrays)}")
         known = {name: arrays.pop(name) for name in (*_TENSORS, "classes") if name in arrays}
+        multilabel = bool(arrays.pop("multilabel")) if "multilabel" in arrays else None
         per_row = {
             key.removeprefix(_PER_ROW): arrays.pop(key) for key in [*arrays] if key.startswith(_PER_ROW)
         }
@@ -133,20 +144,23 @@ class Outputs:
                 f"{path}: ignoring the arrays {list(arrays)}; the known ones are {[*_TENSORS, 'classes']}",
                 stacklevel=2,
             )
-        return cls(**known, per_row=per_row)
+        return cls(**known, per_row=per_row, multilabel=multilabel)
 
 
 def _features(value: Any, like: Tensor) -> Tensor:
     return _checks.finite("features", _checks.per_row("features", value, like)[..., None].flatten(1))
 
 
-def _view_logits(value: Any, like: Tensor) -> Tensor:
+def _view_logits(value: Any, like: Tensor, multilabel: bool) -> Tensor:
     x = _checks.per_row("view_logits", value, like)
     if x.ndim != 3 or x.shape[1] == 0 or x.shape[2] != like.shape[1]:
         raise ValueError(
             f"view_logits must have shape [{len(like)}, V, {like.shape[1]}], got {list(x.shape)}"
         )
-    _checks.logits(x.flatten(1))
+    if multilabel:
+        _checks.finite("view_logits", x.clamp(-1, 1))  # A label probability of 1 has the logit +inf.
+    else:
+        _checks.logits(x.flatten(1))
     return x
 
 

@@ -145,8 +145,8 @@ class Taxonomy:
         """Each set [B, N] by the names of the fewest nodes whose union it is: ["fish", "otter"].
 
         The node of the largest mass in `probs` [B, N] comes first, or without them the largest node.
-        A group with a single child goes by that child's name, a name that two nodes share by its whole path,
-        and all classes by "anything" unless one group holds them.
+        A group with a single child goes by that child's name, and all classes by "anything" unless one group
+        holds them. A name that two nodes share gets as much of its path as tells them apart: "bird/crane".
         """
         weights = None if probs is None else _checks.floats("probs", probs)
         mask = _checks.mask(mask, weights)
@@ -170,8 +170,12 @@ class Taxonomy:
             return [
                 ("block " if depth == 1 else "") + path[-1] for path, depth in zip(paths, depths, strict=True)
             ]
-        uses = Counter(path[-1] for path in paths)
-        return [path[-1] if uses[path[-1]] == 1 else "/".join(path) for path in paths]
+        names = Counter(path[-1] for path in paths)
+        uses = Counter(path[at:] for path in paths if names[path[-1]] > 1 for at in range(len(path)))
+        return [
+            "/".join(next((path[at:] for at in reversed(range(len(path))) if uses[path[at:]] < 2), path))
+            for path in paths
+        ]
 
     def __len__(self) -> int:
         return len(self._paths)

@@ -34,7 +34,7 @@ class _ByFunction(_Solved):
         super().__init__()
         self.taxonomy = checked(taxonomy)
         self._table = None if callable(g) else self._checked_table(g)
-        self.g = g if self._table is None else _checks.frozen(self._table)
+        self.g: Any = g if self._table is None else _checks.frozen(self._table)
         self.max_size = None if max_size is None else _checks.integer("max_size", max_size, 1)
         self._solver = Knapsack(taxonomy, self.max_size, self._hit, self._miss)
 
@@ -50,7 +50,8 @@ class _ByFunction(_Solved):
         if table.ndim != self._arity or len(table) != blocks or max(table.shape[1:]) > classes + 1:
             raise ValueError(
                 f"g must be a function of {self._arity} integer tensors, or a table with {blocks} blocks and "
-                f"then {self._arity - 1} dimensions for the counts 0..{classes}; got the shape {list(table.shape)}"
+                f"then {self._arity - 1} dimensions for the counts 0..{classes}; "
+                f"got the shape {list(table.shape)}"
             )
         return table
 
@@ -64,8 +65,8 @@ class _ByFunction(_Solved):
             values = _checks.tensor("g", self.g(*(x.clone() for x in arguments))).detach().cpu().double()
         elif (short := (torch.stack(arguments, 1) >= torch.tensor(self._table.shape)).any(1)).any():
             raise ValueError(
-                f"the table g has the shape {list(self._table.shape)}, so it lacks {call(_checks.first(short))}; "
-                f"give it the counts 0..{len(self.taxonomy)}"
+                f"the table g has the shape {list(self._table.shape)}, so it lacks "
+                f"{call(_checks.first(short))}; give it the counts 0..{len(self.taxonomy)}"
             )
         else:
             values = self._table[arguments]
@@ -106,7 +107,7 @@ class BlockMultiplicative(_ByFunction):
 
 
 class BlockErrors(_ByFunction):
-    """R = 1(i∈I) − g(k, w, m−j, m), where w counts the *wrong* classes that the set takes from the true block.
+    """R = 1(i∈I) − g(k, w, m−j, m), where w counts the set's *wrong* classes in the true block.
 
     That is w = j−1 for a hit and w = j for a miss. The rest is as in `BlockAdditive`.
     """
@@ -121,9 +122,10 @@ class BlockErrors(_ByFunction):
 
 
 class Discounted(_Solved):
-    """R = 1 − (mean over the set of cost^p)^(1/p), where the true class costs 0 and a wrong one 1; 0 if empty.
+    """R = 1 − (mean over the set of cost^p)^(1/p), where the true class costs 0 and a wrong one 1.
 
-    So a hit earns 1 − (1−1/m)^(1/p). p = 1 is precision, and a smaller p is kinder to large sets.
+    The empty set earns 0, and a hit earns 1 − (1−1/m)^(1/p). p = 1 is precision, and a smaller p is kinder to
+    large sets.
 
     With a `taxonomy`, a wrong class of the true block costs `within`, in [0, 1]. `max_size` then limits the
     search, which takes O(N·max_size²) a row.
@@ -156,6 +158,8 @@ class Discounted(_Solved):
             self._solver = Knapsack(taxonomy, self.max_size, self._hit, self._miss)
 
     def _discount(self, sizes: Tensor) -> Tensor:
+        if self.taxonomy is not None:
+            _checks.same_classes(len(sizes) - 1, len(self.taxonomy), "the taxonomy")
         return self._worth(sizes - 1, sizes)
 
     def _hit(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:

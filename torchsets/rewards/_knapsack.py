@@ -70,7 +70,7 @@ class Knapsack:
         return by_rows(self._solve, 8 * (history + 6 * len(self._block) + 6 * self._classes), probs)
 
     def _evaluate(self, block: Tensor, count: Tensor, size: Tensor) -> Tensor:
-        """A and B as [2, …] for arguments that broadcast; -inf for what cannot happen, which is never asked."""
+        """A and B as [2, …] for arguments that broadcast. What cannot happen is -inf, and is not asked."""
         block, count, outside = torch.broadcast_tensors(block, count, size - count)
         width = self._sizes[block]
         possible = (outside >= 0) & (outside <= self._classes - width)

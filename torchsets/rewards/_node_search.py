@@ -47,7 +47,7 @@ def _best_union(tree: Tree, worth: Tensor, probs: Tensor) -> Tensor:
     choice = last_argmax(values.flip(1).flatten(0, 1).T)
     size, nodes = choice // worth.shape[1] + 1, worth.shape[1] - choice % worth.shape[1]
 
-    # Walk back: a cell's value comes from the last node that improved it, among those left of the nodes found.
+    # Walk back: a cell's value comes from the last node that improved it, left of the nodes found so far.
     ends = (starts + sizes).to(probs.device)[:, None]
     numbers = torch.arange(1, len(ends) + 1, device=probs.device, dtype=torch.int32)[:, None]
     starts, sizes = (F.pad(x, (1, 0)).to(probs.device) for x in (starts, sizes))  # Number 0 is no node.

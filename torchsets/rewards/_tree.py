@@ -31,7 +31,7 @@ class _OnTree(Reward):
 class Node(_OnTree):
     """R = 1(i∈I)·g(m) if the set is one node, and else 0. The Bayes set is the node of the largest mass·g(m).
 
-    `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, none negative. g(0) is ignored.
+    `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, as for `Multiplicative`.
     """
 
     _settings = ("taxonomy", "g")
@@ -95,15 +95,15 @@ class TreeDiscounted(_OnTree):
         return self.a ** (size - 1) * self.b ** (nodes - 1)
 
     def _max_size(self, share: float) -> int:
-        """A size beyond which every set is worse than the top class alone, if that has `share` of the mass."""
+        """A size beyond which every set is worse than the top class, if that has `share` of the mass."""
         if self.a in (0, 1):
             return len(self.taxonomy) if self.a else 1
-        # One more than the bound, so that its rounding cannot make a row's set depend on the other rows.
+        # One more than the bound, so that its rounding cannot tie a set to the other rows.
         return min(len(self.taxonomy), 2 + math.floor(math.log(share) / math.log(self.a)))
 
 
 class TreeConstrained(_OnTree):
-    """R = 1(i∈I) if m ≤ `max_size` and n(I) ≤ `max_nodes`, and else 0: the likeliest set that is short to say.
+    """R = 1(i∈I) if m ≤ `max_size` and n(I) ≤ `max_nodes`, else 0: the likeliest set that is short to say.
 
     The search takes O(N·max_size·max_nodes) a row.
     """

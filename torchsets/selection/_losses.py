@@ -1,41 +1,68 @@
-"""The losses that a selector can control, each as what a set would lose under every possible true class."""
+"""The losses that a selector can control: what a set loses at the truth, and what it is expected to lose."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from torchsets._arithmetic import top_class
+from torchsets._arithmetic import at_labels, top_class, weighted_sum, widest
+from torchsets._chunks import by_class_rows
 from torchsets._part import title
 from torchsets.rewards import Reward
+from torchsets.rewards._multilabel import LabelReward, chance_of_holding_all
 
-Loss = str | Reward
+Loss = str | Reward | LabelReward
 
 _NAMED = {
-    "miss": "a miss: the set lacks the true class",
-    "top1": "a top-1 error: the most probable class is wrong",
+    "miss": ("a miss: the set lacks the true class", "a miss: the set lacks a true label"),
+    "top1": (
+        "a top-1 error: the most probable class is wrong",
+        "a top-1 error: the most probable label is not true",
+    ),
 }
 
 
 def resolve(loss: Any, rule: nn.Module) -> Loss:
     if loss is None:
-        return rule if isinstance(rule, Reward) else "miss"
-    if not (isinstance(loss, Reward) or (isinstance(loss, str) and loss in _NAMED)):
-        raise ValueError(f"loss must be 'miss', 'top1' or a reward, got {loss!r}")
+        return rule if isinstance(rule, Reward | LabelReward) else "miss"
+    if not (isinstance(loss, Reward | LabelReward) or (isinstance(loss, str) and loss in _NAMED)):
+        raise ValueError(f"loss must be 'miss', 'top1' or a reward that has a method `reward`, got {loss!r}")
     return loss
 
 
-def in_words(loss: Loss) -> str:
+def in_words(loss: Loss, multilabel: bool) -> str:
     if isinstance(loss, str):
-        return _NAMED[loss]
+        return _NAMED[loss][multilabel]
     return f"the regret from the best possible reward of {title(loss)}"
 
 
-def by_class(loss: Loss, mask: Tensor, probs: Tensor, per_row: Mapping[str, Any]) -> Tensor:
-    """The loss of each row's set if the true class were i, as [B, N].
+def plug_in_risk(loss: Loss, multilabel: bool, mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
+    """The expected loss [B] of the sets [B, N], if `probs` [B, N] were right."""
 
-    The entry at the true class is the observed loss, and the sum weighted by `probs` is the plug-in risk.
-    """
+    def risk(mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
+        if isinstance(loss, LabelReward):
+            return (loss._expected_best(widest(probs)) - loss._expected(mask, widest(probs))).clamp(min=0)
+        if multilabel:
+            return 1 - (chance_of_holding_all(mask, widest(probs)) if loss == "miss" else probs.amax(1))
+        return weighted_sum(probs, _by_class(loss, mask, probs, **per_row))
+
+    return by_class_rows(risk, mask, probs, **per_row).to(probs)
+
+
+def observed(loss: Loss, mask: Tensor, probs: Tensor, labels: Tensor, **per_row: Any) -> Tensor:
+    """The loss [B] of the sets [B, N] at the true classes [B], or at multi-hot labels [B, N]."""
+
+    def losses(mask: Tensor, probs: Tensor, labels: Tensor, **per_row: Any) -> Tensor:
+        if isinstance(loss, LabelReward):
+            return (loss._best(labels) - loss._reward(mask, labels)).clamp(min=0)
+        if labels.ndim == 2:
+            return (labels & ~mask if loss == "miss" else top_class(probs) & ~labels).any(1)
+        return at_labels(_by_class(loss, mask, probs, **per_row), labels)
+
+    return by_class_rows(losses, mask, probs, labels, **per_row).to(probs)
+
+
+def _by_class(loss: str | Reward, mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
+    """The loss of each row's set if the true class were i, as [B, N]."""
     if isinstance(loss, str):
         return (~mask if loss == "miss" else ~top_class(probs)).to(probs)
     regret = loss.best_payoffs(probs, **per_row) - loss.payoffs(mask.to(probs), **per_row)

@@ -71,8 +71,9 @@ class Residual(Head):
 def _statistics(evidence: Evidence) -> Tensor:
     """A few numbers for each row, [B, S], that are finite also for masked classes and empty sets."""
     probs, logits = evidence.probs.float(), evidence.logits.float()
-    top = logits.amax(1, keepdim=True)
-    gaps = (logits - top).clamp(min=2 * _LOG_FLOOR)
+    # Only multi-label rows can have an infinite top logit.
+    top = logits.amax(1, keepdim=True).nan_to_num(posinf=-2 * _LOG_FLOOR, neginf=2 * _LOG_FLOOR)
+    gaps = (logits - top).clamp(2 * _LOG_FLOOR, 0)
     depth = gaps.mean(1, keepdim=True)
     return torch.column_stack(
         [

@@ -1,0 +1,175 @@
+"""Rewards for rows with any number of true labels. Y is the set of those, and q their probabilities."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchsets import _checks, _label_counts
+from torchsets._arithmetic import row_product, row_sum, running_product, widest
+from torchsets._chunks import by_class_rows
+from torchsets._part import Part
+from torchsets.rewards._sizes import SizeTable, discounts, last_argmax, penalties, prefixes
+
+
+class LabelReward(Part, ABC):
+    """A reward R(I, Y). Calling it gives the set of the highest expected reward if labels are independent.
+
+    The private methods take sets and true labels as booleans [B, N], and q in float64.
+    """
+
+    _namespace = "multilabel."
+    _multilabel = True
+
+    @abstractmethod
+    def _solve(self, q: Tensor) -> Tensor:
+        """The Bayes sets [B, N]."""
+
+    @abstractmethod
+    def _reward(self, mask: Tensor, labels: Tensor) -> Tensor:
+        """R(I, Y) as [B], in float64."""
+
+    @abstractmethod
+    def _expected(self, mask: Tensor, q: Tensor) -> Tensor:
+        """E[R(I, Y)] as [B]."""
+
+    def _best(self, labels: Tensor) -> Tensor | float:
+        """max_I R(I, Y), broadcastable to [B]."""
+        return 1.0
+
+    def _expected_best(self, q: Tensor) -> Tensor | float:
+        """E[max_I R(I, Y)], broadcastable to [B]."""
+        return 1.0
+
+    def forward(self, probs: Any) -> Tensor:
+        """The Bayes sets, a boolean [B, N], of each label's own probability [B, N]."""
+        return by_class_rows(lambda q: self._solve(widest(q)), _checks.label_probs(probs).detach())
+
+    def reward(self, mask: Any, labels: Any) -> Tensor:
+        """R(I, Y) as [B], for any sets [B, N] and multi-hot labels [B, N]."""
+        mask = _checks.mask(mask)
+        rewards = by_class_rows(self._reward, mask, _checks.multi_hot(labels, mask))
+        return _checks.floats("reward", rewards.to(torch.get_default_dtype()))
+
+    def expected_reward(self, mask: Any, probs: Any) -> Tensor:
+        """E[R(I, Y)] as [B], for any sets [B, N] and label probabilities [B, N]."""
+        probs = _checks.label_probs(probs)
+        return by_class_rows(lambda m, q: self._expected(m, widest(q)), _checks.mask(mask, probs), probs).to(
+            probs
+        )
+
+
+class ExactMatch(LabelReward):
+    """R = 1(I = Y). The Bayes set is {j : q_j ≥ ½}."""
+
+    def _solve(self, q: Tensor) -> Tensor:
+        return q >= 0.5
+
+    def _reward(self, mask: Tensor, labels: Tensor) -> Tensor:
+        return widest((mask == labels).all(1))
+
+    def _expected(self, mask: Tensor, q: Tensor) -> Tensor:
+        return row_product(torch.where(mask, q, 1 - q))
+
+
+class Hamming(LabelReward):
+    """R = the share of the N labels on which I and Y agree. The Bayes set is {j : q_j ≥ ½}."""
+
+    def _solve(self, q: Tensor) -> Tensor:
+        return q >= 0.5
+
+    def _reward(self, mask: Tensor, labels: Tensor) -> Tensor:
+        return widest(mask == labels).mean(1)
+
+    def _expected(self, mask: Tensor, q: Tensor) -> Tensor:
+        return row_sum(torch.where(mask, q, 1 - q)) / q.shape[1]
+
+
+class FMeasure(LabelReward):
+    """R = 2·|I∩Y|/(m + |Y|), and 1 if both are empty.
+
+    The Bayes set is the m most probable labels for the best m, found in O(N²) a row for up to 10000 labels.
+    """
+
+    def _solve(self, q: Tensor) -> Tensor:
+        ranked, order = q.sort(dim=1, descending=True, stable=True)
+        values = torch.column_stack([row_product(1 - ranked), _label_counts.f_of_prefixes(ranked)])
+        return prefixes(order, last_argmax(values))
+
+    def _reward(self, mask: Tensor, labels: Tensor) -> Tensor:
+        total = mask.sum(1) + labels.sum(1)
+        return torch.where(total > 0, widest(2 * (mask & labels).sum(1)) / total, 1)
+
+    def _expected(self, mask: Tensor, q: Tensor) -> Tensor:
+        return torch.where(mask.any(1), _label_counts.f_of_sets(mask, q), row_product(1 - q))
+
+
+class _BySize(LabelReward):
+    _settings = ("g",)
+    _check_g: Callable[[Tensor], Tensor]
+
+    def __init__(self, g: Any) -> None:
+        super().__init__()
+        self._g = SizeTable(g, self._check_g, least_classes=1)
+        self.g = self._g.setting
+
+    @abstractmethod
+    def _value(self, held: Tensor, g: Tensor) -> Tensor:
+        """The expected reward of a set with this g, which holds all true labels with the chance `held`."""
+
+    def _solve(self, q: Tensor) -> Tensor:
+        ranked, order = q.sort(dim=1, descending=True, stable=True)
+        held = F.pad(running_product(1 - ranked.flip(1)).flip(1), (0, 1), value=1)
+        return prefixes(order, last_argmax(self._value(held, self._g.like(q))))
+
+    def _reward(self, mask: Tensor, labels: Tensor) -> Tensor:
+        return self._expected(mask, widest(labels))
+
+    def _expected(self, mask: Tensor, q: Tensor) -> Tensor:
+        return self._value(chance_of_holding_all(mask, q), self._g.like(q)[mask.sum(1)])
+
+    def _best(self, labels: Tensor) -> Tensor:
+        return self._best_by_count(widest(labels[:0]))[labels.sum(1)]
+
+    def _expected_best(self, q: Tensor) -> Tensor:
+        return row_sum(_label_counts.distribution(q) * self._best_by_count(q))
+
+    def _best_by_count(self, like: Tensor) -> Tensor:
+        """max_I R(I, Y) for |Y| = 0…N: the best size that holds Y or, unless Y is empty, misses it."""
+        g = self._g.like(like)
+        holding = self._value(torch.ones_like(g), g).flip(0).cummax(0).values.flip(0)
+        missing = self._value(torch.zeros_like(g), g)[:-1].max()
+        return torch.cat([holding[:1], holding[1:].maximum(missing)])
+
+
+class Additive(_BySize):
+    """R = 1(Y⊆I) − g(m). The Bayes set is the m most probable labels, with m maximising U(m) − g(m).
+
+    U(m) = Π_{j>m} (1−q_j). `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, and
+    +inf forbids a size.
+    """
+
+    _check_g = staticmethod(penalties)
+
+    def _value(self, held: Tensor, g: Tensor) -> Tensor:
+        return held - g
+
+
+class Multiplicative(_BySize):
+    """R = 1(Y⊆I)·g(m). The Bayes set is the m most probable labels, with m maximising U(m)·g(m).
+
+    `g` is as for `Additive`, but finite and never negative. g(0) counts: the empty set holds an empty Y.
+    """
+
+    _check_g = staticmethod(discounts)
+
+    def _value(self, held: Tensor, g: Tensor) -> Tensor:
+        return held * g
+
+
+def chance_of_holding_all(mask: Tensor, q: Tensor) -> Tensor:
+    """The chance [B] that no label outside each set [B, N] is true."""
+    return row_product(1 - q * ~mask)
