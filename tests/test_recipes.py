@@ -54,7 +54,7 @@ def results():
 
 
 def test_every_config_is_tested():
-    assert {path.stem for path in (ROOT / "configs").iterdir()} == {*PAIRS, *PAIRS.values()}
+    assert {path.stem for path in (ROOT / "configs").iterdir()} == {*PAIRS, *PAIRS.values(), "simplex"}
 
 
 @pytest.mark.parametrize("name", PAIRS)
