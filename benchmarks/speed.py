@@ -1,19 +1,13 @@
 """Time from logits to a Prediction, input checks included, in units of one torch.sort of the same logits."""
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch.utils.benchmark import Timer
 
 import torchsets as ts
+from timing import seconds
 from torchsets import rewards, scores
-
-
-def seconds(call: Callable[[], object]) -> float:
-    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-    return timer.blocked_autorange(min_run_time=3).median
 
 
 def main() -> None:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from torchsets import multilabel, rewards
+
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text("utf-8")]
 
@@ -15,6 +17,13 @@ def run(page, names):
     for block in blocks:
         exec(compile(block, page.name, "exec"), names)
     return names
+
+
+def test_every_reward_is_in_its_table():
+    text = (ROOT / "docs/rewards.md").read_text("utf-8")
+    assert set(re.findall(r"^\| `(\w+)\(", text, re.MULTILINE)) == {*rewards.__all__, *multilabel.__all__} - {
+        "Reward"
+    }
 
 
 def test_readme():
