@@ -51,8 +51,8 @@ def stored_outputs(settings: Settings) -> tuple[ts.Outputs, ts.Outputs]:
     return ts.Outputs.load(heldout), ts.Outputs.load(test)
 
 
-def model_outputs(settings: Settings) -> tuple[ts.Outputs, ts.Outputs]:
-    path = Path(settings.run, "model.safetensors")
+def model_outputs(run: str, device: str, views: list[Any] | None = None) -> tuple[ts.Outputs, ts.Outputs]:
+    path = Path(run, "model.safetensors")
     with safe_open(path, "pt") as file:
         record = file.metadata()
     trained = config.settings(train.Settings, json.loads(record["settings"]))
@@ -64,8 +64,8 @@ def model_outputs(settings: Settings) -> tuple[ts.Outputs, ts.Outputs]:
         )
     network, mean, std = create(replace(trained.model, pretrained=False), len(splits.classes))
     load_model(network, path)
-    network.to(pick_device(settings.device))
-    runner = ts.SetClassifier(network, ts.rewards.TopK(1), features=trained.model.layer)
+    network.to(pick_device(device))
+    runner = ts.SetClassifier(network, ts.rewards.TopK(1), features=trained.model.layer, views=views)
     heldout, test = (runner.collect(splits.loader(part, mean, std)) for part in (splits.heldout, splits.test))
     return heldout, test
 
@@ -82,7 +82,11 @@ def read_taxonomy(source: str | dict[str, list[str]], names: tuple[str, ...] | N
 
 
 def main(settings: Settings) -> None:
-    heldout, test = model_outputs(settings) if settings.source == "model" else stored_outputs(settings)
+    heldout, test = (
+        model_outputs(settings.run, settings.device)
+        if settings.source == "model"
+        else stored_outputs(settings)
+    )
     defaults: dict[str, Any] = {"model": None, "outputs": heldout.kind, "seed": settings.seed}
     taxonomy = None
     if settings.taxonomy is not None:
@@ -97,8 +101,8 @@ def main(settings: Settings) -> None:
         evaluation = classifier.fit(heldout).evaluate(test)
         results[name] = table.figures(evaluation) | {"summary": evaluation.summary.text}
         if taxonomy is not None and taxonomy.depth == 2 and test.labels is not None:
-            wrong = classifier(test).mask & (taxonomy.blocks != taxonomy.blocks[test.labels, None])
-            results[name]["wrong_block"] = float(ts.metrics.mean_size(wrong))
+            wrong = ts.metrics.wrong_block(classifier(test).mask, test.labels, taxonomy)
+            results[name]["wrong_block"] = float(wrong)
 
     text = f"Fitted on {len(heldout)} held-out rows, measured on {len(test)} test rows.\n\n"
     text += table.render(results)

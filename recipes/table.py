@@ -1,4 +1,4 @@
-"""The comparison table that the demo and the evaluation recipe print."""
+"""The tables that the recipes print."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,12 @@ from typing import Any
 import torchsets as ts
 
 COLUMNS = {
+    "passes": ("passes", "d"),
+    "top1": ("top-1", ".2%"),
     "coverage": ("coverage", ".2%"),
     "mean_size": ("set size", ".2f"),
+    "matched_size": ("at equal coverage", ".2f"),
+    "saving": ("smaller by", ".1%"),
     "wrong_block": ("wrong block", ".2f"),
     "accept_rate": ("accepted", ".2%"),
     "risk": ("risk", ".4f"),
@@ -26,8 +30,8 @@ def figures(evaluation: ts.Evaluation) -> dict[str, Any]:
     return row
 
 
-def render(rows: Mapping[str, Mapping[str, Any]]) -> str:
-    shown = {key: c for key, c in COLUMNS.items() if any(row.get(key) is not None for row in rows.values())}
+def render(rows: Mapping[str, Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = COLUMNS) -> str:
+    shown = {key: c for key, c in columns.items() if any(row.get(key) is not None for row in rows.values())}
     lines = [["", *(heading for heading, _ in shown.values())]]
     for name, row in rows.items():
         lines.append(

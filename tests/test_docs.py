@@ -22,7 +22,8 @@ def run(page, names):
 def test_every_reward_is_in_its_table():
     text = (ROOT / "docs/rewards.md").read_text("utf-8")
     assert set(re.findall(r"^\| `(\w+)\(", text, re.MULTILINE)) == {*rewards.__all__, *multilabel.__all__} - {
-        "Reward"
+        "Reward",
+        "Conformal",
     }
 
 

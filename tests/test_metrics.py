@@ -1,10 +1,11 @@
 import itertools
+import math
 import statistics
 
 import pytest
 import torch
 
-from torchsets import metrics
+from torchsets import Taxonomy, metrics, rewards
 
 
 def test_coverage_and_size(device):
@@ -33,3 +34,28 @@ def test_no_rows():
     ):
         with pytest.raises(ValueError, match="no rows"):
             call()
+
+
+def test_coverage_by_class_block_group_and_size(device):
+    mask = torch.tensor([[1, 1, 0], [0, 0, 0], [0, 0, 1], [1, 1, 1], [1, 0, 0]], device=device).bool()
+    labels, taxonomy, nan = [0, 0, 0, 2, 0], Taxonomy.from_blocks([2, 0, 0]), math.nan
+    for found, expected in [
+        (metrics.class_coverage(mask, labels), [0.5, nan, 1]),
+        (metrics.block_coverage(mask, labels, taxonomy), [1, nan, 0.5]),
+        (metrics.group_coverage(mask, labels, [0, 0, 1, 1, 1]), [0.5, 2 / 3]),
+        (metrics.size_coverage(mask, labels), [0, 0.5, 1, 1]),
+        (metrics.size_distribution(mask), [0.2, 0.4, 0.2, 0.2]),
+        (metrics.coverage_gap(mask, labels, 0.1), 0.25),  # The class without rows is left out.
+        (metrics.coverage_gap(mask, labels, 0.1, Taxonomy.from_blocks([0, 1, 0])), 0.3),
+        (metrics.wrong_block(mask, labels, taxonomy), 0.6),
+        (metrics.mean_reward(mask, labels, rewards.Linear(0), cost=[0.25] * 5), 0.25),
+    ]:
+        assert found.device == device and found.tolist() == pytest.approx(expected, nan_ok=True)
+
+
+def test_several_labels(device):
+    mask = torch.tensor([[1, 1, 0], [0, 0, 0], [1, 0, 0]], device=device)
+    labels = [[1, 0, 0], [0, 0, 0], [1, 1, 0]]
+    assert metrics.coverage(mask, labels).item() == pytest.approx(2 / 3)
+    assert metrics.missed_share(mask, labels).item() == pytest.approx(1 / 6)
+    assert metrics.class_coverage(mask, labels).tolist() == pytest.approx([1, 0, math.nan], nan_ok=True)

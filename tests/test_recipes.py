@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 from torchvision import datasets
 
+import compare_views
 import datafiles
 import demo
 import evaluate
@@ -54,7 +56,13 @@ def results():
 
 
 def test_every_config_is_tested():
-    assert {path.stem for path in (ROOT / "configs").iterdir()} == {*PAIRS, *PAIRS.values(), "simplex"}
+    assert {path.stem for path in (ROOT / "configs").iterdir()} == {
+        *PAIRS,
+        *PAIRS.values(),
+        "simplex",
+        "compare_views",
+        "case_study",
+    }
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -97,6 +105,20 @@ def test_training_learns_and_never_sees_the_held_out_images(mode, monkeypatch):
     shutil.copy("data/images/dark/0.png", "data/images/dark/new.png")
     with pytest.raises(ValueError, match="changed since training"):
         run(evaluate, "evaluate", "run=run", "source=model")
+
+
+def test_compare_views():
+    datafiles.write_folder(Path("data/images"), ["dark", "grey", "light"], 150)
+    run(train, "train_folder", *QUICK, "model.name=test_resnet")
+    with warnings.catch_warnings(action="ignore"):  # So few rows may have no best temperature.
+        run(compare_views, "compare_views", "run=run", "views.count=3")
+    plain, viewed = (ts.Outputs.load(f"run/{name}.npz") for name in ("test", "test_views"))
+    assert viewed.view_logits.shape == (30, 3, 3) and torch.equal(viewed.view_logits[:, 0], plain.logits)
+    first = Path("run/views.txt").read_text().splitlines()[3].split()
+    top1 = (plain.logits.argmax(1) == plain.labels).double().mean()
+    assert first[:4] == ["first", "1", "1", f"{top1:.2%}"] and first[-1] == "0.0%"
+    with pytest.raises(ValueError, match="views must be a list"):
+        run(compare_views, "compare_views", "run=run", "views=4")
 
 
 def test_the_probe_folds_its_scaling_into_the_layer():

@@ -16,6 +16,13 @@ def cifar(data):
     ("build", "threshold", "coverage", "size", "wrong"),
     [
         (lambda t: ts.Conformal(scores.LAC(), 0.1), 0.033283, 0.9007, 3.379, 1.727),
+        (lambda t: ts.Conformal(scores.LAC(), 0.1, delta=0.05), 0.031396, 0.9036, 3.498, 1.820),
+        (lambda t: ts.Conformal(scores.LAC(), 0.1, by="class"), None, 0.8965, 3.992, 2.330),
+        (lambda t: ts.AverageSize(scores.LAC(), 2), 0.081890, 0.8291, 2.016, 0.755),
+        (lambda t: ts.Conformal(scores.APS(), 0.1), 0.172698, 0.9017, 4.409, 2.790),
+        (lambda t: ts.Conformal(scores.RAPS(0.01, 2), 0.1), 0.134401, 0.9016, 3.928, 2.318),
+        (lambda t: ts.Conformal(scores.SAPS(0.2), 0.1), -0.104031, 0.8988, 3.748, 1.914),
+        (lambda t: ts.Conformal(scores.Ancestor(t), 0.1), 0.392329, 0.8998, 29.858, 27.235),
         (lambda t: ts.Conformal(scores.Composite(t, ratio=0), 0.1), 0.047936, 0.9014, 3.893, 1.468),
         (lambda t: ts.Conformal(scores.Composite(t, ratio=0.25), 0.1), 0.042828, 0.9014, 3.409, 1.546),
         (lambda t: rewards.FBeta(1), None, 0.7382, 1.3405, 0.400),
@@ -33,8 +40,7 @@ def test_cifar100(cifar, build, threshold, coverage, size, wrong):
         assert classifier.rule.threshold == pytest.approx(threshold, abs=1e-6)
     assert metrics.coverage(mask, test.labels) == pytest.approx(coverage, abs=1e-4)
     assert metrics.mean_size(mask) == pytest.approx(size, abs=1e-3)
-    outside = taxonomy.blocks != taxonomy.blocks[test.labels, None]
-    assert metrics.mean_size(mask & outside) == pytest.approx(wrong, abs=1e-3)
+    assert metrics.wrong_block(mask, test.labels, taxonomy) == pytest.approx(wrong, abs=1e-3)
 
 
 def test_softmax_aurc(cifar):

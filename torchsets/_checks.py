@@ -2,6 +2,9 @@
 
 import math
 import numbers
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -244,6 +247,31 @@ def non_negative(name: str, value: Any, like: Tensor) -> Tensor:
         row = first(x < 0)
         raise ValueError(f"{name} must not be negative, but row {row} holds {x[row]:g}; let 0 be the best")
     return x.to(like.device)
+
+
+def per_class(name: str, value: Any) -> Tensor:
+    """A copy of a finite value of at least 0 for each class, as float64 [N] on the CPU."""
+    x = tensor(name, value).detach().cpu().double().clone()
+    x = x[:, 0] if x.shape[1:] == (1,) else x
+    if x.ndim != 1:
+        raise ValueError(f"{name} must hold one number for each class, with shape [N]; got {list(x.shape)}")
+    if (bad := ~x.isfinite() | (x < 0)).any():
+        raise ValueError(
+            f"{name} must not be negative, infinite or NaN, but class {first(bad)} has {x[bad][0]:g}"
+        )
+    return x
+
+
+@contextmanager
+def rows_from(start: int) -> Iterator[None]:
+    """Let a refusal within the block count rows from `start`, where the block sees a slice of the data."""
+    try:
+        yield
+    except ValueError as error:
+        if error.args and isinstance(error.args[0], str):
+            shifted = re.sub(r"(?<=\brow )\d+", lambda row: str(start + int(row[0])), error.args[0])
+            error.args = (shifted, *error.args[1:])
+        raise
 
 
 def some_rows(name: str, rows: int) -> None:

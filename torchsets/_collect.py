@@ -1,8 +1,7 @@
 """From the batches of a loader to one `Outputs`."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,70 @@ from torchsets.outputs import Outputs
 Unpack = Callable[[Any], tuple[Any, ...]]
 
 
-def collect(
+class Rows:
+    """Columns [n, …] on the CPU that grow batch by batch.
+
+    Each is one buffer that doubles. Many small tensors, kept between a model's large ones, would fragment the
+    heap. The rows are copies, since a loader or a compiled model may reuse its memory for the next batch.
+    """
+
+    def __init__(self) -> None:
+        self._columns: dict[str, Tensor] = {}
+        self._rows = 0
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def add(self, batch: Mapping[str, Tensor]) -> None:
+        shapes, expected = (
+            {name: list(x.shape[1:]) for name, x in d.items()} for d in (batch, self._columns)
+        )
+        if self._rows and shapes != expected:
+            raise ValueError(
+                f"a batch gave rows of the shapes {shapes}, but the first gave {expected}; all must agree "
+                "after the first dimension. For stored outputs, pass Outputs(logits=…, labels=…)"
+            )
+        start = self._rows
+        for name, x in batch.items():
+            self._rows = start + len(x)
+            column = self._columns.get(name, x[:0].cpu())
+            dtype = torch.promote_types(column.dtype, x.dtype)
+            if self._rows > len(column) or dtype != column.dtype:
+                column, old = torch.empty(2 * self._rows, *x.shape[1:], dtype=dtype, device="cpu"), column
+                column[:start] = old[:start]
+            column[start : self._rows] = x
+            self._columns[name] = column
+
+    def joined(self) -> dict[str, Tensor]:
+        return {name: column[: self._rows].clone() for name, column in self._columns.items()}
+
+
+def collect(batches: Iterable[tuple[Outputs, list[Any]]]) -> Outputs:
+    """All the rows that `read` gives, on the CPU."""
+    fields, per_row = Rows(), Rows()
+    units: list[Any] = []
+    for batch, batch_units in batches:
+        fields.add(batch._tensors())
+        per_row.add(batch.per_row)
+        units += batch_units
+    return Outputs(
+        **fields.joined(),
+        per_row=per_row.joined(),
+        units=units or None,
+        classes=batch.classes,
+        views=batch.views,
+        multilabel=batch.multilabel,
+    )
+
+
+def read(
     loader: Iterable[Any],
-    run: Callable[[Any], dict[str, Tensor]],
+    run: Callable[..., Outputs],
     unpack: Unpack | None,
     declared: Sequence[str],
-    multilabel: bool,
     progress: bool,
-) -> Outputs:
-    """`run` every batch and keep the results on the CPU, with the `declared` values per row."""
+) -> Iterator[tuple[Outputs, list[Any]]]:
+    """`run(x, labels=…, per_row=…)` for each batch with rows, and its units, which are not yet numbered."""
     lone_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
     if (
         lone_dataset
@@ -36,51 +90,31 @@ def collect(
             f"expected a loader of batches, got a {type(loader).__name__}; put a data set in a DataLoader, "
             "and stored outputs in Outputs(logits=…, labels=…)"
         )
+    if (
+        isinstance(loader, list | tuple)
+        and len({x.ndim for x in loader if isinstance(x, Tensor | np.ndarray)}) > 1
+    ):
+        raise ValueError(
+            "expected a loader of batches, got arrays of different dimensions; for stored outputs, pass "
+            "Outputs(logits=…, labels=…), and for one batch, [(x, y)]"
+        )
     if getattr(getattr(loader, "sampler", None), "replacement", False):
         warnings.warn(
             "the loader draws rows with replacement, and no guarantee holds for repeated rows; "
             "use a loader without a sampler",
-            stacklevel=3,
+            stacklevel=4,
         )
-    chunks: dict[str, list[Tensor]] = defaultdict(list)
-    per_row: dict[str, list[Tensor]] = defaultdict(list)
-    units: list[Any] = []
-
-    def joined() -> Outputs:
-        return Outputs(
-            **{name: torch.cat(parts) for name, parts in chunks.items()},  # type: ignore[arg-type]
-            per_row={name: torch.cat(parts) for name, parts in per_row.items()},
-            units=units or None,
-            multilabel=multilabel,
-        )
-
-    for index, batch in enumerate(tqdm(loader, "model", leave=False, disable=not progress)):
+    rows = 0
+    for batch in tqdm(loader, "model", leave=False, disable=not progress):
         x, labels, extras = _split(batch if unpack is None else unpack(batch), (*declared, "units"))
-        fields = run(x)
-        values = next(iter(fields.values()))
-        if labels is not None and multilabel:
-            fields["labels"] = _checks.multi_hot(labels, values)
-        elif labels is not None:
-            fields["labels"] = _checks.integers("labels", labels, len(values))
-        # Copies, since a loader or a compiled model may reuse its memory for the next batch.
-        for name, value in fields.items():
-            if chunks[name] and value.shape[1:] != chunks[name][0].shape[1:]:
-                raise ValueError(
-                    f"batch {index} gave {name} of shape {list(value.shape)}, but the first gave "
-                    f"{list(chunks[name][0].shape)}; all must agree after the first dimension. "
-                    "For stored outputs, pass Outputs(logits=…, labels=…)"
-                )
-            chunks[name].append(value.to("cpu", copy=True))
-        for name, value in extras.items():
-            if name == "units":
-                units += value.tolist() if hasattr(value, "tolist") else value
-            else:
-                per_row[name].append(_checks.tensor(name, value).to("cpu", copy=True))
-        if index == 0:
-            joined()  # Most faults show in the first batch, so do not wait for the last.
-    if not chunks:
+        units = extras.pop("units", [])
+        with _checks.rows_from(rows):
+            outputs = run(x, labels=labels, per_row=extras)
+        rows += len(outputs)
+        if len(outputs):
+            yield outputs, units.tolist() if hasattr(units, "tolist") else list(units)
+    if not rows:
         raise ValueError("the loader gave no rows; it is empty, or an iterator that was already used up")
-    return joined()
 
 
 def _split(batch: Any, wanted: Sequence[str]) -> tuple[Any, Any, dict[str, Any]]:

@@ -28,7 +28,8 @@ def of_taxonomies(*parts: object) -> dict[str, Names | None]:
         for part in parts
         if isinstance(part, nn.Module)
         for module in part.modules()
-        if isinstance(taxonomy := getattr(module, "taxonomy", None), Taxonomy) and taxonomy._named
+        for setting in ("taxonomy", "by")
+        if isinstance(taxonomy := getattr(module, setting, None), Taxonomy) and taxonomy._named
     }
 
 

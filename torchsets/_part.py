@@ -1,5 +1,6 @@
 """What rules, scores, heads and selectors share: fixed settings, and fitted state in `state_dict`."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
@@ -117,8 +118,10 @@ def title(value: Any) -> str:
 
 
 def _arguments(part: Part, skip: Any = ()) -> list[str]:
+    """The settings that differ from their defaults."""
+    defaults = {name: p.default for name, p in inspect.signature(type(part)).parameters.items()}
     settings = {name: getattr(part, name) for name in part._settings if name not in skip}
-    return [f"{name}={title(value)}" for name, value in settings.items() if value is not None]
+    return [f"{name}={title(value)}" for name, value in settings.items() if value != defaults.get(name)]
 
 
 def _record(state: Tensor) -> dict[str, Any]:

@@ -10,16 +10,20 @@ from torch import Tensor, nn
 
 from torchsets._part import Fitted, difference
 
+_INPUTS = ("outputs", "temperature", "priors", "model_priors", "views")
 _UPSTREAM = {
-    "rule": ("outputs", "temperature", "views"),
-    "selector": ("outputs", "temperature", "views", "rule", "head", "loss"),
+    "rule": _INPUTS,
+    "selector": (*_INPUTS, "rule", "head", "loss"),
 }
 """The classifier's settings on which each part's threshold depends."""
 
 
 def threshold_of(part: nn.Module | None) -> str:
-    """The threshold as text, which is exact, goes into JSON, and equals itself even for NaN."""
-    threshold = getattr(part, "threshold", None)
+    """The threshold as text, which is exact, goes into JSON, and equals itself even for NaN.
+
+    A rule without a single threshold keeps a digest of its calibration instead.
+    """
+    threshold = getattr(part, "threshold", getattr(part, "_facts", {}).get("digest"))
     return str(threshold.tolist() if isinstance(threshold, Tensor) else threshold)
 
 

@@ -1,18 +1,19 @@
-"""Give each part its own rows, and know the head's rows when they come again."""
+"""Give each part its own rows, and know a learned part's rows when they come again."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchsets import _checks
+from torchsets import _checks, _units
 from torchsets._arithmetic import row_sum
-from torchsets._chunks import by_class_rows
+from torchsets._chunks import by_class_rows, by_rows
 from torchsets.outputs import Outputs
 from torchsets.selection._record import TrainingRecord
 
-DEFAULT_SPLIT = {"head": 4.0, "rule": 1.0, "selector": 1.0}
+DEFAULT_SPLIT = {"head": 4.0, "rule": 1.0, "selector": 1.0, "temperature": 0.25}
 
 
 def check_split(split: Any, parts: Sequence[str]) -> dict[str, float]:
@@ -27,37 +28,93 @@ def check_split(split: Any, parts: Sequence[str]) -> dict[str, float]:
     return {part: _checks.number(f"split[{part!r}]", split[part], 0, ends="()") for part in split}
 
 
-def set_head_apart(
-    record: TrainingRecord, outputs: Outputs, split: Mapping[str, float], seed: int
-) -> tuple[Outputs, Outputs]:
-    """The head's share under `split`, and the rows left for the thresholds. `record` keeps which is which."""
-    order, record.labels, record.prints = _fingerprints(outputs)
-    rest = sum(weight for part, weight in split.items() if part != "head")
-    two_way = {"head": split["head"], "thresholds": rest} if rest else split
-    head_rows = _deal(order, outputs.units, two_way, seed)["head"]
-    record.used = torch.isin(order, head_rows)
-    return outputs[head_rows], outputs[order[~record.used]]
+class Order:
+    """An order of n rows that depends on the rows alone, by their labels [n] and `prints` [n, 2].
+
+    Attributes:
+        rows: [n], their indices in that order.
+        labels, prints: in that order.
+    """
+
+    def __init__(self, labels: Tensor, prints: Tensor) -> None:
+        rows = prints[:, 0].argsort(stable=True)
+        self.rows = rows[labels[rows].argsort(stable=True)]
+        self.labels, self.prints = labels[self.rows], prints[self.rows].float()
+
+    @classmethod
+    def of(cls, outputs: Outputs) -> "Order":
+        labels = (
+            torch.zeros(len(outputs), dtype=torch.long) if outputs.labels is None else outputs.labels.cpu()
+        )
+        if labels.ndim == 2:
+            codes = torch.randint(2**31, labels.shape[1:], generator=torch.Generator().manual_seed(0))
+            labels = by_class_rows(lambda y: (y * codes).sum(1), labels)
+        return cls(labels, prints(outputs))
+
+
+def prints(outputs: Outputs) -> Tensor:
+    """Two fixed projections of each row's outputs and features, [n, 2] on the CPU."""
+    parts = [outputs._values] if outputs.features is None else [outputs._values, outputs.features]
+    width = sum(part.shape[1] for part in parts)
+    directions = torch.randn(2, width, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+
+    def projected(*parts: Tensor) -> Tensor:
+        values, *features = (part.cpu().double() for part in parts)
+        x = torch.cat([(values.log() if outputs.kind == "probs" else values).clamp(min=-1000), *features], 1)
+        return torch.column_stack([row_sum(x * direction) for direction in directions])
+
+    return by_rows(projected, 64 * width, *parts)
+
+
+def set_apart(
+    records: Mapping[str, TrainingRecord], outputs: Outputs, split: Mapping[str, float], seed: int
+) -> tuple[dict[str, Outputs], Outputs]:
+    """A share under `split` for each part in `records`, and the rows left for the thresholds.
+
+    Every record keeps which rows were set apart, since the head also depends on the temperature's.
+    """
+    if not records:
+        return {}, outputs
+    order = Order.of(outputs)
+    rest = sum(weight for part, weight in split.items() if part not in records)
+    weights = {part: split[part] for part in records} | ({"thresholds": rest} if rest else {})
+    shares = _deal(order, outputs.units, weights, seed)
+    used = torch.isin(order.rows, torch.cat([shares[part] for part in records]))
+    for record in records.values():
+        record.labels, record.prints, record.used = order.labels.clone(), order.prints.clone(), used.clone()
+    return {part: outputs[shares[part]] for part in records}, outputs[order.rows[~used]]
 
 
 def threshold_shares(outputs: Outputs, split: Mapping[str, float], seed: int) -> dict[str, Outputs]:
     """A disjoint share for each threshold in `split`, with one random row of each of its units."""
     if not split or (outputs.units is None and len(split) == 1):
         return dict.fromkeys(split, outputs)
-    shares = _deal(_fingerprints(outputs)[0], outputs.units, split, seed)
-    if outputs.units is not None:
-        # A share is in random order, so each unit's first row is a seeded draw.
-        shares = {part: rows[_units(outputs.units.cpu()[rows])[1]] for part, rows in shares.items()}
-    return {part: outputs[rows] for part, rows in shares.items()}
+    return {
+        part: outputs[rows]
+        for part, rows in threshold_rows(Order.of(outputs), outputs.units, split, seed).items()
+    }
 
 
-def without_head_rows(record: TrainingRecord, outputs: Outputs) -> Outputs:
-    """All of `outputs` if its rows are new, and those that the head did not get if `fit` saw them all.
+def threshold_rows(
+    order: Order, units: Tensor | None, split: Mapping[str, float], seed: int
+) -> dict[str, Tensor]:
+    shares = _deal(order, units, split, seed)
+    return (
+        shares
+        if units is None
+        else {part: _units.first_of_each(units, rows) for part, rows in shares.items()}
+    )
 
-    Anything between is refused, since a threshold set on the head's own rows is too optimistic.
+
+def without_used_rows(record: TrainingRecord, outputs: Outputs, part: str) -> Outputs:
+    """All of `outputs` if its rows are new, and those that were not set apart if `fit` saw them all.
+
+    Anything between is refused, since a threshold set on a learned part's own rows is too optimistic.
     """
     if not len(record.used):
         return outputs
-    order, labels, prints = _fingerprints(outputs)
+    order = Order.of(outputs)
+    labels, prints = order.labels, order.prints
     old_labels, old_prints, used = record.labels.cpu(), record.prints.cpu(), record.used.cpu()
     # A second pass of the model may differ in its last bits. That can swap neighbours in the order of the
     # first print, which the second print then shows.
@@ -65,23 +122,24 @@ def without_head_rows(record: TrainingRecord, outputs: Outputs) -> Outputs:
     if torch.equal(labels, old_labels):
         close = ((prints - old_prints).abs() <= 1e-3 * old_prints.std(0)).all(0).tolist()
     if all(close) and not used.all():
-        return outputs[order[~used]]
+        return outputs[order.rows[~used]]
     if close[0] or _repeats(_keys(labels, prints), _keys(old_labels, old_prints), used):
         raise ValueError(
-            "these rows include some that the head was trained on, and its share cannot be set apart; "
+            f"these rows include some that the {part} was trained on, and its share cannot be set apart; "
             "give rows that it never saw, or the very Outputs that fit saw, or call fit again"
         )
     return outputs
 
 
-def _deal(order: Tensor, units: Tensor | None, split: Mapping[str, float], seed: int) -> dict[str, Tensor]:
+def _deal(order: Order, units: Tensor | None, split: Mapping[str, float], seed: int) -> dict[str, Tensor]:
     """The indices of disjoint random shares in the proportions of `split`. A unit goes to one part whole.
 
-    `order` comes from `_fingerprints`, so the shares hold the same rows however a loader shuffled them.
+    Each is in random order, and holds the same rows however a loader shuffled them.
     """
-    generator = torch.Generator().manual_seed(seed)
-    rows = order[torch.randperm(len(order), generator=generator)]
-    unit_of_row, first = _units(rows if units is None else units.cpu()[rows])
+    # With the seed alone, every data set of one size would be dealt the same places in its sorted order.
+    generator = torch.Generator().manual_seed(seed + zlib.crc32(order.labels.numpy().tobytes()))
+    rows = order.rows[torch.randperm(len(order.rows), generator=generator)]
+    unit_of_row, first = _units.numbered(rows if units is None else units.cpu()[rows])
     # Units are shuffled anew: in the order of their first rows, the large ones would come first.
     place = torch.randperm(len(first), generator=generator)[first.argsort().argsort()][unit_of_row]
 
@@ -93,34 +151,6 @@ def _deal(order: Tensor, units: Tensor | None, split: Mapping[str, float], seed:
             raise ValueError(f"{len(first)} independent rows leave none for the {part}; give more rows")
         shares[part], start = rows[(start <= place) & (place < stop)], stop
     return shares
-
-
-def _units(units: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's unit in 0…U−1, [n], and each unit's first row, [U]."""
-    distinct, unit_of_row = units.unique(return_inverse=True)
-    first = torch.full((len(distinct),), len(units))
-    return unit_of_row, first.scatter_reduce(0, unit_of_row, torch.arange(len(units)), "amin")
-
-
-def _fingerprints(outputs: Outputs) -> tuple[Tensor, Tensor, Tensor]:
-    """An order [n] that depends on the rows alone, and in it their labels [n] and two projections [n, 2]."""
-    assert outputs.labels is not None
-    width = outputs._values.shape[1] + (0 if outputs.features is None else outputs.features.shape[1])
-    directions = torch.randn(2, width, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    chunks = []
-    for start in range(0, len(outputs), 1024):
-        x = outputs._values[start : start + 1024].cpu().double()
-        x = (x.log() if outputs.kind == "probs" else x).clamp(min=-1000)
-        if outputs.features is not None:
-            x = torch.cat([x, outputs.features[start : start + 1024].cpu().double()], 1)
-        chunks.append(torch.column_stack([row_sum(x * direction) for direction in directions]))
-    prints, labels = torch.cat(chunks), outputs.labels.cpu()
-    if outputs.multilabel:
-        codes = torch.randint(2**31, labels.shape[1:], generator=torch.Generator().manual_seed(0))
-        labels = by_class_rows(lambda y: (y * codes).sum(1), labels)
-    order = prints[:, 0].argsort(stable=True)
-    order = order[labels[order].argsort(stable=True)]
-    return order, labels[order], prints[order].float()
 
 
 def _keys(labels: Tensor, prints: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from torchsets._part import title
-from torchsets.calibration import Conformal
+from torchsets.calibration._rule import CalibratedRule
+from torchsets.calibration._scaling import Scaling
 from torchsets.selection import Selector
 
 
@@ -16,16 +17,18 @@ class Summary:
     """The state of a `SetClassifier`. Printing it gives `text`.
 
     Attributes:
-        rows: how many rows each of "rule", "head" and "selector" was fitted on, for those that were.
+        rows: how many rows each of "temperature", "rule", "head" and "selector" was fitted on, if it was.
         loss: in words.
         coverage: the guaranteed coverage, or None if there is no guarantee.
         head_kept: whether a trained head beat the plug-in risk, or None if none was trained.
+        temperature: the one in use, or None until it is fitted.
     """
 
     rows: dict[str, int]
     loss: str
     coverage: float | None
     head_kept: bool | None
+    temperature: float | None
     text: str
 
     def __repr__(self) -> str:
@@ -37,7 +40,8 @@ class Evaluation(Mapping[str, Any]):
     """Figures measured on labelled rows. It is also a mapping, so `dict(evaluation)` goes into JSON.
 
     Attributes:
-        coverage: the share of all rows whose set holds the true class.
+        coverage: the share of all rows whose set holds the true class, or all the true labels.
+        missed_share: the mean share of a row's true labels that its set lacks; with one, 1 − coverage.
         mean_size: over all rows.
         mean_loss: over all rows.
         accept_rate: the share of the rows that was accepted.
@@ -48,6 +52,7 @@ class Evaluation(Mapping[str, Any]):
 
     rows: int
     coverage: float
+    missed_share: float
     mean_size: float
     mean_loss: float
     accept_rate: float
@@ -67,10 +72,13 @@ class Evaluation(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         risk = "no risk to measure" if self.risk is None else f"a mean loss of {self.risk:.4f}"
+        missed = (
+            "" if self.missed_share == 1 - self.coverage else f", {self.missed_share:.2%} of labels missed"
+        )
         return (
             f"{self.summary}\n"
             f"Measured on {self.rows} rows: coverage {self.coverage:.2%}, mean size {self.mean_size:.3f}, "
-            f"mean loss {self.mean_loss:.4f}.\n"
+            f"mean loss {self.mean_loss:.4f}{missed}.\n"
             f"  {self.accept_rate:.2%} accepted, with {risk}. "
             f"AURC {self.aurc:.2%}, against {self.baseline_aurc:.2%} for the plug-in risk."
         )
@@ -78,6 +86,7 @@ class Evaluation(Mapping[str, Any]):
 
 def summarize(
     rule: nn.Module,
+    scaling: Scaling,
     loss: str,
     head: nn.Module | None,
     training: Mapping[str, Any] | None,
@@ -90,20 +99,21 @@ def summarize(
     """
     rows, coverage = {}, None
     lines = [f"Rule: {title(rule)}."]
-    if not isinstance(rule, Conformal):
+    if not isinstance(rule, CalibratedRule):
         lines.append("  No coverage is guaranteed.")
     elif "rule" in stale or not rule._facts:
         lines.append(_uncalibrated(stale.get("rule")))
     else:
-        rows["rule"], coverage = rule._facts["rows"], 1 - rule.alpha
-        lines.append(
-            f"  Calibrated on {rows['rule']} rows. Guarantee: for a new row like those, the set holds the "
-            f"true class with probability at least {100 * coverage:.10g}%."
-        )
-        if rule._facts["rank"] == 0:
-            lines.append("  These were too few rows, so every set holds all classes.")
+        rows["rule"], coverage = rule._facts["rows"], rule._coverage()
+        first, *others = rule._promise()
+        lines += [f"  Calibrated on {rows['rule']} rows. {first}", *(f"  {line}" for line in others)]
         if selector is not None:
             lines.append("  That covers all rows, and does not carry over to the accepted ones.")
+    if scaling.temperature is None:
+        lines.append("Temperature: not fitted yet.")
+    elif scaling._facts:
+        rows["temperature"] = scaling._facts["rows"]
+        lines.append(f"Temperature: {scaling.temperature:.4g}, fitted on {rows['temperature']} rows.")
     lines.append(f"Loss: {loss}.")
 
     lines.append(f"Head: {'none, so the uncertainty is the plug-in risk' if head is None else title(head)}.")
@@ -126,7 +136,9 @@ def summarize(
         if selector.threshold.isneginf() and selector.tau == 0:
             outcome = "No threshold met its target, so nothing is accepted."
         lines.append(f"  Calibrated on {rows['selector']} rows. {outcome}")
-    return Summary(rows, loss, coverage, training["kept"] if training else None, "\n".join(lines))
+    return Summary(
+        rows, loss, coverage, training["kept"] if training else None, scaling.temperature, "\n".join(lines)
+    )
 
 
 def _uncalibrated(reason: str | None) -> str:

@@ -55,12 +55,30 @@ class Tree:
 
     def masses(self, probs: Tensor) -> Tensor:
         """The sum of `probs` [B, N] under each node, as [U, B], added in a fixed order."""
-        _checks.same_classes(probs.shape[1], len(self.leaves), "the taxonomy")
-        sums = probs.new_empty(self._slots, len(probs))
-        sums[self.leaves] = probs.T
-        for target, left, right in self._steps:
-            sums[target] = sums[left] + sums[right]
-        return sums[: len(self.sizes)]
+        return self._sums(probs)[: len(self.sizes)]
+
+    def outsides(self, probs: Tensor) -> Tensor:
+        """The sum of `probs` [B, N] outside each node, as [U, B]. Subtracting would lose a small one."""
+        sums = self._sums(probs)
+        outsides = torch.zeros_like(sums)
+        for target, left, right in reversed(self._steps):
+            outsides[left], outsides[right] = outsides[target] + sums[right], outsides[target] + sums[left]
+        return outsides[: len(self.sizes)]
+
+    def least_without(self, values: Tensor, labels: Tensor) -> Tensor:
+        """For each class, [B, N], the least of `values` [U, B] over the nodes that lack it and hold the row's
+        class in `labels` [B]; inf if there is none."""
+        starts, ends, places = (
+            x.to(labels.device) for x in (self.starts, self.starts + self.sizes, self._places)
+        )
+        above = (starts <= places[labels, None]) & (places[labels, None] < ends)
+        values = values.T.masked_fill(~above, torch.inf)
+        empty = values.new_full((len(labels), len(places) + 1), torch.inf)
+        ending, starting = (
+            empty.scatter_reduce(1, x.expand_as(values), values, "amin") for x in (ends, starts)
+        )
+        left, right = ending[:, :-1].cummin(1).values, starting[:, 1:].flip(1).cummin(1).values.flip(1)
+        return left.minimum(right)[:, places]
 
     def members(self, starts: Tensor, sizes: Tensor) -> Tensor:
         """The sets [B, N] of one range of leaves for each row, given by `starts` [B] and `sizes` [B]."""
@@ -73,6 +91,14 @@ class Tree:
         counts = F.pad(mask[:, self._order].cumsum(1, dtype=torch.int32), (1, 0))
         inside = counts[:, self.starts + self.sizes] - counts[:, self.starts] == self.sizes.to(mask.device)
         return inside & ~F.pad(inside[:, self.parents], (0, 1))
+
+    def _sums(self, probs: Tensor) -> Tensor:
+        _checks.same_classes(probs.shape[1], len(self.leaves), "the taxonomy")
+        sums = probs.new_empty(self._slots, len(probs))
+        sums[self.leaves] = probs.T
+        for target, left, right in self._steps:
+            sums[target] = sums[left] + sums[right]
+        return sums
 
 
 def _trie(groups: Sequence[Sequence[Hashable]]) -> tuple[list[list[int]], list[tuple[int, int]]]:

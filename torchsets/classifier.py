@@ -1,19 +1,21 @@
 """A trained model with a rule, a head and a selector after it."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from torchsets import _checks, _collect, _names, _provenance, _runner, _shares, metrics
+from torchsets import _checks, _collect, _learning, _names, _provenance, _runner, _shares, metrics
 from torchsets._arithmetic import widest
 from torchsets._kinds import Kind
-from torchsets._modules import all_or_nothing, device_of, evaluating, is_trainable
-from torchsets._part import Fitted, NotCalibratedError, describe, keeping_dtype
+from torchsets._modules import device_of, evaluating, is_trainable
+from torchsets._part import Fitted, NotCalibratedError, describe, keeping_dtype, title
 from torchsets._prediction import Prediction
 from torchsets._summary import Evaluation, Summary, summarize
+from torchsets.calibration._scaling import Scaling
+from torchsets.calibration._split import SplitConformal
 from torchsets.heads import Head
 from torchsets.outputs import Outputs
 from torchsets.selection import Evidence, Selector, SeleTrainer, _losses
@@ -38,19 +40,33 @@ class SetClassifier(Fitted):
             features the `Outputs` hold.
         outputs: "logits", or "probs" for a model that ends in a softmax. With any number of true labels a
             row, "multilabel" for logits, or "multilabel_probs" for a model that ends in a sigmoid.
-        temperature: divides the logits.
+        temperature: divides the logits. With "fit", `fit` finds the one of least cross-entropy.
+        priors, model_priors: [N], each class's share from now on, and in the model's training data. The
+            probabilities are multiplied by their ratio, after temperature, and renormalised.
         loss: what the selector controls: "miss", "top1", or a reward, through its regret. The default is
             the rule if that is a reward, and else "miss".
-        views: functions of an input batch, over which the outputs are averaged. The plain input is not added.
+        views: functions of an input batch, such as `views.images()`, over which the outputs are averaged.
+            The plain input is not added.
         classes: names in label order. The default is the taxonomy's, or else the model's `id2label`.
-        split: relative shares of the rows for "head", "rule" and "selector"; 4 : 1 : 1 by default.
+        split: relative shares of the rows for "head", "rule", "selector" and "temperature"; by default
+            4 : 1 : 1 : 0.25.
         seed: fixes the shares, and the default trainer.
         trainer: trains the head in `fit`.
         unpack: a function from a loader's batch to `(x, y)` or `(x, y, values_per_row)`.
         progress: whether to show progress bars.
     """
 
-    _settings = ("rule", "selector", "head", "outputs", "temperature", "loss", "views")
+    _settings = (
+        "rule",
+        "selector",
+        "head",
+        "outputs",
+        "temperature",
+        "priors",
+        "model_priors",
+        "loss",
+        "views",
+    )
 
     def __init__(
         self,
@@ -61,7 +77,9 @@ class SetClassifier(Fitted):
         head: nn.Module | None = None,
         features: str | None = None,
         outputs: str = "logits",
-        temperature: float = 1.0,
+        temperature: float | str = 1.0,
+        priors: Any = None,
+        model_priors: Any = None,
         loss: _losses.Loss | None = None,
         views: Sequence[_runner.View] | None = None,
         classes: Sequence[str] | None = None,
@@ -87,17 +105,22 @@ class SetClassifier(Fitted):
             _runner.find_layer(model, features)
         self.features = features
         self.outputs = outputs
-        self.temperature = _checks.number("temperature", temperature, 0, ends="()")
+        self._scaling = Scaling(temperature, priors, model_priors)
+        if priors is not None and self._kind.multilabel:
+            raise ValueError("priors are for one true class a row; leave them out with multi-label outputs")
+        self.temperature = self._scaling.setting
+        self.priors, self.model_priors = self._scaling.priors, self._scaling.model_priors
         self.loss = _losses.resolve(loss, rule)
         self._kind.check_part("rule", rule)
         self._kind.check_part("loss", self.loss)
         self.views = None if views is None else tuple(views)
+        self._view_names = None if views is None else tuple(map(title, views))
         self.split = _shares.check_split(split, self._parts_with_rows())
         self.seed = _checks.integer("seed", seed, 0)
         self.progress = _checks.flag("progress", progress)
         self.trainer = trainer or SeleTrainer(seed=self.seed, progress=progress)
         self.unpack = unpack
-        self._own_record = TrainingRecord()
+        self._own_record, self._temperature_record = TrainingRecord(), TrainingRecord()
         self._head_start = {} if head is None else starting_weights(head)
 
         given = {"`classes`": _names.as_names(classes), **_names.of_taxonomies(rule, self.loss)}
@@ -118,7 +141,7 @@ class SetClassifier(Fitted):
                 f"got {unknown} as values per row, but the rule and loss take {self._declared() or 'none'}"
             )
         if not isinstance(x, Outputs):
-            x = Outputs(**self._run(x), multilabel=self._kind.multilabel)  # type: ignore[arg-type]
+            x = self._run(x)
         return self._predict(self._checked_outputs(x, per_row))[0]
 
     def collect(self, loader: Iterable[Any]) -> Outputs:
@@ -127,28 +150,40 @@ class SetClassifier(Fitted):
         A batch is `(x, y, …)`, `x` alone, or a mapping of the model's keyword arguments and `labels`.
         `units` and values per row come from that mapping, or from a mapping in third place.
         """
-        names = _names.of_loader(loader)
-        _names.check_order(self._name_sources | {"the data set": names})
-        outputs = _collect.collect(
-            loader, self._run, self.unpack, self._declared(), self._kind.multilabel, self.progress
-        )
-        # The data set's names come first: they say what the labels mean.
-        outputs.classes = _names.first_fitting(
-            outputs._values.shape[1], names, self.classes, self._model_names
-        )
-        return outputs
+        return _collect.collect(self._batches(loader))
 
     def calibrate(self, data: Data) -> Self:
-        """Set the thresholds from a loader or `Outputs` that the model never trained on. No head is trained.
+        """Set the thresholds from a loader or `Outputs` that the model never trained on. Nothing is trained.
 
-        On the data that `fit` saw, each threshold gets the same rows as it did then.
+        A lone conformal rule keeps only a few numbers for each row of a loader. On the data that `fit` saw,
+        each threshold gets the same rows as it did then.
         """
-        self._require_trained_head()
-        return self._learn(data, [part for part in self._parts_with_rows() if part != "head"])
+        self._require_fitted()
+        _learning.learn(
+            self, data, [part for part in self._parts_with_rows() if part not in _learning.LEARNED]
+        )
+        return self
 
     def fit(self, data: Data) -> Self:
-        """Train the head and set the thresholds, each on its own share of a loader or `Outputs`."""
-        return self._learn(data, self._parts_with_rows())
+        """Learn the temperature and the head, and set the thresholds, each on its own share of the rows."""
+        _learning.learn(self, data, self._parts_with_rows())
+        return self
+
+    def with_alpha(self, alpha: float) -> Self:
+        """A copy whose conformal rule has another α, from the scores that calibration kept.
+
+        It shares the model. A selector depends on the sets, so it needs `calibrate` again.
+        """
+        if not isinstance(self.rule, SplitConformal):
+            raise TypeError(
+                f"the rule {title(self.rule)} keeps no scores; build one, and calibrate it on Outputs"
+            )
+        self._require_ready()
+        other = copy.deepcopy(self, {id(self.model): self.model, id(self.rule): self.rule.with_alpha(alpha)})
+        other._description = describe(other)
+        if "thresholds" in other._facts:
+            other._facts["thresholds"]["rule"] = _provenance.threshold_of(other.rule)
+        return other
 
     def evaluate(self, data: Data) -> Evaluation:
         """Measure on a loader or `Outputs` of labelled rows, which should be new to every part."""
@@ -157,9 +192,13 @@ class SetClassifier(Fitted):
         prediction, evidence = self._predict(outputs)
         losses = widest(self._observed(evidence, outputs))
         accepted = prediction.accepted
+        coverage, missed = float(metrics.coverage(prediction.mask, outputs.labels)), None
+        if self._kind.multilabel:
+            missed = float(metrics.missed_share(prediction.mask, outputs.labels))
         return Evaluation(
             rows=len(outputs),
-            coverage=float(metrics.coverage(prediction.mask, outputs.labels)),
+            coverage=coverage,
+            missed_share=1 - coverage if missed is None else missed,
             mean_size=float(metrics.mean_size(prediction.mask)),
             mean_loss=float(losses.mean()),
             accept_rate=float(widest(accepted).mean()),
@@ -173,7 +212,9 @@ class SetClassifier(Fitted):
     def summary(self) -> Summary:
         """The rows that each part used, the loss, what is guaranteed, and whether the head was kept."""
         loss = _losses.in_words(self.loss, self._kind.multilabel)
-        return summarize(self.rule, loss, self.head, self._training(), self.selector, self._stale_parts())
+        return summarize(
+            self.rule, self._scaling, loss, self.head, self._training(), self.selector, self._stale_parts()
+        )
 
     def train(self, mode: bool = True) -> Self:
         """Every part stays in eval mode: there is nothing here for an outer loop to train."""
@@ -189,21 +230,38 @@ class SetClassifier(Fitted):
     # From the input to a prediction
 
     @torch.no_grad()
-    def _run(self, x: Any) -> dict[str, Tensor]:
+    def _run(self, x: Any, **more: Any) -> Outputs:
         if self.model is None:
-            return {self._kind.field: _checks.tensor(self._kind.field, x)}
-        return _runner.run(self.model, x, self._kind, self.features, self.views)
+            more[self._kind.field] = x
+        else:
+            more |= _runner.run(self.model, x, self._kind, self.features, self.views)
+            more["views"] = self._view_names
+        return Outputs(**more, multilabel=self._kind.multilabel)
 
-    def _checked_outputs(self, outputs: Outputs, per_row: Mapping[str, Any]) -> Outputs:
+    def _batches(self, loader: Iterable[Any]) -> Iterator[tuple[Outputs, list[Any]]]:
+        names = _names.of_loader(loader)
+        _names.check_order(self._name_sources | {"the data set": names})
+        for batch, units in _collect.read(loader, self._run, self.unpack, self._declared(), self.progress):
+            # The data set's names come first: they say what the labels mean.
+            batch.classes = _names.first_fitting(
+                batch._values.shape[1], names, self.classes, self._model_names
+            )
+            yield batch, units
+
+    def _checked_outputs(self, outputs: Outputs, per_row: Mapping[str, Any], sniff: bool = True) -> Outputs:
         """Refuse outputs that this classifier would not have made, and drop what it does not read."""
         values = outputs._values
         # Without labels, nothing need have said that outputs are multi-label.
         multilabel = outputs.multilabel or (self._kind.multilabel and outputs.labels is None)
         self._kind.check_outputs(Kind(outputs.kind, multilabel))
-        views = 0 if outputs.view_logits is None else outputs.view_logits.shape[1]
-        if views != len(self.views or ()):
+        if outputs._view_count != len(self.views or ()):
             raise ValueError(
-                f"the outputs have {views} views, but the classifier has {len(self.views or ())}; "
+                f"the outputs have {outputs._view_count} views, but the classifier has "
+                f"{len(self.views or ())}; collect them with the views that will be used for prediction"
+            )
+        if outputs.views is not None and outputs.views != self._view_names:
+            raise ValueError(
+                f"the outputs have the views {outputs.views}, but the classifier has {self._view_names}; "
                 "collect them with the views that will be used for prediction"
             )
         if self.head is not None and self.features is not None and outputs.features is None:
@@ -215,7 +273,8 @@ class SetClassifier(Fitted):
             _checks.same_classes(values.shape[1], len(self.classes), "the list of class names")
         if outputs.classes is not None:
             _names.check_order(self._name_sources | {"the outputs": outputs.classes})
-        self._kind.warn_if_probabilities(values)
+        if sniff:
+            self._kind.warn_if_probabilities(values)
         outputs = copy.copy(outputs)
         given = {**outputs.per_row, **per_row}
         outputs.per_row = {name: given[name] for name in self._declared() if given.get(name) is not None}
@@ -223,34 +282,36 @@ class SetClassifier(Fitted):
             outputs.features = None
         return outputs
 
+    def _values(self, outputs: Outputs) -> Tensor:
+        """The outputs [B, N] in at least float32, on the model's device if there is one."""
+        return _checks.floats(self.outputs, outputs._values.to(device_of(self.model)))
+
     def _probabilities(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        """Logits and probabilities [B, N] after temperature, on the model's device if there is one."""
-        values = _checks.floats(self.outputs, outputs._values.to(device_of(self.model)))
-        logits = self._kind.logits(values)
-        if self.temperature != 1:
-            logits = logits / self.temperature
-        elif self._kind.field == "probs":
-            return logits, values
-        return logits, self._kind.probs(logits)
+        """Logits and probabilities [B, N] after temperature and priors."""
+        values = self._values(outputs)
+        logits = self._scaling(self._kind.logits(values))
+        as_given = self._kind.field == "probs" and self._scaling.changes_nothing()
+        return logits, values if as_given else self._kind.probs(logits)
 
     def _evidence(self, outputs: Outputs) -> Evidence:
         logits, probs = self._probabilities(outputs)
 
-        def on_device(x: Tensor | None, divisor: float = 1) -> Tensor | None:
-            return None if x is None else _checks.floats("outputs", x.to(probs.device)) / divisor
+        def on_device(x: Tensor | None) -> Tensor | None:
+            return None if x is None else _checks.floats("outputs", x.to(probs.device))
 
         with torch.autocast(probs.device.type, enabled=False), evaluating(self.rule):
-            mask = self.rule(probs, **_values_for(self.rule, outputs, probs))
+            mask = self.rule(probs, **outputs._values_for(self.rule, probs))
             mask = _checks.mask(mask, probs, f"the result of the rule {type(self.rule).__name__}")
-            per_row = _values_for(self.loss, outputs, probs)
+            per_row = outputs._values_for(self.loss, probs)
             risk = _losses.plug_in_risk(self.loss, self._kind.multilabel, mask, probs, **per_row)
-        features, view_logits = on_device(outputs.features), on_device(outputs.view_logits, self.temperature)
+        features, view_logits = on_device(outputs.features), on_device(outputs.view_logits)
+        view_logits = None if view_logits is None else self._scaling(view_logits)
         return Evidence(logits, probs, mask, risk, features, view_logits)
 
     def _observed(self, evidence: Evidence, outputs: Outputs) -> Tensor:
         """Each row's loss [B] at its labels."""
         mask, probs = evidence.mask, evidence.probs
-        labels, per_row = self._kind.labels(outputs.labels, probs), _values_for(self.loss, outputs, probs)
+        labels, per_row = self._kind.labels(outputs.labels, probs), outputs._values_for(self.loss, probs)
         with torch.autocast(probs.device.type, enabled=False):
             return _checks.finite("the loss", _losses.observed(self.loss, mask, probs, labels, **per_row))
 
@@ -276,74 +337,25 @@ class SetClassifier(Fitted):
         classes = _names.first_fitting(evidence.mask.shape[1], *known)
         return Prediction(evidence.mask, evidence.probs, uncertainty, accepted, classes), evidence
 
-    # Learning
+    # Rows to learn from
 
     def _parts_with_rows(self) -> list[str]:
         needs_rows = {
             "head": self.head is not None and is_trainable(self.head),
             "rule": hasattr(self.rule, "calibrate"),
             "selector": self.selector is not None,
+            "temperature": self.temperature == "fit",
         }
         return [part for part, needed in needs_rows.items() if needed]
 
-    def _labelled(self, data: Data, required: bool) -> Outputs:
-        outputs = self._checked_outputs(data if isinstance(data, Outputs) else self.collect(data), {})
+    def _labelled(self, data: Data, required: bool, sniff: bool = True) -> Outputs:
+        outputs = self._checked_outputs(data if isinstance(data, Outputs) else self.collect(data), {}, sniff)
         _checks.some_rows("data", len(outputs))
         if required and outputs.labels is None:
             raise ValueError(
                 "data has no labels; give batches (x, y), mappings with 'labels', or Outputs(labels=…)"
             )
         return outputs
-
-    @torch.no_grad()
-    def _learn(self, data: Data, parts: list[str]) -> Self:
-        """The rule's threshold comes first: the head reads its sets, and the selector reads the head."""
-        outputs = self._labelled(data, required=bool(parts))
-        if not parts:
-            return self
-        with all_or_nothing(self.rule, self.head, self.selector, self._own_record):
-            thresholds = {part: self.split[part] for part in parts if part != "head"}
-            if "head" in parts:
-                split = {part: self.split[part] for part in parts}
-                head_rows, free = _shares.set_head_apart(self._record(), outputs, split, self.seed)
-            else:
-                free = _shares.without_head_rows(self._record(), outputs)
-            shares = _shares.threshold_shares(free, thresholds, self.seed)
-            if "rule" in parts:
-                self._calibrate_rule(shares["rule"])
-            if "head" in parts:
-                self._train_head(head_rows)
-            if "selector" in parts:
-                self._calibrate_selector(shares["selector"])
-        for name in thresholds:
-            _provenance.stamp(name, getattr(self, name), self._description)
-        self._facts = {
-            "thresholds": {name: _provenance.threshold_of(getattr(self, name)) for name in thresholds},
-            "classes": outputs._values.shape[1],
-            "names": outputs.classes,
-            "per_row": sorted(outputs.per_row),
-        }
-        self._stale_parts()  # Ties the selector to the rule and the head as they are now.
-        return self
-
-    def _calibrate_rule(self, rows: Outputs) -> None:
-        rule: Any = self.rule
-        probs = self._probabilities(rows)[1]
-        with evaluating(rule):
-            rule.calibrate(probs, self._kind.labels(rows.labels, probs), **_values_for(rule, rows, probs))
-
-    def _train_head(self, rows: Outputs) -> None:
-        assert self.head is not None
-        evidence = self._evidence(rows)
-        # Weights from an earlier fit may have seen rows that now set a threshold.
-        self.head.load_state_dict(self._head_start, strict=False)
-        result = self.trainer.fit(self.head, evidence, self._observed(evidence, rows))
-        self._record().note(self.head, result.rows, result.beat_baseline, result.aurc, result.baseline_aurc)
-
-    def _calibrate_selector(self, rows: Outputs) -> None:
-        assert self.selector is not None
-        evidence = self._evidence(rows)
-        self.selector.calibrate(self._uncertainty(evidence), self._observed(evidence, rows))
 
     # What must hold before a prediction
 
@@ -359,17 +371,22 @@ class SetClassifier(Fitted):
         facts = self._record()._facts
         return facts if facts or "head" in self._parts_with_rows() else None
 
+    def _upstream(self) -> dict[str, Any]:
+        """The settings, with the temperature that is in use."""
+        return self._description | {"temperature": self._scaling.temperature}
+
     def _stale_parts(self) -> dict[str, str]:
         """For each part whose threshold no longer fits, why."""
         stale, own = {}, self._facts.get("thresholds", {})
         if _provenance.is_outdated(self.selector, self.rule, (self._training() or {}).get("digest")):
             stale["selector"] = "the rule's threshold or the head has changed since it was set"
         for name in ("rule", "selector"):
-            if _provenance.is_foreign(name, getattr(self, name), self._description, own.get(name)):
+            if _provenance.is_foreign(name, getattr(self, name), self._upstream(), own.get(name)):
                 stale[name] = f"another classifier set it, and each needs a {name} of its own"
         return stale
 
-    def _require_trained_head(self) -> None:
+    def _require_fitted(self) -> None:
+        self._scaling.require_temperature()
         if self._training() == {}:
             raise NotCalibratedError(
                 "the head is not trained; call fit, which trains it and then calibrates. For a head that was "
@@ -377,7 +394,7 @@ class SetClassifier(Fitted):
             )
 
     def _require_ready(self) -> None:
-        self._require_trained_head()
+        self._require_fitted()
         for name, reason in self._stale_parts().items():
             raise NotCalibratedError(
                 f"the {name}'s threshold is out of date: {reason}; call calibrate on the classifier again"
@@ -395,13 +412,3 @@ class SetClassifier(Fitted):
                 f"the calibration had the values per row {self._facts['per_row']}, but these rows have "
                 f"{sorted(outputs.per_row)}; give the same ones, or calibrate again"
             )
-
-
-def _values_for(part: object, outputs: Outputs, probs: Tensor) -> dict[str, Tensor]:
-    """The values per row that `part` declares, on the device of `probs`."""
-    declared = getattr(part, "per_row", ())
-    return {
-        name: _checks.per_row(name, value, probs)
-        for name, value in outputs.per_row.items()
-        if name in declared
-    }

@@ -14,17 +14,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torchsets import (
-    Conformal,
-    Selector,
-    SeleTrainer,
-    SetClassifier,
-    Taxonomy,
-    heads,
-    multilabel,
-    rewards,
-    scores,
-)
+import torchsets as ts
+from torchsets import Taxonomy, heads, multilabel, rewards, scores, views
 from torchsets._part import describe
 
 __all__ = ["build", "describe", "read", "settings"]
@@ -32,12 +23,13 @@ __all__ = ["build", "describe", "read", "settings"]
 _T = TypeVar("_T")
 
 _TYPES: dict[str, Callable[..., Any]] = {
-    **{kind.__name__: kind for kind in (Conformal, Selector, SeleTrainer, SetClassifier)},
+    **{kind.__name__: kind for kind in (ts.Conformal, ts.CovariateConformal, ts.WeightedConformal, ts.Tuned)},
+    **{kind.__name__: kind for kind in (ts.AverageSize, ts.Selector, ts.SeleTrainer, ts.SetClassifier)},
     "Taxonomy.from_paths": Taxonomy.from_paths,
     "Taxonomy.from_blocks": Taxonomy.from_blocks,
     **{
-        kind._namespace + name: kind
-        for module in (rewards, multilabel, scores, heads)
+        f"{module.__name__.removeprefix('torchsets.')}.{name}": kind
+        for module in (rewards, multilabel, scores, heads, views)
         for name in module.__all__
         if not inspect.isabstract(kind := getattr(module, name))
     },
@@ -71,11 +63,13 @@ def read(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> dict[st
 
 
 def build(description: Any, where: str = "config", /, **defaults: Any) -> Any:
-    """The object that a table with a `type` describes; any other value is returned as it is.
+    """The object that a table with a `type` describes, or a list of such; any other value as it is.
 
     `defaults`, such as `taxonomy=` or `model=`, go to every constructor that takes them and was not given
     them. `where` names the table in errors.
     """
+    if isinstance(description, list) and any(isinstance(item, Mapping) for item in description):
+        return [build(item, f"{where}[{index}]", **defaults) for index, item in enumerate(description)]
     if not (isinstance(description, Mapping) and "type" in description):
         return description
     arguments = dict(description)

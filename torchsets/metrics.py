@@ -1,4 +1,7 @@
-"""Measures of sets and of uncertainties. Each returns a scalar tensor on its input's device."""
+"""Measures of sets [B, N] and of uncertainties. Each returns a float64 tensor on its input's device.
+
+A coverage per class, block, group or size is NaN where there are no rows, so `nanmean` leaves those out.
+"""
 
 from typing import Any
 
@@ -8,24 +11,99 @@ from torch import Tensor
 from torchsets import _checks
 from torchsets._arithmetic import at_labels, widest
 from torchsets._ties import tie_groups
+from torchsets.taxonomy import Taxonomy, checked
 
-__all__ = ["aurc", "coverage", "mean_size"]
+__all__ = [
+    "aurc",
+    "block_coverage",
+    "class_coverage",
+    "coverage",
+    "coverage_gap",
+    "group_coverage",
+    "mean_reward",
+    "mean_size",
+    "missed_share",
+    "size_coverage",
+    "size_distribution",
+    "wrong_block",
+]
 
 
 def coverage(mask: Any, labels: Any) -> Tensor:
-    """The share of the sets [B, N] that hold their true class [B], or all their multi-hot labels [B, N]."""
-    mask = _checks.mask(mask)
-    _checks.some_rows("mask", len(mask))
-    if _checks.tensor("labels", labels).shape == mask.shape:
-        return widest((mask | ~_checks.multi_hot(labels, mask)).all(1)).mean()
-    return widest(at_labels(mask, _checks.labels(labels, mask))).mean()
+    """The share of the sets that hold their true class [B], or all their multi-hot labels [B, N]."""
+    return _covered(_sets(mask), labels).mean()
+
+
+def class_coverage(mask: Any, labels: Any) -> Tensor:
+    """For each class, the share of the rows where it is true whose set holds it: [N]."""
+    mask = _sets(mask)
+    if _is_multi_hot(labels, mask):
+        labels = _checks.multi_hot(labels, mask)
+        return widest((mask & labels).sum(0)) / labels.sum(0)
+    return _means(_covered(mask, labels), _checks.labels(labels, mask), mask.shape[1])
+
+
+def block_coverage(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
+    """The coverage of the rows whose true class [B] is in each block: [K], as in `taxonomy.blocks`."""
+    mask = _sets(mask)
+    blocks, labels = _blocks(taxonomy, mask), _checks.labels(labels, mask)
+    return _means(_covered(mask, labels), blocks[labels], int(blocks.max()) + 1)
+
+
+def group_coverage(mask: Any, labels: Any, groups: Any) -> Tensor:
+    """The coverage of the rows with each id 0…G−1 in `groups` [B]: [G]."""
+    mask = _sets(mask)
+    groups = _checks.integers("groups", groups, len(mask)).to(mask.device)
+    if groups.min() < 0 or groups.max() >= 10**7:
+        raise ValueError(
+            f"groups must be numbered from 0, got {int(groups.min())}..{int(groups.max())}; "
+            "use groups.unique(return_inverse=True)[1]"
+        )
+    return _means(_covered(mask, labels), groups, int(groups.max()) + 1)
+
+
+def size_coverage(mask: Any, labels: Any) -> Tensor:
+    """The coverage of the sets of each size 0…N: [N+1]."""
+    mask = _sets(mask)
+    return _means(_covered(mask, labels), mask.sum(1), mask.shape[1] + 1)
+
+
+def coverage_gap(mask: Any, labels: Any, alpha: float, taxonomy: Taxonomy | None = None) -> Tensor:
+    """The mean of |coverage − (1 − α)| over the classes that have rows, or over the blocks of `taxonomy`."""
+    each = class_coverage(mask, labels) if taxonomy is None else block_coverage(mask, labels, taxonomy)
+    return (each - (1 - _checks.number("alpha", alpha, 0, 1, "()"))).abs().nanmean()
+
+
+def missed_share(mask: Any, labels: Any) -> Tensor:
+    """The mean share of a row's multi-hot labels [B, N] that its set lacks. A row with none counts as 0."""
+    mask = _sets(mask)
+    labels = _checks.multi_hot(labels, mask)
+    return (widest((labels & ~mask).sum(1)) / labels.sum(1).clamp(min=1)).mean()
 
 
 def mean_size(mask: Any) -> Tensor:
-    """The mean number of classes in the sets [B, N]."""
-    mask = _checks.mask(mask)
-    _checks.some_rows("mask", len(mask))
-    return widest(mask.sum(1)).mean()
+    """The mean number of classes in the sets."""
+    return widest(_sets(mask).sum(1)).mean()
+
+
+def size_distribution(mask: Any) -> Tensor:
+    """The share of the sets that have each size 0…N: [N+1]."""
+    mask = _sets(mask)
+    return widest(mask.sum(1).bincount(minlength=mask.shape[1] + 1)) / len(mask)
+
+
+def wrong_block(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
+    """The mean number of a set's classes that lie outside the block of its true class [B]."""
+    mask = _sets(mask)
+    blocks = _blocks(taxonomy, mask)
+    return mean_size(mask & (blocks != blocks[_checks.labels(labels, mask), None]))
+
+
+def mean_reward(mask: Any, labels: Any, reward: Any, **per_row: Any) -> Tensor:
+    """The mean of `reward.reward(mask, labels)`, for one of `rewards` or `multilabel`."""
+    if not callable(getattr(reward, "reward", None)):
+        raise TypeError(f"reward must have a method `reward`, as rewards.FBeta(1) has; got {reward!r}")
+    return widest(reward.reward(_sets(mask), labels, **per_row)).mean()
 
 
 def aurc(uncertainty: Any, losses: Any) -> Tensor:
@@ -38,3 +116,28 @@ def aurc(uncertainty: Any, losses: Any) -> Tensor:
     counts = rows.diff(prepend=rows.new_zeros(1))
     shared = (totals.diff(prepend=totals.new_zeros(1)) / counts).repeat_interleave(counts)
     return (shared.cumsum(0) / torch.arange(1, len(shared) + 1, device=shared.device)).mean()
+
+
+def _sets(mask: Any) -> Tensor:
+    mask = _checks.mask(mask)
+    _checks.some_rows("mask", len(mask))
+    return mask
+
+
+def _is_multi_hot(labels: Any, mask: Tensor) -> bool:
+    return _checks.tensor("labels", labels).shape == mask.shape
+
+
+def _covered(mask: Tensor, labels: Any) -> Tensor:
+    if _is_multi_hot(labels, mask):
+        return widest((mask | ~_checks.multi_hot(labels, mask)).all(1))
+    return widest(at_labels(mask, _checks.labels(labels, mask)))
+
+
+def _blocks(taxonomy: Taxonomy, mask: Tensor) -> Tensor:
+    _checks.same_classes(mask.shape[1], len(checked(taxonomy)), "the taxonomy")
+    return taxonomy.blocks.to(mask.device)
+
+
+def _means(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    return values.new_zeros(count).index_add(0, groups, values) / groups.bincount(minlength=count)

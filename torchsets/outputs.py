@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsets import _checks
+from torchsets import _checks, _units
 from torchsets._kinds import Kind
 from torchsets._names import as_names
 
@@ -20,6 +20,7 @@ __all__ = ["Outputs"]
 
 _FORMAT = 1
 _TENSORS = ("logits", "probs", "labels", "features", "view_logits", "units")
+_NAMES = ("classes", "views")
 _PER_ROW = "per_row."
 
 
@@ -35,6 +36,7 @@ class Outputs:
         classes: the N names in label order.
         units: [n], integers or strings. Rows of one unit, such as a burst of photos, are not independent.
         per_row: named values, each [n, …], for the rules that declare them.
+        views: the V names of the views, by which a classifier recognises those that are not its own.
         multilabel: whether each class has a probability of its own. Multi-hot labels imply it.
     """
 
@@ -49,6 +51,7 @@ class Outputs:
         classes: Sequence[str] | None = None,
         units: Any = None,
         per_row: Mapping[str, Any] | None = None,
+        views: Sequence[str] | None = None,
         multilabel: bool | None = None,
     ) -> None:
         if (logits is None) == (probs is None):
@@ -64,9 +67,13 @@ class Outputs:
         self.labels = None if labels is None else kind.labels(labels, values)
         self.features = None if features is None else _features(features, values)
         self.view_logits = None if view_logits is None else _view_logits(view_logits, values, self.multilabel)
-        self.units = None if units is None else _units(units, values)
+        self.units = None if units is None else _units.checked(units, values)
         self.per_row = {name: _checks.per_row(name, value, values) for name, value in (per_row or {}).items()}
-        self.classes = as_names(classes)
+        self.classes, self.views = as_names(classes), as_names(views)
+        if self.views is not None and len(self.views) != self._view_count:
+            raise ValueError(
+                f"views has {len(self.views)} names, but view_logits holds {self._view_count} views"
+            )
         if self.classes is not None:
             _checks.same_classes(values.shape[1], len(self.classes), "the list `classes`")
 
@@ -78,6 +85,15 @@ class Outputs:
     @property
     def _values(self) -> Tensor:
         return getattr(self, self.kind)
+
+    @property
+    def _view_count(self) -> int:
+        return 0 if self.view_logits is None else self.view_logits.shape[1]
+
+    def _values_for(self, part: object, like: Tensor) -> dict[str, Tensor]:
+        """The values per row that `part` declares, on the device of `like`."""
+        declared = getattr(part, "per_row", ())
+        return {name: _checks.per_row(name, x, like) for name, x in self.per_row.items() if name in declared}
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name in _TENSORS if (value := getattr(self, name)) is not None}
@@ -93,6 +109,7 @@ class Outputs:
             **{name: value[rows] for name, value in self._tensors().items()},
             classes=self.classes,
             per_row={name: value[rows] for name, value in self.per_row.items()},
+            views=self.views,
             multilabel=self.multilabel,
         )
 
@@ -107,8 +124,7 @@ class Outputs:
             name: (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
             for name, value in tensors.items()
         }
-        if self.classes is not None:
-            arrays["classes"] = np.array(self.classes)
+        arrays |= {name: np.array(names) for name in _NAMES if (names := getattr(self, name)) is not None}
         if self.multilabel:
             arrays["multilabel"] = True
         with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
@@ -134,14 +150,14 @@ class Outputs:
             )
         if "logits" not in arrays and "probs" not in arrays:
             raise ValueError(f"{path} has no array named logits or probs, only {list(arrays)}")
-        known = {name: arrays.pop(name) for name in (*_TENSORS, "classes") if name in arrays}
+        known = {name: arrays.pop(name) for name in (*_TENSORS, *_NAMES) if name in arrays}
         multilabel = bool(arrays.pop("multilabel")) if "multilabel" in arrays else None
         per_row = {
             key.removeprefix(_PER_ROW): arrays.pop(key) for key in [*arrays] if key.startswith(_PER_ROW)
         }
         if arrays:
             warnings.warn(
-                f"{path}: ignoring the arrays {list(arrays)}; the known ones are {[*_TENSORS, 'classes']}",
+                f"{path}: ignoring the arrays {list(arrays)}; the known ones are {[*_TENSORS, *_NAMES]}",
                 stacklevel=2,
             )
         return cls(**known, per_row=per_row, multilabel=multilabel)
@@ -162,9 +178,3 @@ def _view_logits(value: Any, like: Tensor, multilabel: bool) -> Tensor:
     else:
         _checks.logits(x.flatten(1))
     return x
-
-
-def _units(value: Any, like: Tensor) -> Tensor:
-    if not isinstance(value, Tensor) and np.asarray(value).dtype.kind in "USO":
-        value = np.unique(np.asarray(value, dtype=str), return_inverse=True)[1]
-    return _checks.integers("units", value, len(like)).to(like.device)

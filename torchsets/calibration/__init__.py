@@ -1,5 +1,18 @@
-"""Rules whose threshold comes from held-out rows."""
+"""Rules whose threshold comes from held-out rows, and the choice of a cost."""
 
+from torchsets.calibration._average_size import AverageSize
 from torchsets.calibration._conformal import Conformal
+from torchsets.calibration._cost_curve import BestCost, CostCurve
+from torchsets.calibration._covariate import CovariateConformal
+from torchsets.calibration._tuned import Tuned
+from torchsets.calibration._weighted import WeightedConformal
 
-__all__ = ["Conformal"]
+__all__ = [
+    "AverageSize",
+    "BestCost",
+    "Conformal",
+    "CostCurve",
+    "CovariateConformal",
+    "Tuned",
+    "WeightedConformal",
+]

@@ -24,11 +24,8 @@ class Flat(Reward):
 
     def __init__(self, g: Any, weights: Any = None) -> None:
         super().__init__()
-        self._weights = None
-        if weights is not None:
-            vector = _checks.column("weights", weights)
-            self._weights = _checks.non_negative("weights", vector, vector).detach().cpu().double().clone()
-        self.weights = None if self._weights is None else tuple(self._weights.tolist())
+        self._weights = None if weights is None else _checks.per_class("weights", weights)
+        self.weights = None if self._weights is None else _checks.frozen(self._weights)
         self._g = SizeTable(g, self._check_g)
         self.g = self._g.setting
         if self.weights is not None and not callable(g):

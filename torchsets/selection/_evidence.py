@@ -13,12 +13,12 @@ class Evidence:
     """All that is known about a batch without its labels. `evidence[rows]` selects rows.
 
     Attributes:
-        logits: [B, N], after temperature. A masked class, or a probability of 0, is -inf.
+        logits: [B, N], after temperature and priors. A masked class, or a probability of 0, is -inf.
         probs: [B, N].
         mask: [B, N], the sets that the rule chose.
         risk: [B], the plug-in risk: the expected loss of those sets if `probs` were right.
         features: [B, D], the input of the layer that `SetClassifier(features=…)` names, or None.
-        view_logits: [B, V, N], the logits of each view after temperature, or None.
+        view_logits: [B, V, N], the logits of each view after temperature and priors, or None.
     """
 
     logits: Tensor

@@ -1,0 +1,73 @@
+"""Measure how much smaller the sets get with each further view of the images.
+
+python recipes/compare_views.py configs/compare_views.toml run=runs/folder
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import table
+import torchsets as ts
+from command import launch
+from evaluate import model_outputs
+from torchsets import config, scores
+
+
+@dataclass
+class Settings:
+    run: str  # The training recipe's output folder. The results are written there.
+    views: Any  # A list of views, or a table that makes one. Savings are counted from the first alone.
+    alpha: float = 0.1
+    device: str = "auto"
+
+
+def first_views(outputs: ts.Outputs, count: int) -> ts.Outputs:
+    assert outputs.view_logits is not None
+    logits = outputs.view_logits[:, :count]
+    return ts.Outputs(logits=logits.mean(1), view_logits=logits, labels=outputs.labels)
+
+
+def measure(
+    heldout: ts.Outputs, test: ts.Outputs, views: list[Any], alpha: float, temperature: Any
+) -> dict[str, Any]:
+    heldout, test = first_views(heldout, len(views)), first_views(test, len(views))
+    classifier = ts.SetClassifier(
+        None, ts.Conformal(scores.LAC(), alpha), views=views, temperature=temperature
+    )
+    evaluation, probs = classifier.fit(heldout).evaluate(test), classifier(test).probs
+    # Coverage varies by chance, and size with it. A threshold from the test rows takes that out of the
+    # comparison.
+    matched = ts.Conformal(scores.LAC(), alpha).calibrate(probs, test.labels)(probs)
+    return {
+        "passes": len(views),
+        "top1": float(ts.metrics.coverage(ts.rewards.TopK(1)(probs), test.labels)),
+        "coverage": evaluation.coverage,
+        "mean_size": evaluation.mean_size,
+        "matched_size": float(ts.metrics.mean_size(matched)),
+    }
+
+
+def main(settings: Settings) -> None:
+    views = config.build(settings.views, "views")
+    ts.Conformal(scores.LAC(), settings.alpha)  # Refuse a bad alpha before the model runs.
+    if not (isinstance(views, list) and views and all(map(callable, views))):
+        raise ValueError("views must be a list of views, such as [{ type = 'views.View', mirror = true }]")
+    heldout, test = model_outputs(settings.run, settings.device, views)
+    heldout.save(Path(settings.run, "heldout_views.npz"))
+    test.save(Path(settings.run, "test_views.npz"))
+
+    rows = {}
+    for temperature in (1, "fit"):
+        for count in range(1, len(views) + 1):
+            name = f"first {count}" + (", fitted temperature" if temperature == "fit" else "")
+            rows[name] = row = measure(heldout, test, views[:count], settings.alpha, temperature)
+            row["saving"] = 1 - row["matched_size"] / rows["first 1"]["matched_size"]
+    text = f"LAC at alpha={settings.alpha}: {len(heldout)} held-out rows, {len(test)} test rows.\n\n"
+    text += table.render(rows)
+    Path(settings.run, "views.txt").write_text(text + "\n", encoding="utf-8")
+    print(f"{text}\n\nWrote views.txt, heldout_views.npz and test_views.npz to {settings.run}")
+
+
+if __name__ == "__main__":
+    launch(main, Settings, __doc__)

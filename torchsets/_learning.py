@@ -1,0 +1,115 @@
+"""Fit and calibrate the parts of a `SetClassifier`, each on its own rows."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchsets import _checks, _collect, _provenance, _shares, _units
+from torchsets._modules import all_or_nothing, evaluating
+from torchsets.calibration import Tuned
+from torchsets.calibration._split import SplitConformal
+from torchsets.outputs import Outputs
+
+if TYPE_CHECKING:
+    from torchsets.classifier import SetClassifier
+
+LEARNED = ("head", "temperature")
+"""The parts that only `fit` changes. The others are thresholds."""
+
+
+@torch.no_grad()
+def learn(classifier: "SetClassifier", data: Outputs | Iterable[Any], parts: list[str]) -> None:
+    """Change all of `parts` or, on any failure, none."""
+    c = classifier
+    if not parts:
+        c._labelled(data, required=False)
+        return
+    with all_or_nothing(c.rule, c.head, c.selector, c._scaling, c._own_record, c._temperature_record):
+        if not isinstance(data, Outputs) and _streams(c):
+            seen = _calibrate_in_passing(c, data)
+        else:
+            seen = c._labelled(data, required=parts != ["rule"] or getattr(c.rule, "_needs_labels", True))
+            _learn_from(c, seen, parts)
+    thresholds = {name: getattr(c, name) for name in parts if name not in LEARNED}
+    for name, part in thresholds.items():
+        _provenance.stamp(name, part, c._upstream())
+    c._facts = {
+        "thresholds": {name: _provenance.threshold_of(part) for name, part in thresholds.items()},
+        "classes": seen._values.shape[1],
+        "names": seen.classes,
+        "per_row": sorted(seen.per_row),
+    }
+    c._stale_parts()  # Ties the selector to the rule and the head as they are now.
+
+
+def _learn_from(c: "SetClassifier", outputs: Outputs, parts: list[str]) -> None:
+    """Each part comes after those that it reads: temperature, rule, head, selector."""
+    records = {"head": c._record(), "temperature": c._temperature_record}
+    for name, record in records.items():
+        if name not in parts:
+            outputs = _shares.without_used_rows(record, outputs, name)
+    split = {part: c.split[part] for part in parts}
+    shares, outputs = _shares.set_apart(
+        {n: r for n, r in records.items() if n in parts}, outputs, split, c.seed
+    )
+    shares |= _shares.threshold_shares(outputs, {p: w for p, w in split.items() if p not in LEARNED}, c.seed)
+
+    if rows := shares.get("temperature"):
+        logits = c._kind.logits(c._values(rows))
+        c._scaling.fit(logits, c._kind.labels(rows.labels, logits))
+    if rows := shares.get("rule"):
+        rule: Any = c.rule
+        probs = c._probabilities(rows)[1]
+        labels = None if rows.labels is None else c._kind.labels(rows.labels, probs)
+        with evaluating(rule):
+            rule.calibrate(probs, labels, **rows._values_for(rule, probs))
+    if rows := shares.get("head"):
+        assert c.head is not None
+        evidence = c._evidence(rows)
+        # Weights from an earlier fit may have seen rows that now set a threshold.
+        c.head.load_state_dict(c._head_start, strict=False)
+        result = c.trainer.fit(c.head, evidence, c._observed(evidence, rows))
+        c._record().note(c.head, result.rows, result.beat_baseline, result.aurc, result.baseline_aurc)
+    if rows := shares.get("selector"):
+        assert c.selector is not None
+        evidence = c._evidence(rows)
+        c.selector.calibrate(c._uncertainty(evidence), c._observed(evidence, rows))
+
+
+def _streams(c: "SetClassifier") -> bool:
+    """Whether the rule is the only part that needs rows, and needs nothing of them but true-class scores."""
+    return (
+        c._parts_with_rows() == ["rule"]
+        and c.head is None
+        and getattr(type(c.rule), "calibrate", None) is SplitConformal.calibrate
+        and not isinstance(c.rule.score, Tuned)
+    )
+
+
+def _calibrate_in_passing(c: "SetClassifier", loader: Iterable[Any]) -> Outputs:
+    """Calibrate as from the loader's `Outputs`, but keep a few numbers a row. Returns the last batch."""
+    rule: Any = c.rule
+    kept, values = _collect.Rows(), _collect.Rows()
+    units: list[Any] = []
+    classes = 0
+    with evaluating(rule):
+        for batch, batch_units in c._batches(loader):
+            with _checks.rows_from(len(kept)):
+                batch = c._labelled(batch, required=True, sniff=not kept)
+                probs = c._probabilities(batch)[1]
+                classes = classes or probs.shape[1]
+                _checks.same_classes(probs.shape[1], classes, "the first batch")
+                labels = _checks.labels(batch.labels, probs)
+                fields = {"scores": rule._true_scores(probs, labels), "labels": labels}
+                values.add(rule._values(probs, batch._values_for(rule, probs)))
+            kept.add(fields | ({"prints": _shares.prints(batch)} if batch_units else {}))
+            units += batch_units
+    fields = {name: column.to(probs.device) for name, column in kept.joined().items() if name != "prints"}
+    rows: Any = slice(None)
+    if units:
+        order = _shares.Order(fields["labels"].cpu(), kept.joined()["prints"])
+        rows = _shares.threshold_rows(order, _units.checked(units, order.rows), {"rule": 1}, c.seed)["rule"]
+    per_row = {name: column[rows].to(probs.device) for name, column in values.joined().items()}
+    rule._settle(fields["scores"][rows], fields["labels"][rows], classes, per_row)
+    return batch

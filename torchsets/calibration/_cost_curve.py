@@ -1,0 +1,129 @@
+"""Choose a reward's cost from labelled rows, as Karlsson and Hössjer (2024) do in their Eq 90–93."""
+
+import itertools
+import math
+from collections import defaultdict
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsets import _checks
+from torchsets._arithmetic import at_labels
+from torchsets.taxonomy import Taxonomy, checked
+
+_CRITERIA = ("only_class", "only_block", "has_class", "has_block")
+
+
+class BestCost(NamedTuple):
+    """Every cost in (low, high] has the least `failure_rate`, and `cost` is one of them."""
+
+    cost: float
+    low: float
+    high: float
+    failure_rate: float
+
+
+class CostCurve:
+    """The weighted share of rows whose set {i : score_i ≥ cost} fails a criterion, exactly, for every cost.
+
+    It describes the rows that it was given, and guarantees nothing for new ones.
+
+    Args:
+        scores: critical costs [n, N], such as `scores.Composite(taxonomy, ratio)(probs)`.
+        labels: [n].
+        criterion: the set is the true class alone, "only_class" (R̃1); holds it and no class of another block,
+            "only_block" (R̃2); holds it, "has_class" (R̃3); or holds a class of its block, "has_block" (R̃4).
+        taxonomy: the blocks, for the two criteria that need them.
+        weighting: the same weight for each "sample"; for each "class"; or for a class, 1/prior, "rarity".
+            Classes without rows are left out.
+        priors: [N], for "rarity".
+    """
+
+    def __init__(
+        self,
+        scores: Any,
+        labels: Any,
+        criterion: str,
+        *,
+        taxonomy: Taxonomy | None = None,
+        weighting: str = "sample",
+        priors: Any = None,
+    ) -> None:
+        scores = _checks.floats("scores", scores).detach().cpu()
+        if scores.ndim != 2 or scores.isnan().any():
+            raise ValueError(
+                f"scores must have shape [n, N] and hold no NaN; got the shape {list(scores.shape)}"
+            )
+        _checks.some_rows("scores", len(scores))
+        labels = _checks.labels(labels, scores)
+        low, high = _met_between(scores, labels, criterion, taxonomy)
+        weights = _row_weights(labels.bincount(minlength=scores.shape[1]).tolist(), weighting, priors)
+
+        # A row fails up to `low`, and again above `high`. Integer weights make every sum exact.
+        self._total, changes = 0, defaultdict[float, int](int)
+        for label, start, stop in zip(labels.tolist(), low.tolist(), high.tolist(), strict=True):
+            self._total += weights[label]
+            if start < stop:
+                changes[start] -= weights[label]
+                changes[stop] += weights[label]
+        first = self._total + changes.pop(-math.inf, 0)
+        points = sorted(point for point, change in changes.items() if change and point < math.inf)
+        # _failed[k] holds for the costs above _ends[k−1] and up to _ends[k].
+        self._failed = list(itertools.accumulate((changes[point] for point in points), initial=first))
+        self._ends = scores.new_tensor([*points, math.inf])
+
+    def failure_rate(self, costs: Any) -> Tensor:
+        """One minus Eq 90, in float64 and in the shape of `costs`."""
+        costs = _checks.tensor("costs", costs).detach().to(self._ends)
+        if costs.isnan().any():
+            raise ValueError("costs holds NaN; give numbers")
+        rates = torch.tensor([failed / self._total for failed in self._failed], dtype=torch.float64)
+        return rates[torch.searchsorted(self._ends, costs.contiguous())]
+
+    def largest_cost(self, failure_rate: float) -> float:
+        """Eq 91: the largest cost with at most this failure rate, the paper's δ. It may be inf."""
+        allowed = Fraction(str(_checks.number("failure_rate", failure_rate, 0, 1))) * self._total
+        met = [place for place, failed in enumerate(self._failed) if failed <= allowed]
+        if not met:
+            raise ValueError(
+                f"no cost has a failure rate of {failure_rate} or less; the least is "
+                f"{self.best_cost().failure_rate:.4g}, which best_cost() gives"
+            )
+        return float(self._ends[met[-1]])
+
+    def best_cost(self) -> BestCost:
+        """Eq 92: the lowest range of costs with the least failure rate. `cost` is its middle, if finite."""
+        place = self._failed.index(min(self._failed))
+        low, high = torch.cat([self._ends.new_tensor([-math.inf]), self._ends])[place : place + 2]
+        inner = [cost for cost in ((low + high) / 2, high, low + low.abs() + 1) if low < cost < math.inf]
+        cost = float(inner[0]) if inner else 0.0
+        return BestCost(cost, float(low), float(high), self._failed[place] / self._total)
+
+
+def _met_between(scores: Tensor, labels: Tensor, criterion: str, taxonomy: Any) -> tuple[Tensor, Tensor]:
+    """Each row meets the criterion at the costs in (low, high], both [n]."""
+    if criterion not in _CRITERIA:
+        raise ValueError(f"criterion must be one of {list(_CRITERIA)}, got {criterion!r}")
+    groups = checked(taxonomy).blocks if criterion.endswith("block") else torch.arange(scores.shape[1])
+    _checks.same_classes(scores.shape[1], len(groups), "the taxonomy")
+    own = groups == groups[labels, None]
+    if criterion.startswith("only"):
+        return scores.masked_fill(own, -math.inf).amax(1), at_labels(scores, labels)
+    return scores.new_full(labels.shape, -math.inf), scores.masked_fill(~own, -math.inf).amax(1)
+
+
+def _row_weights(counts: list[int], weighting: str, priors: Any) -> list[int]:
+    """For each class, the weight w_i/n_i of one of its rows, scaled to integers."""
+    if weighting not in ("sample", "class", "rarity"):
+        raise ValueError(f"weighting must be 'sample', 'class' or 'rarity', got {weighting!r}")
+    shares: list[float] = [*counts] if weighting == "sample" else [1] * len(counts)
+    if weighting == "rarity":
+        if priors is None or not (priors := _checks.per_class("priors", priors)).all():
+            raise ValueError("weighting='rarity' needs priors, above 0 for each class")
+        _checks.same_classes(len(counts), len(priors), "priors")
+        shares = (1 / priors).tolist()
+    weights = [Fraction(share) / max(count, 1) for share, count in zip(shares, counts, strict=True)]
+    scale = math.lcm(*(weight.denominator for weight in weights))
+    return [int(weight * scale) for weight in weights]

@@ -1,0 +1,62 @@
+"""A score whose parameters come from data."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchsets import _checks, metrics
+from torchsets._arithmetic import at_labels
+from torchsets._part import Part
+from torchsets.calibration._ranks import rank
+from torchsets.calibration._rule import scores_of
+from torchsets.rewards import Reward
+
+
+class Tuned(Part):
+    """In place of a score: the one of `candidates` that gives the smallest sets, or the best mean `reward`.
+
+    A conformal rule compares them at its α on its share `tuning` of the rows, which then set no threshold.
+    Its `chosen_score` is the winner, the first among ties.
+    """
+
+    _settings = ("candidates", "reward")
+
+    def __init__(self, candidates: Iterable[nn.Module], reward: Reward | None = None) -> None:
+        super().__init__()
+        found = tuple(candidates) if isinstance(candidates, Iterable) else ()
+        if not found:
+            raise TypeError(f"candidates must be a list of one or more scores, got {candidates!r}")
+        if not isinstance(reward, Reward | None):
+            raise TypeError(
+                f"reward must be one of torchsets.rewards that has a method `reward`, got {reward!r}"
+            )
+        self.candidates = tuple(
+            _checks.module("each candidate", one, "scores.RAPS(0.01, 2)") for one in found
+        )
+        self.reward = reward
+        self._submodules = nn.ModuleList(found)
+
+    def forward(self, probs: Any) -> Tensor:
+        raise TypeError(
+            "Tuned gives no scores itself; use it as the score of a conformal rule, which chooses"
+        )
+
+    def _choose(self, probs: Tensor, labels: Tensor, alpha: float) -> int:
+        def worth(candidate: nn.Module) -> float:
+            scores = scores_of(candidate, probs)
+            mask = scores >= at_labels(scores, labels).kthvalue(max(1, rank(len(labels), alpha))).values
+            value = (
+                -metrics.mean_size(mask)
+                if self.reward is None
+                else metrics.mean_reward(mask, labels, self.reward)
+            )
+            if not math.isfinite(value):
+                raise ValueError(
+                    f"the reward of {type(candidate).__name__}'s sets is {value}; use a finite reward"
+                )
+            return float(value)
+
+        values = list(map(worth, self.candidates))
+        return values.index(max(values))
