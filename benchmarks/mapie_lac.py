@@ -33,7 +33,8 @@ class Stored(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 def compare(probs: torch.Tensor, labels: torch.Tensor, new: torch.Tensor, alpha: float) -> str:
     rule = ts.Conformal(ts.scores.LAC(), alpha).calibrate(probs, labels)
     ours, true = rule(new), probs[range(len(labels)), labels]
-    line = f"{len(labels):>6}{alpha:>7}{rule.threshold:>12.8f}{int((true <= rule.threshold).sum()):>6}"
+    own_rank = int((true <= rule.threshold).sum())
+    line = f"{len(labels):>6}{alpha:>7}{rule.threshold:>12.8f}{own_rank:>6}"
     peer = SplitConformalClassifier(Stored().fit(probs.numpy()), round(1 - alpha, 10), "lac", prefit=True)
     try:
         theirs = torch.from_numpy(
@@ -44,7 +45,14 @@ def compare(probs: torch.Tensor, labels: torch.Tensor, new: torch.Tensor, alpha:
     # MAPIE's score is 1 − p, so its threshold and rank are turned round.
     inner = peer._mapie_classifier
     rank = int((inner.conformity_scores_ >= inner.quantiles_[0]).sum())
-    return f"{line}{1 - inner.quantiles_[0]:>12.8f}{rank:>6}{int((ours != theirs).any(1).sum()):>13}"
+    differ, cause = ours != theirs, ""
+    if rank != own_rank:
+        cause = f"MAPIE rounds (n+1)(1-alpha) = {(len(labels) + 1) * (1 - alpha)!r} up"
+    elif differ.any():
+        distance = (new[differ] - rule.threshold).abs().max()
+        cause = "MAPIE rounds 1 - p to float32" if distance < 1e-7 else "unexplained"
+        cause += f": they lie within {distance:.0e} of the threshold"
+    return f"{line}{1 - inner.quantiles_[0]:>12.8f}{rank:>6}{int(differ.any(1).sum()):>13}  {cause}"
 
 
 def main() -> None:

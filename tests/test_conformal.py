@@ -248,7 +248,7 @@ class Noise(scores.Score):
 
 
 def test_tuning_keeps_the_guarantee():
-    # 12 of the 24 rows set the threshold, so coverage is 11/13. It is 0.7 if all 24 also choose the score.
+    # 12 of the 24 rows set the threshold, so coverage is 11/13. It is 0.7 if the same 12 choose the score.
     rule = ts.Conformal(ts.Tuned([Noise(1000 + 37 * k) for k in range(8)]), 0.2, tuning=0.5)
     covered = []
     for p in torch.randn(250, 124, 6).softmax(2):

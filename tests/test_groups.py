@@ -87,7 +87,7 @@ def test_the_pool_of_small_classes():
 @pytest.mark.filterwarnings("ignore:alpha=0.25 needs")
 def test_the_pool_is_covered_although_the_rows_choose_it():
     # Ten hard classes lie near the limit, and 300 easy ones far below it. Pooling only the rows of classes
-    # below the limit leaves out most hard rows, and covers the pooled classes 0.57 of the time.
+    # below the limit leaves out most hard rows, and covers the pooled classes 0.62 of the time.
     shares = torch.tensor([0.06] * 10 + [0.4 / 300] * 300)
     floor = torch.tensor([0.0] * 10 + [0.5] * 300)
     rule, covered, pooled = ts.Conformal(LAC, 0.25, by="class", min_rows=2), 0, 0
@@ -143,7 +143,7 @@ def test_the_new_rows_weight_lies_at_minus_infinity():
 @pytest.mark.parametrize("by_class", [False, True])
 def test_a_known_shift_is_covered(by_class):
     # Hard rows go from 30% to 60%. Weighted ranks fall between the steps, so coverage is a little above 0.8:
-    # without weights it is 0.68, and without the new row's own weight 0.77.
+    # without the new row's own weight it is 0.77.
     weights = torch.tensor([0.4 / 0.7, 0.6 / 0.3])
     rule, covered = ts.WeightedConformal(LAC, 0.2, class_weights=weights if by_class else None), []
 
@@ -219,7 +219,7 @@ def test_the_multilabel_threshold_is_the_largest_that_fits(control, alpha, devic
 
 @pytest.mark.parametrize(("control", "low", "high"), [("all", 0.135, 0.175), ("share", 0.12, 0.2)])
 def test_several_labels_by_simulation(control, low, high):
-    # For "share", leaving out the 1 that stands for the new row would miss 0.22.
+    # For "share", leaving out the 1 that stands for the new row would miss 0.23.
     classifier = ts.SetClassifier(None, multilabel.Conformal(0.2, control=control), outputs="multilabel")
     results = [classifier.calibrate(tagged(12)).evaluate(tagged(100)) for _ in range(300)]
     assert low < sum(1 - r.coverage if control == "all" else r.missed_share for r in results) / 300 < high

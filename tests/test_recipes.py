@@ -39,7 +39,9 @@ QUICK = [
 ]
 
 # These runs have too few rows for some targets.
-pytestmark = pytest.mark.filterwarnings("ignore:no threshold meets", "ignore:the head's .* training rows")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:no threshold meets", "ignore:the head's .* training rows", "ignore:alpha=.* needs"
+)
 
 
 @pytest.fixture(autouse=True)
