@@ -40,9 +40,7 @@ class Settings:
             raise ValueError("heldout and test name stored outputs; leave them out with source = 'model'")
 
 
-def stored_outputs(settings: Settings) -> tuple[ts.Outputs, ts.Outputs]:
-    heldout = Path(settings.heldout or Path(settings.run, "heldout.npz"))
-    test = Path(settings.test or Path(settings.run, "test.npz"))
+def stored_outputs(heldout: Path, test: Path) -> tuple[ts.Outputs, ts.Outputs]:
     for path in (heldout, test):
         if not path.is_file():
             raise ValueError(f"{path} does not exist; run the training recipe first, or set heldout and test")
@@ -51,7 +49,9 @@ def stored_outputs(settings: Settings) -> tuple[ts.Outputs, ts.Outputs]:
     return ts.Outputs.load(heldout), ts.Outputs.load(test)
 
 
-def model_outputs(run: str, device: str, views: list[Any] | None = None) -> tuple[ts.Outputs, ts.Outputs]:
+def model_outputs(
+    run: str, device: str, views: list[Any] | None = None, layers: list[str] | None = None
+) -> tuple[ts.Outputs, ts.Outputs]:
     path = Path(run, "model.safetensors")
     with safe_open(path, "pt") as file:
         record = file.metadata()
@@ -65,7 +65,9 @@ def model_outputs(run: str, device: str, views: list[Any] | None = None) -> tupl
     network, mean, std = create(replace(trained.model, pretrained=False), len(splits.classes))
     load_model(network, path)
     network.to(pick_device(device))
-    runner = ts.SetClassifier(network, ts.rewards.TopK(1), features=trained.model.layer, views=views)
+    runner = ts.SetClassifier(
+        network, ts.rewards.TopK(1), features=layers or trained.model.layer, views=views
+    )
     heldout, test = (runner.collect(splits.loader(part, mean, std)) for part in (splits.heldout, splits.test))
     return heldout, test
 
@@ -82,11 +84,13 @@ def read_taxonomy(source: str | dict[str, list[str]], names: tuple[str, ...] | N
 
 
 def main(settings: Settings) -> None:
-    heldout, test = (
-        model_outputs(settings.run, settings.device)
-        if settings.source == "model"
-        else stored_outputs(settings)
-    )
+    folder = Path(settings.run)
+    if settings.source == "model":
+        heldout, test = model_outputs(settings.run, settings.device)
+    else:
+        heldout, test = stored_outputs(
+            Path(settings.heldout or folder / "heldout.npz"), Path(settings.test or folder / "test.npz")
+        )
     defaults: dict[str, Any] = {"model": None, "outputs": heldout.kind, "seed": settings.seed}
     taxonomy = None
     if settings.taxonomy is not None:
@@ -106,7 +110,6 @@ def main(settings: Settings) -> None:
 
     text = f"Fitted on {len(heldout)} held-out rows, measured on {len(test)} test rows.\n\n"
     text += table.render(results)
-    folder = Path(settings.run)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.txt").write_text(text + "\n", encoding="utf-8")
     (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")

@@ -10,6 +10,12 @@ from samples import draw, honest, same_state, telling, votes
 from torchsets import heads, rewards, scores
 
 
+@pytest.fixture(autouse=True)
+def every_head_is_kept(monkeypatch):
+    """These tests follow rows through the head, and have too few of them for it to win clearly."""
+    monkeypatch.setattr("torchsets.selection._trainer._standard_error", lambda *_: -1.0)
+
+
 class Spy(heads.Residual):
     """A head that tells which rows it validated on or trained on, and which it saw after that."""
 

@@ -59,3 +59,23 @@ def test_several_labels(device):
     assert metrics.coverage(mask, labels).item() == pytest.approx(2 / 3)
     assert metrics.missed_share(mask, labels).item() == pytest.approx(1 / 6)
     assert metrics.class_coverage(mask, labels).tolist() == pytest.approx([1, 0, math.nan], nan_ok=True)
+
+
+def test_the_curve_and_its_points_under_ties(device):
+    for order in (torch.arange(5), torch.arange(5).flip(0)):
+        s, losses = torch.tensor([1, 2, 2, 2, 3], device=device)[order], torch.tensor([0, 1, 0, 0, 1])[order]
+        rates, risks = metrics.risk_coverage(s, losses)
+        assert rates.tolist() == [0.2, 0.4, 0.6, 0.8, 1]
+        assert risks.tolist() == pytest.approx([0, 1 / 6, 2 / 9, 1 / 4, 2 / 5])
+        assert metrics.excess_aurc(s, losses).item() == pytest.approx((1 / 6 + 2 / 9) / 5)
+        for rate, risk in [(0.2, 0), (0.3, 1 / 9), (0.6, 2 / 9), (1, 0.4)]:
+            assert metrics.risk_at(s, losses, rate).item() == pytest.approx(risk)
+            assert metrics.accept_rate_at(s, losses, risk).item() == pytest.approx(rate)
+    assert metrics.accept_rate_at([1, 2, 3, 4], [1, 0, 0, 0], 0.25) == 1
+    assert metrics.accept_rate_at([1, 2, 3, 4], [1, 0, 0, 0], 0.2) == 0
+
+
+def test_the_accepted_risk_of_each_class(device):
+    accepted = torch.tensor([True, True, False, True, False], device=device)
+    found = metrics.class_risk(accepted, [0, 1, 1, 2, 1], [0, 0, 0, 2, 1], 4)
+    assert found.tolist() == pytest.approx([0.5, math.nan, 2, math.nan], nan_ok=True)

@@ -12,12 +12,14 @@ import pytest
 import torch
 from torchvision import datasets
 
+import compare_heads
 import compare_views
 import datafiles
 import demo
 import evaluate
 import images
 import networks
+import synthetic
 import torchsets as ts
 import train
 from samples import honest
@@ -64,6 +66,8 @@ def test_every_config_is_tested():
         "simplex",
         "compare_views",
         "case_study",
+        "compare_heads",
+        "synthetic",
     }
 
 
@@ -109,7 +113,7 @@ def test_training_learns_and_never_sees_the_held_out_images(mode, monkeypatch):
         run(evaluate, "evaluate", "run=run", "source=model")
 
 
-def test_compare_views():
+def test_compare_views_and_heads(monkeypatch):
     datafiles.write_folder(Path("data/images"), ["dark", "grey", "light"], 150)
     run(train, "train_folder", *QUICK, "model.name=test_resnet")
     with warnings.catch_warnings(action="ignore"):  # So few rows may have no best temperature.
@@ -121,6 +125,23 @@ def test_compare_views():
     assert first[:4] == ["first", "1", "1", f"{top1:.2%}"] and first[-1] == "0.0%"
     with pytest.raises(ValueError, match="views must be a list"):
         run(compare_views, "compare_views", "run=run", "views=4")
+
+    monkeypatch.setattr(compare_heads, "RESAMPLES", 5)
+    run(compare_heads, "compare_heads", "run=run", "seeds=[0]")
+    lines = Path("run/heads.txt").read_text().splitlines()
+    softmax = ts.SetClassifier(None, ts.rewards.TopK(1)).evaluate(plain).aurc
+    assert lines[3].split()[3] == f"{softmax:.2%}" and len(lines) == 19
+
+
+def test_the_synthetic_study():
+    run(synthetic, "synthetic", "output=run", "seeds=[0]", "test_rows=10000")
+    assert {path.name for path in Path("run").iterdir()} == {"aurc.txt", "curves.png", "contours.png"}
+    first, second = (
+        [float(cell[:-1]) for cell in line.split()[2:]]
+        for line in Path("run/aurc.txt").read_text().splitlines()[3:]
+    )
+    assert first == pytest.approx([11.24, 11.24, 8.78, 8.42], abs=1)
+    assert second == pytest.approx([50.17, 15.59, 8.64, 7.53], rel=0.15)
 
 
 def test_the_probe_folds_its_scaling_into_the_layer():

@@ -1,9 +1,10 @@
 """Known values on real classifier outputs. Skipped unless TORCHSETS_DATA names their folder."""
 
 import pytest
+import torch
 
 import torchsets as ts
-from torchsets import metrics, rewards, scores
+from torchsets import heads, metrics, rewards, scores
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +67,29 @@ def test_imagenet_tree(data):
     best = (0.6 * probs @ same.double()).amax(1).maximum(probs.amax(1)).clamp(min=0.2)
     rule = rewards.Hierarchical(blocks, 0.6, 0.2)
     assert (rule.expected_reward(rule(probs), probs) - best).abs().max() < 1e-12
+
+
+def test_certified_risk_on_cifar100(cifar):
+    logits, labels = (torch.cat([getattr(rows, name) for rows in cifar[:2]]) for name in ("logits", "labels"))
+    s, losses = ts.SetClassifier(None, rewards.TopK(1))(logits).uncertainty, logits.argmax(1) != labels
+    selector = ts.Selector(risk=0.05, delta=0.05)
+    accepted = torch.stack(
+        [selector.calibrate(s[r], losses[r])(s) for r in torch.randint(30000, (300, 5000))]
+    )
+    assert ((accepted & losses).sum(1) > 0.05 * accepted.sum(1)).sum() <= 15
+    assert accepted.double().mean() >= 0.275
+
+
+def with_head(**arguments):
+    selector = ts.Selector(accept_rate=0.8)
+    return ts.SetClassifier(None, rewards.TopK(1), selector=selector, head=heads.Residual(), **arguments)
+
+
+def test_the_default_head_on_cifar100_logits(cifar):
+    assert with_head().fit(cifar[0]).evaluate(cifar[1]).aurc <= 0.1305
+
+
+def test_the_default_head_does_no_harm_on_cifar10(data):
+    rows = ts.Outputs.load(data / "cifar10_probs.npz")
+    result = with_head(outputs="probs").fit(rows[:5000]).evaluate(rows[5000:])
+    assert result.aurc <= 1.01 * result.baseline_aurc

@@ -27,10 +27,51 @@ def test_loss_against_the_double_sum(surrogate, device):
 
 def test_loss_gradient_and_range():
     s = torch.randn(7, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(ts.sele_loss, (s, torch.rand(7)))
+    assert torch.autograd.gradcheck(ts.sele_loss, (s, torch.rand(7).double().requires_grad_()))
     wide = torch.tensor([-1e4, 1e4], requires_grad=True)
     ts.sele_loss(wide, [1, 0]).backward()
     assert wide.grad.tolist() == [-0.25, 0.25]
+
+
+SHAPES = {
+    "normal": lambda r: r,
+    "tied": lambda r: r.round(),
+    "equal": lambda r: 0 * r + 3,
+    "narrow": lambda r: r / 1000,
+    "shifted": lambda r: r + 1e5,
+    "wide": lambda r: 50 * r,
+    "very wide": lambda r: 1e12 * r,
+    "heavy tails": lambda r: 30 * r / r.flip(0),
+    "far clusters": lambda r: r + 1e6 * (r > 0),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("rows", [40, 700])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_value_and_gradient_against_all_pairs(shape, rows, dtype, device):
+    r = torch.randn(rows, dtype=dtype, device=device)
+    s, losses = SHAPES[shape](r).requires_grad_(), (torch.rand_like(r) < r.sigmoid()) * torch.rand_like(r)
+    t = s.double()[None] - s.double()[:, None]
+    for surrogate, phi in {
+        "logistic": t.logaddexp(t.new_zeros(())),
+        "hinge": (1 + t).relu(),
+        "step": t >= 0,
+    }.items():
+        found, expected = ts.sele_loss(s, losses, surrogate), (losses * phi.double().mean(1)).mean()
+        assert found.dtype == dtype and found.item() == pytest.approx(expected.item(), rel=2e-5)
+        if surrogate != "step":
+            own, exact = (torch.autograd.grad(x, s, retain_graph=True)[0] for x in (found, expected))
+            assert (own - exact).abs().max() <= 2e-5 * exact.abs().max()
+
+
+@pytest.mark.parametrize("spread", [1, 1e6])
+def test_too_many_rows_for_pairs(spread):
+    # Each score is there 500 times, which changes neither the loss nor the summed gradient.
+    s, losses = (spread * torch.randn(300)).requires_grad_(), torch.rand(300)
+    many, few = ts.sele_loss(s.repeat(500), losses.repeat(500)), ts.sele_loss(s, losses)
+    torch.testing.assert_close(many, few)
+    torch.testing.assert_close(*(torch.autograd.grad(x, s)[0] for x in (many, few)))
 
 
 def test_step_loss_and_aurc():
@@ -45,7 +86,6 @@ def test_step_loss_and_aurc():
         (([1, 2], [0, -1]), "negative"),
         (([1, math.inf], [0, 1]), "finite"),
         (([], []), "no rows"),
-        ((torch.zeros(20000), torch.zeros(20000)), "mini-batches"),
     ],
 )
 def test_loss_refusals(arguments, message):
@@ -78,6 +118,30 @@ def test_a_head_that_is_no_better_is_undone():
     result = ts.SeleTrainer(patience=2).fit(head, evidence, losses)
     assert not result.beat_baseline and len(result.history) == 3
     assert torch.equal(head(evidence), evidence.risk.log())
+
+
+def test_validation_rows_choose_the_weight_decay():
+    evidence, losses = evidence_for(telling(1000))
+    for decays in [(0.1, 300), (300, 0.1)]:  # The larger all but erases the weights at every step.
+        head = heads.Residual()
+        result = ts.SeleTrainer(weight_decay=decays, epochs=30).fit(head, evidence, losses)
+        assert result.weight_decay == 0.1 and head.output_weight.abs().max() > 0.02
+
+
+def test_a_win_by_noise_is_seldom_kept():
+    trainer = ts.SeleTrainer(epochs=10, weight_decay=0.1)
+    results = [trainer.fit(heads.Residual(), *evidence_for(honest(500))) for _ in range(16)]
+    assert sum(r.beat_baseline for r in results) < sum(r.aurc < r.baseline_aurc for r in results)
+    assert all(r.beat_baseline == (r.aurc < r.baseline_aurc - 2 * r.standard_error) for r in results)
+
+
+def test_another_objective():
+    calls = []
+    trainer = ts.SeleTrainer(
+        epochs=2, weight_decay=0, objective=lambda s, y: calls.append(len(s)) or (s - y).square().mean()
+    )
+    trainer.fit(heads.Residual(), *evidence_for(telling(100)))
+    assert calls == [80, 80]
 
 
 def test_no_errors_to_learn_from():

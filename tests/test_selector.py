@@ -123,3 +123,67 @@ def test_bad_targets(arguments):
 def test_selecting_before_calibrating():
     with pytest.raises(ts.NotCalibratedError, match="call calibrate"):
         ts.Selector(risk=0.1)([0.5])
+
+
+@pytest.mark.filterwarnings("ignore:no threshold pays off")
+@pytest.mark.parametrize("cost", [0, 0.25, 0.5, 0.75])
+def test_cost_against_a_search(cost, device):
+    for _ in range(20):
+        uncertainty, losses = (x.to(device) for x in tied_rows())
+        totals = {theta: losses.where(uncertainty < theta, cost).sum().item() for theta in range(9)}
+        best = max(theta for theta, total in totals.items() if total == min(totals.values()))
+        selector = ts.Selector(cost=cost).calibrate(uncertainty, losses)
+        assert torch.equal(selector(uncertainty), uncertainty < best) and selector.equivalent_cost == cost
+
+
+def test_a_cost_above_every_loss():
+    for call in (
+        lambda: ts.Selector(cost=2).calibrate(*[torch.tensor([0.0, 1])] * 2),
+        lambda: ts.Selector(cost=2, true_risk=True, max_loss=1),
+        lambda: (
+            ts.SetClassifier(None, ts.rewards.TopK(1), selector=ts.Selector(cost=2, true_risk=True)).selector
+        ),
+    ):
+        with pytest.warns(UserWarning, match="nothing will be rejected"):
+            assert call()([0, 1]).all()
+
+
+def test_known_risks():
+    risks = [0.1] * 2 + [0.4] * 4 + [0.9] * 4
+    selector = ts.Selector(risk=0.2, true_risk=True).calibrate(risks)
+    # τ = E[(λ − r)·1(r < θ)]/((θ − λ)·P(r = θ)) = 0.02/0.08.
+    assert (selector.threshold.item(), selector.tau) == (0.4, pytest.approx(0.25))
+    assert selector.equivalent_cost == pytest.approx(0.4)
+    assert ts.Selector(cost=0.4, true_risk=True)(torch.tensor([0.39, 0.4, 0.41])).tolist() == [
+        True,
+        True,
+        False,
+    ]
+    with pytest.raises(TypeError, match="losses are missing"):
+        ts.Selector(risk=0.2).calibrate(risks)
+
+
+def test_known_risks_through_the_classifier():
+    def build(head=None, **target):
+        selector = ts.Selector(**target, true_risk=True)
+        return ts.SetClassifier(None, ts.rewards.TopK(1), selector=selector, head=head, outputs="probs")
+
+    rows = ts.Outputs(probs=[[0.9, 0.1], [0.75, 0.25], [0.6, 0.4]])
+    assert (
+        build(cost=0.3)(rows).accepted.tolist() == [True, True, False] and build(cost=0.3).summary.rows == {}
+    )
+    assert build(risk=0.12).calibrate(rows)(rows).accepted.tolist() == [True, False, False]
+    with pytest.raises(ValueError, match="a head only ranks"):
+        build(ts.heads.Residual(), cost=0.3)
+
+
+def test_the_equivalent_cost_gives_the_same_cut():
+    # The uncertainty is no risk, but the risk is its square root, and a mean of 0.15 is reached at 0.3.
+    u = torch.rand(40000)
+    losses = torch.rand(40000) < u
+    by_risk = ts.Selector(risk=0.15).calibrate(u**2, losses)
+    assert by_risk.equivalent_cost == pytest.approx(0.3, abs=0.03)
+    below, above = (
+        ts.Selector(cost=by_risk.equivalent_cost + side).calibrate(u**2, losses) for side in (-1e-9, 1e-9)
+    )
+    assert below.threshold <= by_risk.threshold <= above.threshold < below.threshold + 0.03

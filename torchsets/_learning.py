@@ -7,9 +7,10 @@ import torch
 
 from torchsets import _checks, _collect, _provenance, _shares, _units
 from torchsets._modules import all_or_nothing, evaluating
-from torchsets.calibration import Tuned
+from torchsets.calibration import AverageSize, Tuned
 from torchsets.calibration._split import SplitConformal
 from torchsets.outputs import Outputs
+from torchsets.selection import _losses
 
 if TYPE_CHECKING:
     from torchsets.classifier import SetClassifier
@@ -29,7 +30,7 @@ def learn(classifier: "SetClassifier", data: Outputs | Iterable[Any], parts: lis
         if not isinstance(data, Outputs) and _streams(c):
             seen = _calibrate_in_passing(c, data)
         else:
-            seen = c._labelled(data, required=parts != ["rule"] or getattr(c.rule, "_needs_labels", True))
+            seen = c._labelled(data, required=any(_needs_labels(c, part) for part in parts))
             _learn_from(c, seen, parts)
     thresholds = {name: getattr(c, name) for name in parts if name not in LEARNED}
     for name, part in thresholds.items():
@@ -41,6 +42,12 @@ def learn(classifier: "SetClassifier", data: Outputs | Iterable[Any], parts: lis
         "per_row": sorted(seen.per_row),
     }
     c._stale_parts()  # Ties the selector to the rule and the head as they are now.
+
+
+def _needs_labels(c: "SetClassifier", part: str) -> bool:
+    if part == "selector":
+        return not (c.selector and c.selector.true_risk)
+    return part != "rule" or not isinstance(c.rule, AverageSize)
 
 
 def _learn_from(c: "SetClassifier", outputs: Outputs, parts: list[str]) -> None:
@@ -69,12 +76,20 @@ def _learn_from(c: "SetClassifier", outputs: Outputs, parts: list[str]) -> None:
         evidence = c._evidence(rows)
         # Weights from an earlier fit may have seen rows that now set a threshold.
         c.head.load_state_dict(c._head_start, strict=False)
-        result = c.trainer.fit(c.head, evidence, c._observed(evidence, rows))
+        labels = None if c._kind.multilabel else rows.labels
+        result = c.trainer.fit(c.head, evidence, c._observed(evidence, rows), labels=labels, units=rows.units)
         c._record().note(c.head, result.rows, result.beat_baseline, result.aurc, result.baseline_aurc)
     if rows := shares.get("selector"):
         assert c.selector is not None
         evidence = c._evidence(rows)
-        c.selector.calibrate(c._uncertainty(evidence), c._observed(evidence, rows))
+        losses = None if c.selector.true_risk else c._observed(evidence, rows)
+        if c.selector.delta is not None and not c._kind.multilabel:
+            # A rare large loss that these rows happen to lack would void the certificate.
+            per_row = rows._values_for(c.loss, evidence.probs)
+            c.selector._check_losses(
+                _losses.by_class(c.loss, evidence.mask, evidence.probs, **per_row), "could have"
+            )
+        c.selector.calibrate(c._uncertainty(evidence), losses)
 
 
 def _streams(c: "SetClassifier") -> bool:

@@ -1,6 +1,8 @@
 """Run the user's model on one batch, and leave it as it was."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,25 +13,36 @@ from torchsets._kinds import Kind
 from torchsets._modules import device_of, evaluating
 
 View = Callable[[Any], Any]
+Layers = str | Sequence[str] | None
 
 
 def run(
-    model: nn.Module, x: Any, kind: Kind, layer: str | None, views: Sequence[View] | None
+    model: nn.Module, x: Any, kind: Kind, layers: Layers, views: Sequence[View] | None
 ) -> dict[str, Tensor]:
     """The fields of `Outputs` for the batch `x`, on the model's device. Views are averaged."""
     x = _moved(x, device_of(model))
     with evaluating(model):
         if views is None:
-            return _run_once(model, x, kind.field, layer)
-        passes = [_run_once(model, view(x), kind.field, layer) for view in views]
+            return _run_once(model, x, kind.field, layers)
+        passes = [_run_once(model, view(x), kind.field, layers) for view in views]
     stacks = {name: _checks.floats(name, torch.stack([one[name] for one in passes], 1)) for name in passes[0]}
     fields = {name: stack.mean(1) for name, stack in stacks.items()}
     return fields | {"view_logits": kind.logits(stacks[kind.field])}
 
 
+def layer_names(layers: Any) -> list[str]:
+    names = [] if layers is None else [layers] if isinstance(layers, str) else layers
+    if not (
+        layers is None
+        or (isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names))
+    ):
+        raise TypeError(
+            f"features must be the name of a layer, such as 'fc', or a list of names; got {layers!r}"
+        )
+    return list(names)
+
+
 def find_layer(model: nn.Module, name: str) -> nn.Module:
-    if not isinstance(name, str):
-        raise TypeError(f"features must be the name of a layer, such as 'fc'; got a {type(name).__name__}")
     try:
         return model.get_submodule(name)
     except AttributeError:
@@ -39,23 +52,21 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
         ) from None
 
 
-def _run_once(model: nn.Module, x: Any, kind: str, layer: str | None) -> dict[str, Tensor]:
-    seen: list[Tensor] = []
+def _run_once(model: nn.Module, x: Any, kind: str, layers: Layers) -> dict[str, Tensor]:
+    seen: dict[str, list[Tensor]] = {name: [] for name in layer_names(layers)}
 
-    def keep_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def keep_input(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         value = next(iter((*args, *kwargs.values())), None)
         if not isinstance(value, Tensor):
-            raise TypeError(f"features={layer!r} takes a {type(value).__name__}; name a layer of tensors")
-        seen.append(value.clone())  # The layer may work in place.
+            raise TypeError(f"features={name!r} takes a {type(value).__name__}; name a layer of tensors")
+        # A copy, since the layer may work in place.
+        seen[name].append((value if isinstance(layers, str) else _pooled(value)).clone())
 
-    hook = None
-    if layer is not None:
-        hook = find_layer(model, layer).register_forward_pre_hook(keep_input, with_kwargs=True)
-    try:
+    with ExitStack() as hooks:
+        for name in seen:
+            hook = partial(keep_input, name)
+            hooks.enter_context(find_layer(model, name).register_forward_pre_hook(hook, with_kwargs=True))
         result = model(**x) if isinstance(x, Mapping) else model(x)
-    finally:
-        if hook is not None:
-            hook.remove()
 
     values = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
     if not isinstance(values, Tensor):
@@ -63,11 +74,24 @@ def _run_once(model: nn.Module, x: Any, kind: str, layer: str | None) -> dict[st
             f"the model must return a tensor or an object with .logits, got a {type(result).__name__}; "
             "wrap it in a module that picks the logits"
         )
-    if layer is None:
+    for name, inputs in seen.items():
+        if len(inputs) != 1:
+            raise ValueError(
+                f"features={name!r} ran {len(inputs)} times in one pass; name a layer that runs once"
+            )
+    if not seen:
         return {kind: values}
-    if len(seen) != 1:
-        raise ValueError(f"features={layer!r} ran {len(seen)} times in one pass; name a layer that runs once")
-    return {kind: values, "features": seen[0]}
+    return {
+        kind: values,
+        "features": torch.cat([inputs[0][..., None].flatten(1) for inputs in seen.values()], 1),
+    }
+
+
+def _pooled(x: Tensor) -> Tensor:
+    """The mean over the tokens of [B, T, C], or over the positions of [B, C, H, W, …]."""
+    return (
+        x if x.ndim < 3 else _checks.floats("features", x).mean(1 if x.ndim == 3 else list(range(2, x.ndim)))
+    )
 
 
 def _moved(x: Any, device: torch.device | None) -> Any:

@@ -20,6 +20,7 @@ class Summary:
         rows: how many rows each of "temperature", "rule", "head" and "selector" was fitted on, if it was.
         loss: in words.
         coverage: the guaranteed coverage, or None if there is no guarantee.
+        risk: the certified bound on the accepted rows' expected loss, or None if there is none.
         head_kept: whether a trained head beat the plug-in risk, or None if none was trained.
         temperature: the one in use, or None until it is fitted.
     """
@@ -27,6 +28,7 @@ class Summary:
     rows: dict[str, int]
     loss: str
     coverage: float | None
+    risk: float | None
     head_kept: bool | None
     temperature: float | None
     text: str
@@ -97,7 +99,7 @@ def summarize(
 
     `stale` says which thresholds are out of date, and why.
     """
-    rows, coverage = {}, None
+    rows, coverage, risk = {}, None, None
     lines = [f"Rule: {title(rule)}."]
     if not isinstance(rule, CalibratedRule):
         lines.append("  No coverage is guaranteed.")
@@ -119,7 +121,9 @@ def summarize(
     lines.append(f"Head: {'none, so the uncertainty is the plug-in risk' if head is None else title(head)}.")
     if training:
         rows["head"] = training["rows"]
-        verdict = "The head was kept" if training["kept"] else "It was no better, so the baseline was kept"
+        verdict = (
+            "The head was kept" if training["kept"] else "It was not clearly better, so the baseline was kept"
+        )
         lines.append(
             f"  Trained on {rows['head']} rows. {verdict}: validation AURC {training['aurc']:.2%}, against "
             f"{training['baseline_aurc']:.2%} for the plug-in risk."
@@ -131,13 +135,19 @@ def summarize(
     if selector is not None and ("selector" in stale or not selector._facts):
         lines.append(_uncalibrated(stale.get("selector")))
     elif selector is not None:
-        rows["selector"] = selector._facts["rows"]
-        outcome = "It meets its target on those; on new rows that is an estimate, not a guarantee."
-        if selector.threshold.isneginf() and selector.tau == 0:
-            outcome = "No threshold met its target, so nothing is accepted."
-        lines.append(f"  Calibrated on {rows['selector']} rows. {outcome}")
+        lines += [f"  {line}" for line in selector._promise()]
+        if selector._needs_rows:
+            rows["selector"] = selector._facts["rows"]
+        if selector.delta is not None and not selector.threshold.isneginf():
+            risk = selector.risk
     return Summary(
-        rows, loss, coverage, training["kept"] if training else None, scaling.temperature, "\n".join(lines)
+        rows,
+        loss,
+        coverage,
+        risk,
+        training["kept"] if training else None,
+        scaling.temperature,
+        "\n".join(lines),
     )
 
 

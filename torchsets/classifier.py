@@ -16,8 +16,9 @@ from torchsets._prediction import Prediction
 from torchsets._summary import Evaluation, Summary, summarize
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import SplitConformal
-from torchsets.heads import Head
+from torchsets.heads import Head, PlugIn
 from torchsets.outputs import Outputs
+from torchsets.rewards import TopK
 from torchsets.selection import Evidence, Selector, SeleTrainer, _losses
 from torchsets.selection._record import TrainingRecord, starting_weights
 
@@ -36,8 +37,9 @@ class SetClassifier(Fitted):
         rule: probabilities [B, N] → sets [B, N], such as a reward or a `Conformal`.
         selector: decides which rows are accepted. Without one, all are.
         head: `Evidence` → uncertainty [B]. Without one, the uncertainty is the plug-in risk.
-        features: the name of the layer whose input feeds the head. With no model, the head gets whatever
-            features the `Outputs` hold.
+        features: the name of the layer whose input feeds the head; or a list of names, whose inputs are
+            averaged over positions or tokens and joined. With no model, the head gets whatever features
+            the `Outputs` hold.
         outputs: "logits", or "probs" for a model that ends in a softmax. With any number of true labels a
             row, "multilabel" for logits, or "multilabel_probs" for a model that ends in a sigmoid.
         temperature: divides the logits. With "fit", `fit` finds the one of least cross-entropy.
@@ -75,7 +77,7 @@ class SetClassifier(Fitted):
         *,
         selector: Selector | None = None,
         head: nn.Module | None = None,
-        features: str | None = None,
+        features: _runner.Layers = None,
         outputs: str = "logits",
         temperature: float | str = 1.0,
         priors: Any = None,
@@ -101,8 +103,9 @@ class SetClassifier(Fitted):
         self.rule = _checks.module("rule", rule, "rewards.TopK(1) or Conformal(scores.LAC(), alpha=0.1)")
         self.head = None if head is None else _checks.module("head", head, "heads.Residual()")
         self.selector = selector
-        if model is not None and features is not None:
-            _runner.find_layer(model, features)
+        for name in _runner.layer_names(features):
+            if model is not None:
+                _runner.find_layer(model, name)
         self.features = features
         self.outputs = outputs
         self._scaling = Scaling(temperature, priors, model_priors)
@@ -113,6 +116,8 @@ class SetClassifier(Fitted):
         self.loss = _losses.resolve(loss, rule)
         self._kind.check_part("rule", rule)
         self._kind.check_part("loss", self.loss)
+        if selector is not None and selector.true_risk:
+            self._check_true_risk(selector)
         self.views = None if views is None else tuple(views)
         self._view_names = None if views is None else tuple(map(title, views))
         self.split = _shares.check_split(split, self._parts_with_rows())
@@ -343,7 +348,7 @@ class SetClassifier(Fitted):
         needs_rows = {
             "head": self.head is not None and is_trainable(self.head),
             "rule": hasattr(self.rule, "calibrate"),
-            "selector": self.selector is not None,
+            "selector": self.selector is not None and self.selector._needs_rows,
             "temperature": self.temperature == "fit",
         }
         return [part for part, needed in needs_rows.items() if needed]
@@ -358,6 +363,16 @@ class SetClassifier(Fitted):
         return outputs
 
     # What must hold before a prediction
+
+    def _check_true_risk(self, selector: Selector) -> None:
+        ranks_only = isinstance(self.head, Head) and not isinstance(self.head, PlugIn)
+        if ranks_only or (self.head is not None and is_trainable(self.head)):
+            raise ValueError(
+                "true_risk=True needs an uncertainty in the units of the loss, but a head only ranks the "
+                "rows; leave out one of them"
+            )
+        if not selector._needs_rows and isinstance(self.loss, str | TopK):
+            selector._warn_if_never_worth_it(1)
 
     def _declared(self) -> list[str]:
         return sorted({name for part in (self.rule, self.loss) for name in getattr(part, "per_row", ())})
@@ -378,7 +393,9 @@ class SetClassifier(Fitted):
     def _stale_parts(self) -> dict[str, str]:
         """For each part whose threshold no longer fits, why."""
         stale, own = {}, self._facts.get("thresholds", {})
-        if _provenance.is_outdated(self.selector, self.rule, (self._training() or {}).get("digest")):
+        if "selector" in self._parts_with_rows() and _provenance.is_outdated(
+            self.selector, self.rule, (self._training() or {}).get("digest")
+        ):
             stale["selector"] = "the rule's threshold or the head has changed since it was set"
         for name in ("rule", "selector"):
             if _provenance.is_foreign(name, getattr(self, name), self._upstream(), own.get(name)):

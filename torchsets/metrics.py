@@ -1,6 +1,6 @@
 """Measures of sets [B, N] and of uncertainties. Each returns a float64 tensor on its input's device.
 
-A coverage per class, block, group or size is NaN where there are no rows, so `nanmean` leaves those out.
+A mean per class, block, group or size is NaN where there are no rows, so `nanmean` leaves those out.
 """
 
 from typing import Any
@@ -8,21 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsets import _checks
+from torchsets import _checks, _ties
 from torchsets._arithmetic import at_labels, widest
-from torchsets._ties import tie_groups
 from torchsets.taxonomy import Taxonomy, checked
 
 __all__ = [
+    "accept_rate_at",
     "aurc",
     "block_coverage",
     "class_coverage",
+    "class_risk",
     "coverage",
     "coverage_gap",
+    "excess_aurc",
     "group_coverage",
     "mean_reward",
     "mean_size",
     "missed_share",
+    "risk_at",
+    "risk_coverage",
     "size_coverage",
     "size_distribution",
     "wrong_block",
@@ -106,16 +110,53 @@ def mean_reward(mask: Any, labels: Any, reward: Any, **per_row: Any) -> Tensor:
     return widest(reward.reward(_sets(mask), labels, **per_row)).mean()
 
 
-def aurc(uncertainty: Any, losses: Any) -> Tensor:
-    """The area under the risk–coverage curve, as a fraction, for `uncertainty` [B] and `losses` [B].
+def risk_coverage(uncertainty: Any, losses: Any) -> tuple[Tensor, Tensor]:
+    """The risk–coverage curve of `uncertainty` and `losses`: acceptance rates k/B and risks, all [B].
 
-    It is the mean, over k = 1…B, of the mean loss of the k most certain rows. Tied rows share their mean
-    loss, so the order of the rows does not matter.
+    The risk is the mean loss of the k most certain rows. Tied rows share their mean loss, so the order of the
+    rows does not matter.
     """
-    _, rows, totals = tie_groups(uncertainty, losses)
-    counts = rows.diff(prepend=rows.new_zeros(1))
-    shared = (totals.diff(prepend=totals.new_zeros(1)) / counts).repeat_interleave(counts)
-    return (shared.cumsum(0) / torch.arange(1, len(shared) + 1, device=shared.device)).mean()
+    _, rows, totals = _ties.tie_groups(uncertainty, losses)
+    counts = _ties.within_groups(rows)
+    shared = (_ties.within_groups(totals) / counts).repeat_interleave(counts)
+    accepted = torch.arange(1, len(shared) + 1, device=shared.device).to(shared)
+    return accepted / len(shared), shared.cumsum(0) / accepted
+
+
+def aurc(uncertainty: Any, losses: Any) -> Tensor:
+    """The area under the risk–coverage curve, as a fraction: the mean of its B risks."""
+    return risk_coverage(uncertainty, losses)[1].mean()
+
+
+def excess_aurc(uncertainty: Any, losses: Any) -> Tensor:
+    """`aurc` minus that of a perfect ranking of the same losses."""
+    area = aurc(uncertainty, losses)
+    return area - aurc(losses, losses).to(area)
+
+
+def risk_at(uncertainty: Any, losses: Any, accept_rate: float) -> Tensor:
+    """The mean loss of the most certain share `accept_rate`. A tie or a row at the cut counts in part."""
+    _, rows, totals = _ties.tie_groups(uncertainty, losses)
+    cut = _ties.cut_for_rate(rows, _checks.number("accept_rate", accept_rate, 0, 1, "(]"))
+    return totals.new_tensor(_ties.up_to(totals, *cut) / _ties.up_to(rows, *cut))
+
+
+def accept_rate_at(uncertainty: Any, losses: Any, risk: float) -> Tensor:
+    """The largest share of the most certain rows with a mean loss of at most `risk`, as in `risk_at`."""
+    _, rows, totals = _ties.tie_groups(uncertainty, losses)
+    cut = _ties.cut_for_risk(rows, totals, _checks.number("risk", risk, 0))
+    return totals.new_tensor(_ties.up_to(rows, *cut) / int(rows[-1]))
+
+
+def class_risk(accepted: Any, losses: Any, labels: Any, classes: int) -> Tensor:
+    """The mean of `losses` [B] over the `accepted` [B] rows of each class in `labels` [B]: [classes].
+
+    A bound on all accepted rows can hide a bad class. `labels` may be the true or the predicted classes.
+    """
+    accepted = _checks.mask(_checks.column("accepted", accepted)[:, None], name="accepted")[:, 0]
+    losses = widest(_checks.non_negative("losses", losses, accepted))
+    labels = _checks.labels(labels, accepted[:, None].expand(-1, _checks.integer("classes", classes, 1)))
+    return _means(losses[accepted], labels[accepted], classes)
 
 
 def _sets(mask: Any) -> Tensor:

@@ -22,7 +22,6 @@ class AverageSize(ScoreRule):
     """
 
     _settings = ("score", "size")
-    _needs_labels = False
     threshold: Tensor
     float32_threshold: Tensor
 

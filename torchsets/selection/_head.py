@@ -9,6 +9,8 @@ from torchsets._part import Fitted
 from torchsets.selection._evidence import Evidence
 from torchsets.selection._record import TrainingRecord
 
+LOG_FLOOR = -20.0
+
 
 class Head(Fitted, ABC):
     """A subclass defines `forward`.
@@ -30,7 +32,44 @@ class Head(Fitted, ABC):
     def prepare(self, evidence: Evidence, generator: torch.Generator) -> None:
         """Called with the training rows before each training: the place to size or reset the parameters."""
 
+    def _for_training(
+        self, evidence: Evidence, held: int, labels: Tensor | None, units: Tensor, generator: torch.Generator
+    ) -> Evidence:
+        """Prepare on all but the first `held` rows, and return all rows as `forward` is to get them."""
+        self.prepare(evidence[held:], generator)
+        return evidence
+
 
 def log_risk(evidence: Evidence) -> Tensor:
     """The logarithm of the plug-in risk [B], floored, since a full set has a risk of exactly 0."""
     return evidence.risk.float().clamp(min=1e-30).log()
+
+
+def finite_logits(logits: Tensor) -> Tensor:
+    """`logits` [B, …, N] with each entry at most 40 below its row's top, so masked classes are finite."""
+    # Only multi-label rows can have an infinite top logit.
+    top = logits.amax(-1, keepdim=True).nan_to_num(posinf=-2 * LOG_FLOOR, neginf=2 * LOG_FLOOR)
+    return logits.clamp(top + 2 * LOG_FLOOR, top)
+
+
+def vectors(evidence: Evidence, width: int | None) -> Tensor:
+    """The features [B, width] that a head was trained on, or the logits if that `width` is 0.
+
+    A `width` of None takes whatever features there are.
+    """
+    found = 0 if evidence.features is None else evidence.features.flatten(1).shape[1]
+    if width and found != width:
+        raise ValueError(
+            f"the head was trained on {width} features a row, got {found}; "
+            "give the same features, as with Outputs(logits=…, features=…)"
+        )
+    return (
+        finite_logits(evidence.logits)
+        if evidence.features is None or width == 0
+        else evidence.features.flatten(1)
+    )
+
+
+def inverse_spread(spread: Tensor, center: Tensor) -> Tensor:
+    """1/spread, and 0 for a column that is constant but for rounding."""
+    return torch.where(spread > 1e-4 * center.abs(), spread, torch.inf).reciprocal()

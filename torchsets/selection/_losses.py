@@ -43,7 +43,7 @@ def plug_in_risk(loss: Loss, multilabel: bool, mask: Tensor, probs: Tensor, **pe
             return (loss._expected_best(widest(probs)) - loss._expected(mask, widest(probs))).clamp(min=0)
         if multilabel:
             return 1 - (chance_of_holding_all(mask, widest(probs)) if loss == "miss" else probs.amax(1))
-        return weighted_sum(probs, _by_class(loss, mask, probs, **per_row))
+        return weighted_sum(probs, by_class(loss, mask, probs, **per_row))
 
     return by_class_rows(risk, mask, probs, **per_row).to(probs)
 
@@ -56,13 +56,14 @@ def observed(loss: Loss, mask: Tensor, probs: Tensor, labels: Tensor, **per_row:
             return (loss._best(labels) - loss._reward(mask, labels)).clamp(min=0)
         if labels.ndim == 2:
             return (labels & ~mask if loss == "miss" else top_class(probs) & ~labels).any(1)
-        return at_labels(_by_class(loss, mask, probs, **per_row), labels)
+        return at_labels(by_class(loss, mask, probs, **per_row), labels)
 
     return by_class_rows(losses, mask, probs, labels, **per_row).to(probs)
 
 
-def _by_class(loss: str | Reward, mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
+def by_class(loss: Loss, mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
     """The loss of each row's set if the true class were i, as [B, N]."""
+    assert not isinstance(loss, LabelReward)
     if isinstance(loss, str):
         return (~mask if loss == "miss" else ~top_class(probs)).to(probs)
     regret = loss.best_payoffs(probs, **per_row) - loss.payoffs(mask.to(probs), **per_row)

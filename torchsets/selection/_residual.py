@@ -1,33 +1,44 @@
 """The default head: a learned correction to the plug-in risk."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchsets import _checks
+from torchsets._arithmetic import widest
+from torchsets._chunks import by_class_rows
 from torchsets.selection._evidence import Evidence
-from torchsets.selection._head import Head, log_risk
+from torchsets.selection._head import LOG_FLOOR, Head, finite_logits, inverse_spread, log_risk, vectors
+from torchsets.selection._neighbors import Neighbors
 
 _RANKS = 5
-_LOG_FLOOR = -20.0
 
 
 class Residual(Head):
     """s = log(plug-in risk) + a network of one hidden layer + a bias for the top class.
 
-    The network reads statistics of the logits and, where the evidence has them, the features. Its output
-    and the biases start at 0, so an untrained head ranks rows as the plug-in risk does, and training only
-    has to learn where that is wrong. The sizes come from the training rows.
+    The network reads statistics of the logits, any features, and the labels of the most similar training
+    rows. Its output and the biases start at 0, so an untrained head ranks rows as the plug-in risk does, and
+    training only has to learn where that is wrong. The sizes come from the training rows.
+
+    Args:
+        hidden: the width of the network.
+        memory: the most training rows to keep for that comparison, which is by features or else by logits.
+            They become part of the head's state. 0 keeps none.
     """
 
-    _settings = ("hidden",)
+    _settings = ("hidden", "memory")
     _sized_by_data = True
     center: Tensor
     scale: Tensor
 
-    def __init__(self, hidden: int = 64) -> None:
+    def __init__(self, hidden: int = 64, memory: int = 20000) -> None:
         super().__init__()
         self.hidden = _checks.integer("hidden", hidden, 1)
+        self.memory = _checks.integer("memory", memory, 0)
+        self.neighbors = Neighbors()
         self.register_buffer("center", torch.empty(0))
         self.register_buffer("scale", torch.empty(0))
         self.input_weight = nn.Parameter(torch.empty(0))
@@ -36,57 +47,70 @@ class Residual(Head):
         self.class_bias = nn.Parameter(torch.empty(0))
 
     def prepare(self, evidence: Evidence, generator: torch.Generator) -> None:
-        statistics = _statistics(evidence)
-        inputs = _joined(statistics, evidence.features)
-        spread, self.center = torch.std_mean(inputs, 0, correction=0)
-        # Each statistic gets unit variance, and so do all features together, or they would drown the rest.
-        spread[statistics.shape[1] :] = spread[statistics.shape[1] :].norm()
-        self.scale = torch.where(spread > 1e-4 * self.center.abs(), spread, torch.inf).reciprocal()
-        weight = torch.randn(self.hidden, inputs.shape[1], generator=generator, dtype=torch.float32)
-        self.input_weight = nn.Parameter(weight.to(inputs) / statistics.shape[1] ** 0.5)
-        self.input_bias = nn.Parameter(inputs.new_zeros(self.hidden))
-        self.output_weight = nn.Parameter(inputs.new_zeros(self.hidden))
-        self.class_bias = nn.Parameter(inputs.new_zeros(evidence.probs.shape[1]))
+        self._for_training(evidence, 0, None, torch.arange(len(evidence)), generator)
 
     def forward(self, evidence: Evidence) -> Tensor:
         if not len(self.center):
             return log_risk(evidence)
         _checks.same_classes(evidence.probs.shape[1], len(self.class_bias), "the head's training data")
-        statistics = _statistics(evidence)
-        width = len(self.center) - statistics.shape[1]
-        inputs = _joined(statistics, evidence.features if width else None)
-        if inputs.shape[1] != len(self.center):
-            raise ValueError(
-                f"the head was trained on {width} features a row, "
-                f"got {inputs.shape[1] - statistics.shape[1]}; "
-                "give the same features, as with Outputs(logits=…, features=…)"
+        with torch.autocast(evidence.risk.device.type, enabled=False):
+            x = self._encode(evidence) if evidence._encoded is None else evidence._encoded
+            # The order of a matrix product depends on the batch. In float64, that is lost in the last
+            # rounding,
+            # so equal rows stay tied.
+            x = x if self.training else widest(x)
+            hidden = F.gelu(
+                F.linear((x - self.center) * self.scale, self.input_weight.to(x), self.input_bias.to(x))
             )
-        with torch.autocast(inputs.device.type, enabled=False):
-            hidden = F.gelu(F.linear((inputs - self.center) * self.scale, self.input_weight, self.input_bias))
-            return (
-                log_risk(evidence) + hidden @ self.output_weight + self.class_bias[evidence.probs.argmax(1)]
-            )
+            correction = hidden @ self.output_weight.to(x) + self.class_bias[evidence.probs.argmax(1)]
+        return log_risk(evidence) + correction.float()
+
+    def _for_training(
+        self, evidence: Evidence, held: int, labels: Tensor | None, units: Tensor, generator: torch.Generator
+    ) -> Evidence:
+        x, kept = vectors(evidence, None), slice(held, held + self.memory)
+        width = 0 if evidence.features is None else x.shape[1]
+        self._facts = {"features": width, "neighbors": labels is not None and self.memory > 0}
+        if labels is not None and self.memory:
+            self.neighbors.remember(x[kept], labels[kept], generator)
+        else:
+            self.neighbors = Neighbors().to(x.device)
+        inputs = self._encode(evidence, (units, units[kept]))
+
+        spread, self.center = torch.std_mean(inputs[held:], 0, correction=0)
+        self.scale = inverse_spread(spread, self.center)
+        # Each statistic gets unit variance, and so do all features together, or they would drown the rest.
+        statistics = inputs.shape[1] - width
+        self.scale[statistics:] /= width**0.5
+        weight = torch.randn(self.hidden, inputs.shape[1], generator=generator, dtype=torch.float32)
+        self.input_weight = nn.Parameter(weight.to(inputs) / statistics**0.5)
+        self.input_bias = nn.Parameter(inputs.new_zeros(self.hidden))
+        self.output_weight = nn.Parameter(inputs.new_zeros(self.hidden))
+        self.class_bias = nn.Parameter(inputs.new_zeros(evidence.probs.shape[1]))
+        return replace(evidence, _encoded=inputs)
+
+    def _encode(self, evidence: Evidence, units: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """The network's inputs [B, …], the features last. Nothing here is trained."""
+        x = vectors(evidence, self._facts["features"])
+        columns = [log_risk(evidence).clamp(min=LOG_FLOOR), evidence.mask.sum(1).float().log1p()]
+        columns.append(by_class_rows(_statistics, evidence.logits, evidence.probs))
+        if self._facts["neighbors"]:
+            columns.append(self.neighbors(x, finite_logits(evidence.logits), evidence.mask, units))
+        if self._facts["features"]:
+            columns.append(x)
+        return torch.column_stack([column.float() for column in columns])
 
 
-def _statistics(evidence: Evidence) -> Tensor:
-    """A few numbers for each row, [B, S], that are finite also for masked classes and empty sets."""
-    probs, logits = evidence.probs.float(), evidence.logits.float()
-    # Only multi-label rows can have an infinite top logit.
-    top = logits.amax(1, keepdim=True).nan_to_num(posinf=-2 * _LOG_FLOOR, neginf=2 * _LOG_FLOOR)
-    gaps = (logits - top).clamp(2 * _LOG_FLOOR, 0)
-    depth = gaps.mean(1, keepdim=True)
+def _statistics(logits: Tensor, probs: Tensor) -> Tensor:
+    """A few numbers for each row, [B, S], that are finite also for masked classes."""
+    logits, probs = finite_logits(widest(logits)), widest(probs)
+    top, depth = logits.amax(1), logits.mean(1)
     return torch.column_stack(
         [
-            log_risk(evidence).clamp(min=_LOG_FLOOR),
-            probs.topk(min(_RANKS, probs.shape[1])).values.log().clamp(min=_LOG_FLOOR),
+            probs.topk(min(_RANKS, probs.shape[1])).values.log().clamp(min=LOG_FLOOR),
             torch.special.entr(probs).sum(1),
             top,
-            depth,
-            (gaps - depth).square().mean(1).sqrt(),
-            evidence.mask.sum(1).float().log1p(),
+            depth - top,
+            (logits - depth[:, None]).square().mean(1).sqrt(),
         ]
     )
-
-
-def _joined(statistics: Tensor, features: Tensor | None) -> Tensor:
-    return statistics if features is None else torch.cat([statistics, features.flatten(1).float()], 1)

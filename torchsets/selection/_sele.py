@@ -1,20 +1,16 @@
 """The SELE loss of Franc and Průša (2019)."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from torchsets import _checks
+from torchsets._arithmetic import widest
+from torchsets.selection import _pair_sums
 
-MAX_ROWS = 16384
-
-_SURROGATES: dict[str, Callable[[Tensor], Tensor]] = {
-    "logistic": lambda t: torch.logaddexp(t, t.new_zeros(())),
-    "hinge": lambda t: (1 + t).relu(),
-    "step": lambda t: (t >= 0).to(t.dtype),
-}
+_SURROGATES = {"logistic": _pair_sums.logistic, "hinge": _pair_sums.hinge, "step": _pair_sums.step}
 
 
 def sele_loss(uncertainty: Any, losses: Any, surrogate: str = "logistic") -> Tensor:
@@ -22,13 +18,28 @@ def sele_loss(uncertainty: Any, losses: Any, surrogate: str = "logistic") -> Ten
 
     It is small when the rows with a loss are the most uncertain. φ(t) is log(1 + e^t) for "logistic" and
     max(0, 1 + t) for "hinge". "step" is 1(t ≥ 0), the loss that they stand in for, and has no gradient.
-    All n² pairs are formed, so n is limited to 16384: use mini-batches.
+
+    Memory is O(n). "hinge" and "step" are exact. For "logistic", value and gradient are within 1e-4 of the
+    double sum, relative to their size. There is no second derivative.
     """
     if surrogate not in _SURROGATES:
         raise ValueError(f"surrogate must be one of {list(_SURROGATES)}, got {surrogate!r}")
     s = _checks.finite("uncertainty", _checks.uncertainty(uncertainty))
     losses = _checks.non_negative("losses", losses, s).to(s)
     _checks.some_rows("uncertainty", len(s))
-    if len(s) > MAX_ROWS:
-        raise ValueError(f"uncertainty has {len(s)} rows, above the limit of {MAX_ROWS}; use mini-batches")
-    return (losses * _SURROGATES[surrogate](s[None, :] - s[:, None]).mean(1)).mean()
+    return _Sele.apply(s.detach() if surrogate == "step" else s, losses, _SURROGATES[surrogate])
+
+
+class _Sele(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, s: Tensor, losses: Tensor, sums: Any) -> Tensor:
+        weights, pairs = widest(losses), len(s) ** 2
+        values, pushed_up, pushed_down = sums(widest(s), weights)
+        ctx.save_for_backward(((pushed_down - weights * pushed_up) / pairs).to(s), (values / pairs).to(s))
+        return (weights @ values / pairs).to(s)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, None]:
+        by_score, by_loss = ctx.saved_tensors
+        return outer * by_score, outer * by_loss, None

@@ -1,0 +1,81 @@
+"""A threshold whose accepted rows have a mean loss of at most λ, with probability 1 − δ.
+
+docs/abstention.md gives the argument. Every choice of test depends on n, λ and δ alone.
+"""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchsets._ties import tie_groups
+
+_ROWS_FOR_GRID = 500
+_STARTS = (0.04, 0.1, 0.25, 0.6)
+
+
+def certified(
+    uncertainty: Tensor, losses: Tensor, risk: float, delta: float, max_loss: float | None, seed: int
+) -> tuple[float, float] | None:
+    """θ and τ, which is 0 or 1, from checked rows [n] on the CPU; or None if no threshold passes."""
+    if len(uncertainty) < _ROWS_FOR_GRID:
+        return _by_ranks(uncertainty, losses, risk, delta, max_loss)
+    order = torch.randperm(len(uncertainty), generator=torch.Generator().manual_seed(seed))
+    spent, tested = order.tensor_split([min(200, len(order) // 10)])
+    grid = torch.cat([uncertainty[spent].sort().values, uncertainty.new_tensor([math.inf])])
+    values, rows, totals = tie_groups(uncertainty[tested], losses[tested])
+    p_values = _p_values(rows, totals, torch.searchsorted(values, grid, right=True), risk, max_loss)
+
+    # Each start brings a quarter of δ. A test that passes hands its level on, and one that fails loses it.
+    shares = np.bincount([int(start * len(spent)) for start in _STARTS], minlength=len(grid)) / len(_STARTS)
+    level, best = 0.0, None
+    for theta, p_value, share in zip(grid.tolist(), p_values, shares, strict=True):
+        level += share * delta
+        if level and p_value <= level:
+            best = theta, 1.0
+        else:
+            level = 0
+    return best
+
+
+def rows_needed(risk: float, delta: float, max_loss: float | None) -> int:
+    """The fewest accepted rows that pass a test at the level δ, if none of them has a loss."""
+    share = risk / (max_loss or 1)
+    return 1 if share >= 1 else math.ceil(math.log(delta) / math.log1p(-share))
+
+
+def _by_ranks(
+    uncertainty: Tensor, losses: Tensor, risk: float, delta: float, max_loss: float | None
+) -> tuple[float, float] | None:
+    """Bonferroni over a few fixed ranks k, each with θ = s_(k+1) and the rows strictly below."""
+    count = len(uncertainty)
+    tests = min(max(count // rows_needed(risk, delta, max_loss), 1), 10)
+    lowest = min(count, rows_needed(risk, delta / tests, max_loss))
+    ranks = torch.linspace(count, lowest, tests, dtype=torch.float64).round().long()
+    values, rows, totals = tie_groups(uncertainty, losses)
+    groups = torch.searchsorted(rows, ranks, right=True)
+    passed = groups[torch.from_numpy(_p_values(rows, totals, groups, risk, max_loss) <= delta / tests)]
+    if not len(passed):
+        return None
+    return (math.inf, 1.0) if passed[0] == len(values) else (float(values[passed[0]]), 0.0)
+
+
+def _p_values(
+    rows: Tensor, totals: Tensor, groups: Tensor, risk: float, max_loss: float | None
+) -> NDArray[np.float64]:
+    """For each count in `groups` of leading tie groups, the p-value of "their mean loss exceeds `risk`"."""
+    from scipy.special import rel_entr  # Slow to import, and seldom needed.
+    from scipy.stats import binom
+
+    count, total = (np.append(0, x.numpy())[groups.numpy()] for x in (rows, totals))
+    if risk >= (max_loss or 1):
+        return np.zeros(len(groups))
+    if max_loss is None:
+        return binom.cdf(total, count, risk)
+    # Hoeffding–Bentkus, for losses scaled to [0, 1].
+    total, risk = total / max_loss, risk / max_loss
+    mean = np.minimum(total / np.maximum(count, 1), risk)
+    hoeffding = np.exp(-count * (rel_entr(mean, risk) + rel_entr(1 - mean, 1 - risk)))
+    return np.minimum(hoeffding, math.e * binom.cdf(np.ceil(total), count, risk))
