@@ -13,6 +13,11 @@ def all_sets(n, device="cpu"):
     return torch.tensor(masks, device=device), [{i for i in range(n) if mask[i]} for mask in masks]
 
 
+def every_score(taxonomy):
+    ranked = [ts.scores.APS(), ts.scores.RAPS(0.05, 1), ts.scores.SAPS(0.2)]
+    return [ts.scores.LAC(), ts.scores.Composite(taxonomy, 0.25), *ranked, ts.scores.Ancestor(taxonomy)]
+
+
 def draw(probs):
     return torch.multinomial(probs, 1)[:, 0]
 

@@ -7,18 +7,11 @@ import pytest
 import torch
 
 import torchsets as ts
-from samples import draw, same_state, votes
+from samples import draw, every_score, same_state, votes
 from torchsets import metrics, rewards, scores
 
 TAXONOMY = ts.Taxonomy.from_blocks([0, 1, 0, 2, 1, 0])
-SCORES = [
-    scores.LAC(),
-    scores.Composite(TAXONOMY, 0.25),
-    scores.APS(),
-    scores.RAPS(0.05, 1),
-    scores.SAPS(0.2),
-    scores.Ancestor(TAXONOMY),
-]
+SCORES = every_score(TAXONOMY)
 WITHOUT_TIES = [
     *SCORES[:2],
     scores.APS(randomized=True),

@@ -131,6 +131,16 @@ def test_calibrating_on_the_rows_of_fit_reuses_its_shares():
     assert thresholds(classifier.calibrate(again)) == pytest.approx(fitted, rel=1e-4)
 
 
+def test_a_lone_threshold_gets_its_rows_in_random_order():
+    # Sorted rows would make a rule's own split, or a certificate's, take the same ranks every time.
+    rows = honest(500, 2)
+    rows.labels = rows.logits.argmax(1) ^ (torch.rand(500) < 0.05)
+    classifier = ts.SetClassifier(None, SpyRule(scores.LAC(), 0.2), temperature="fit")
+    seen = classifier.fit(rows).rule.seen
+    assert seen[:200, 0].mean() == pytest.approx(0.5, abs=0.1)
+    assert torch.equal(classifier.calibrate(rows[torch.randperm(500)]).rule.seen, seen)
+
+
 def test_a_head_keeps_its_rows_from_another_classifier():
     rows = telling(600)
     other = ts.SetClassifier(

@@ -7,14 +7,17 @@ import pytest
 import torch
 
 import torchsets as ts
-from samples import honest
+from samples import every_score, honest
 from torchsets import heads, rewards, scores
 
 TAXONOMY = ts.Taxonomy.from_blocks([0, 0, 1])
+SCORES = every_score(TAXONOMY)
 ENTRIES = [
     rewards.FBeta(1),
-    scores.LAC(),
-    scores.Composite(TAXONOMY, 0.5),
+    rewards.Relative(0.5),
+    rewards.Mass(0.5),
+    *SCORES,
+    lambda p: ts.AverageSize(scores.LAC(), 1).calibrate(p),
     lambda p: ts.Conformal(scores.LAC(), 0.5).calibrate(p, [0] * len(p)),
     lambda p: ts.Outputs(probs=p),
     ts.SetClassifier(None, rewards.TopK(1), outputs="probs"),
@@ -75,7 +78,7 @@ def test_probabilities_given_as_logits(method):
 
 
 @pytest.mark.parametrize("kind", ["logits", "probs"])
-@pytest.mark.parametrize("score", [scores.LAC(), scores.Composite(TAXONOMY, 0.25)])
+@pytest.mark.parametrize("score", SCORES)
 def test_certain_rows_and_masked_classes(kind, score):
     certain = torch.tensor([[40.0, 0, 0], [0, -math.inf, -math.inf], [-math.inf, -math.inf, 5]])
     rows = honest(400, 3)
@@ -86,6 +89,7 @@ def test_certain_rows_and_masked_classes(kind, score):
         ts.Conformal(score, 0.1),
         selector=ts.Selector(accept_rate=0.5),
         head=heads.Residual(),
+        trainer=ts.SeleTrainer(epochs=2),
         outputs=kind,
     )
     prediction = classifier.fit(ts.Outputs(**{kind: convert(logits)}, labels=labels))(convert(certain))
@@ -97,7 +101,7 @@ def test_certain_rows_and_masked_classes(kind, score):
 def test_any_float_dtype_gives_the_same_sets(dtype, device):
     rows = honest(300, 3)
     logits = ((rows.logits * 8).round() / 8).to(device)  # Exact in every dtype.
-    for rule in (rewards.FBeta(1), ts.Conformal(scores.Composite(TAXONOMY, 0.25), 0.1)):
+    for rule in (rewards.FBeta(1), *(ts.Conformal(score, 0.1) for score in SCORES)):
         classifier = ts.SetClassifier(None, rule).calibrate(ts.Outputs(logits=logits, labels=rows.labels))
         new = (torch.randn(100, 3, device=device) * 64).round() / 64
         assert torch.equal(classifier(new.to(dtype)).mask, classifier(new).mask)

@@ -186,6 +186,8 @@ def zero(*counts):
         (lambda: rewards.BlockErrors(HALVES, torch.ones(2, 5, 5)), "4 integer tensors"),
         (lambda: rewards.BlockAdditive(HALVES, lambda k, j, o: 1 / j), r"g\(0, 0, 0\) = inf.*large cost"),
         (lambda: rewards.BlockAdditive(HALVES, lambda k, j, o: torch.ones(2)), "elementwise"),
+        (lambda: rewards.BlockAdditive(HALVES, lambda k, j, o: max(j - 1, 0)), "torch.where and .clamp"),
+        (lambda: rewards.Node(DEEP, lambda m: 1 if m == 1 else 0.5), "g must work on whole tensors"),
         (lambda: rewards.BlockMultiplicative(HALVES, lambda k, j, o: 1 - o), r"g\(0, 1, 2\) = -1"),
         (lambda: rewards.BlockAdditive(HALVES, zero)(torch.eye(3)), "got 3 classes, but the taxonomy has 4"),
         (lambda: rewards.BlockAdditive(HALVES, zero).reward(torch.eye(3), range(3)), "got 3 classes"),

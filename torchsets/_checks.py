@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,6 +57,17 @@ def tensor(name: str, value: Any) -> Tensor:
         found = "strings" if array.dtype.kind in "US" else type(value).__name__
         raise TypeError(f"{name} must hold numbers, got {found}; pass a numeric tensor, array or list")
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def result_of_g(g: Callable[..., Any], *arguments: Tensor) -> Tensor:
+    """`g(*arguments)` as float64 on the CPU."""
+    try:
+        return tensor("g", g(*arguments)).detach().cpu().double()
+    except RuntimeError as error:
+        raise TypeError(
+            f"g must work on whole tensors, but it failed: {error}. In place of if, max and min, use "
+            "torch.where and .clamp"
+        ) from error
 
 
 def floats(name: str, value: Any) -> Tensor:

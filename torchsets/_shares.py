@@ -41,6 +41,15 @@ class Order:
         self.rows = rows[labels[rows].argsort(stable=True)]
         self.labels, self.prints = labels[self.rows], prints[self.rows].float()
 
+    def generator(self, seed: int) -> torch.Generator:
+        # With the seed alone, every data set of one size would be dealt the same places in its sorted order.
+        return torch.Generator().manual_seed(seed + zlib.crc32(self.labels.numpy().tobytes()))
+
+    def without(self, used: Tensor) -> Tensor:
+        """The rows not marked in `used` [n], shuffled, since a part may split its own share by position."""
+        rest = self.rows[~used]
+        return rest[torch.randperm(len(rest), generator=self.generator(0))]
+
     @classmethod
     def of(cls, outputs: Outputs) -> "Order":
         labels = (
@@ -82,7 +91,7 @@ def set_apart(
     used = torch.isin(order.rows, torch.cat([shares[part] for part in records]))
     for record in records.values():
         record.labels, record.prints, record.used = order.labels.clone(), order.prints.clone(), used.clone()
-    return {part: outputs[shares[part]] for part in records}, outputs[order.rows[~used]]
+    return {part: outputs[shares[part]] for part in records}, outputs[order.without(used)]
 
 
 def threshold_shares(outputs: Outputs, split: Mapping[str, float], seed: int) -> dict[str, Outputs]:
@@ -122,7 +131,7 @@ def without_used_rows(record: TrainingRecord, outputs: Outputs, part: str) -> Ou
     if torch.equal(labels, old_labels):
         close = ((prints - old_prints).abs() <= 1e-3 * old_prints.std(0)).all(0).tolist()
     if all(close) and not used.all():
-        return outputs[order.rows[~used]]
+        return outputs[order.without(used)]
     if close[0] or _repeats(_keys(labels, prints), _keys(old_labels, old_prints), used):
         raise ValueError(
             f"these rows include some that the {part} was trained on, and its share cannot be set apart; "
@@ -136,8 +145,7 @@ def _deal(order: Order, units: Tensor | None, split: Mapping[str, float], seed: 
 
     Each is in random order, and holds the same rows however a loader shuffled them.
     """
-    # With the seed alone, every data set of one size would be dealt the same places in its sorted order.
-    generator = torch.Generator().manual_seed(seed + zlib.crc32(order.labels.numpy().tobytes()))
+    generator = order.generator(seed)
     rows = order.rows[torch.randperm(len(order.rows), generator=generator)]
     unit_of_row, first = _units.numbered(rows if units is None else units.cpu()[rows])
     # Units are shuffled anew: in the order of their first rows, the large ones would come first.

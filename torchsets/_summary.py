@@ -138,7 +138,7 @@ def summarize(
         lines += [f"  {line}" for line in selector._promise()]
         if selector._needs_rows:
             rows["selector"] = selector._facts["rows"]
-        if selector.delta is not None and not selector.threshold.isneginf():
+        if selector.delta is not None and not selector._accepts_nothing:
             risk = selector.risk
     return Summary(
         rows,

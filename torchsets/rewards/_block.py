@@ -62,7 +62,7 @@ class _ByFunction(_Solved):
             return f"g({', '.join(str(int(x[at])) for x in arguments)})"
 
         if self._table is None:
-            values = _checks.tensor("g", self.g(*(x.clone() for x in arguments))).detach().cpu().double()
+            values = _checks.result_of_g(self.g, *(x.clone() for x in arguments))
         elif (short := (torch.stack(arguments, 1) >= torch.tensor(self._table.shape)).any(1)).any():
             raise ValueError(
                 f"the table g has the shape {list(self._table.shape)}, so it lacks "

@@ -24,7 +24,8 @@ class SizeTable:
         """g(0)…g(N), in float64 on the CPU."""
         if classes not in self._tables:
             sizes = torch.arange(classes + 1, dtype=torch.float64)
-            values = _checks.tensor("g", self.setting(sizes) if callable(self.setting) else self.setting)
+            g = self.setting
+            values = _checks.result_of_g(g, sizes) if callable(g) else sizes.new_tensor(g)
             table = self._tabulate(values.expand_as(sizes) if values.ndim == 0 else values)
             _checks.same_classes(classes, len(table) - 1, f"g, with {len(table)} values for the sizes 0..N,")
             self._tables[classes] = table

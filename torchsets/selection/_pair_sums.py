@@ -20,8 +20,10 @@ _FLAT_BEYOND = 40
 def _in_rising_order(sums: Callable[[Tensor, Tensor], Sums]) -> Callable[[Tensor, Tensor], Sums]:
     @functools.wraps(sums)
     def in_any_order(s: Tensor, w: Tensor) -> Sums:
-        ranked, order = s.sort()
-        first, second, third = (torch.empty_like(s).scatter_(0, order, x) for x in sums(ranked, w[order]))
+        # On a CPU, integers sort twice as fast. A float's bits order alike once the negative ones are turned.
+        bits = s.view(torch.int64 if s.dtype == torch.float64 else torch.int32)
+        order = torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits).argsort()
+        first, second, third = (torch.empty_like(s).scatter_(0, order, x) for x in sums(s[order], w[order]))
         return first, second, third
 
     return in_any_order

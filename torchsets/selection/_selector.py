@@ -135,6 +135,10 @@ class Selector(Fitted):
     def _needs_rows(self) -> bool:
         return self.cost is None or not self.true_risk
 
+    @property
+    def _accepts_nothing(self) -> bool:
+        return bool(self.threshold.isneginf()) and self.tau == 0
+
     def _fact(self, name: str) -> float:
         if not self._facts:
             raise NotCalibratedError("Selector has no threshold yet; call calibrate on held-out rows first")
@@ -221,15 +225,15 @@ class Selector(Fitted):
                 "It takes the uncertainty for the true risk, and needs no calibration. Nothing is guaranteed."
             ]
         lines = [f"Calibrated on {self._facts['rows']} rows."]
-        if self.threshold.isneginf() and self.tau == 0:
+        if self._accepts_nothing:
             return [f"{lines[0]} No threshold met its target, so nothing is accepted."]
         if self.delta is None:
             lines[0] += " It meets its target on those; on new rows that is an estimate, not a guarantee."
         else:
             lines[0] += (
                 f" Certified: with {100 * (1 - self.delta):.10g}% confidence, the accepted ones among new "
-                f"rows like those have an expected loss of at most {self.risk:g}. That holds for all classes "
-                "together."
+                f"rows like those have an expected loss of at most {self.risk:g}. A single class can be "
+                "worse."
             )
         if self.cost is None and self.threshold.isfinite():
             lines.append(f"The same cut follows if abstaining costs {self.equivalent_cost:.3g}.")
