@@ -105,7 +105,7 @@ def test_nested_parts_and_defaults():
 @pytest.mark.parametrize(
     ("description", "message"),
     [
-        ({"type": "Selector", "rsik": 0.1}, "unknown key 'rsik'; the keys are risk, accept_rate"),
+        ({"type": "Selector", "rsik": 0.1}, "unknown key 'rsik'; the keys are cost, risk, accept_rate"),
         ({"type": "TopK"}, "unknown type 'TopK'; .* rewards.TopK"),
         ({"type": "rewards.TopK"}, "'k' is missing"),
         (

@@ -20,9 +20,8 @@ LEARNED = ("head", "temperature")
 
 
 @torch.no_grad()
-def learn(classifier: "SetClassifier", data: Outputs | Iterable[Any], parts: list[str]) -> None:
+def learn(c: "SetClassifier", data: Outputs | Iterable[Any], parts: list[str]) -> None:
     """Change all of `parts` or, on any failure, none."""
-    c = classifier
     if not parts:
         c._labelled(data, required=False)
         return

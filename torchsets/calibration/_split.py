@@ -45,9 +45,9 @@ class SplitConformal(ScoreRule):
     def _p_values(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
         """The p-values [B, N] of scores [B, N]."""
 
+    @abstractmethod
     def _checked_value(self, value: Any, like: Tensor) -> Tensor:
-        """The one value per row that a subclass may declare, checked."""
-        raise NotImplementedError
+        """The one value per row that `per_row` may name, checked."""
 
     def _learns(self) -> bool:
         """Whether something is chosen from data before the threshold."""

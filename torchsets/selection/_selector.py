@@ -80,7 +80,7 @@ class Selector(Fitted):
 
     @property
     def equivalent_cost(self) -> float:
-        """The cost of abstaining at which `Selector(cost=…)` would cut at the same place.
+        """The cost of abstaining at which `Selector(cost=…)` has its best cuts around this one.
 
         It is the expected loss of a row at θ, from a monotone fit of the losses on the uncertainty. For a
         true risk that is θ itself. Where all rows or none are accepted, it is that of the last or first row.
@@ -236,7 +236,9 @@ class Selector(Fitted):
                 "worse."
             )
         if self.cost is None and self.threshold.isfinite():
-            lines.append(f"The same cut follows if abstaining costs {self.equivalent_cost:.3g}.")
+            lines.append(
+                f"That is about the cut that is best if abstaining costs {self.equivalent_cost:.3g}."
+            )
         return lines
 
 
