@@ -59,10 +59,15 @@ def tensor(name: str, value: Any) -> Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
+def table(name: str, value: Any) -> Tensor:
+    """A copy of a setting's numbers, as float64 on the CPU."""
+    return tensor(name, value).detach().to("cpu", torch.float64, copy=True)
+
+
 def result_of_g(g: Callable[..., Any], *arguments: Tensor) -> Tensor:
     """`g(*arguments)` as float64 on the CPU."""
     try:
-        return tensor("g", g(*arguments)).detach().cpu().double()
+        return table("g", g(*arguments))
     except RuntimeError as error:
         raise TypeError(
             f"g must work on whole tensors, but it failed: {error}. In place of if, max and min, use "
@@ -262,7 +267,7 @@ def non_negative(name: str, value: Any, like: Tensor) -> Tensor:
 
 def per_class(name: str, value: Any) -> Tensor:
     """A copy of a finite value of at least 0 for each class, as float64 [N] on the CPU."""
-    x = tensor(name, value).detach().cpu().double().clone()
+    x = table(name, value)
     x = x[:, 0] if x.shape[1:] == (1,) else x
     if x.ndim != 1:
         raise ValueError(f"{name} must hold one number for each class, with shape [N]; got {list(x.shape)}")

@@ -119,11 +119,12 @@ def _calibrate_in_passing(c: "SetClassifier", loader: Iterable[Any]) -> Outputs:
                 values.add(rule._values(probs, batch._values_for(rule, probs)))
             kept.add(fields | ({"prints": _shares.prints(batch)} if batch_units else {}))
             units += batch_units
-    fields = {name: column.to(probs.device) for name, column in kept.joined().items() if name != "prints"}
+    fields = kept.joined()
     rows: Any = slice(None)
     if units:
-        order = _shares.Order(fields["labels"].cpu(), kept.joined()["prints"])
+        order = _shares.Order(fields["labels"], fields["prints"])
         rows = _shares.threshold_rows(order, _units.checked(units, order.rows), {"rule": 1}, c.seed)["rule"]
+    scores, labels = (fields[name][rows].to(probs.device) for name in ("scores", "labels"))
     per_row = {name: column[rows].to(probs.device) for name, column in values.joined().items()}
-    rule._settle(fields["scores"][rows], fields["labels"][rows], classes, per_row)
+    rule._settle(scores, labels, classes, per_row)
     return batch

@@ -41,7 +41,15 @@ class Conformal(SplitConformal):
     """
 
     _settings: ClassVar[tuple[str, ...]] = (
-        *("score", "alpha", "delta", "by", "non_empty", "min_rows", "clusters", "tuning", "seed"),
+        "score",
+        "alpha",
+        "delta",
+        "by",
+        "non_empty",
+        "min_rows",
+        "clusters",
+        "tuning",
+        "seed",
     )
     threshold: Tensor
     float32_threshold: Tensor

@@ -45,7 +45,7 @@ class _ByFunction(_Solved):
         return -self._g(block, inside, outside)
 
     def _checked_table(self, g: Any) -> Tensor:
-        table = _checks.tensor("g", g).detach().cpu().double().clone()
+        table = _checks.table("g", g)
         blocks, classes = int(self.taxonomy.blocks.max()) + 1, len(self.taxonomy)
         if table.ndim != self._arity or len(table) != blocks or max(table.shape[1:]) > classes + 1:
             raise ValueError(

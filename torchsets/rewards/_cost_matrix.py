@@ -20,7 +20,7 @@ class CostMatrix(Reward):
 
     def __init__(self, costs: Any) -> None:
         super().__init__()
-        table = _checks.tensor("costs", costs).detach().cpu().double().clone()
+        table = _checks.table("costs", costs)
         if table.ndim != 2 or not 2 <= table.shape[0] == table.shape[1]:
             raise ValueError(
                 "costs must have shape [N, N] with N >= 2, a row for each true class and a column for each "

@@ -40,7 +40,7 @@ class SizeTable:
         return self.like(members)[members.sum(1, keepdim=True).long()]
 
     def _tabulate(self, values: Any) -> Tensor:
-        table = _checks.tensor("g", values).detach().cpu().double().clone()
+        table = _checks.table("g", values)
         if table.ndim != 1 or len(table) <= self._least_classes:
             raise ValueError(f"g must give N+1 values, for the sizes 0..N; got the shape {list(table.shape)}")
         return self._check(table)

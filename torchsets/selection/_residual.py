@@ -56,8 +56,7 @@ class Residual(Head):
         with torch.autocast(evidence.risk.device.type, enabled=False):
             x = self._encode(evidence) if evidence._encoded is None else evidence._encoded
             # The order of a matrix product depends on the batch. In float64, that is lost in the last
-            # rounding,
-            # so equal rows stay tied.
+            # rounding, so equal rows stay tied.
             x = x if self.training else widest(x)
             hidden = F.gelu(
                 F.linear((x - self.center) * self.scale, self.input_weight.to(x), self.input_bias.to(x))
@@ -70,7 +69,7 @@ class Residual(Head):
     ) -> Evidence:
         x, kept = vectors(evidence, None), slice(held, held + self.memory)
         width = 0 if evidence.features is None else x.shape[1]
-        self._facts = {"features": width, "neighbors": labels is not None and self.memory > 0}
+        self._facts = {"features": width}
         if labels is not None and self.memory:
             self.neighbors.remember(x[kept], labels[kept], generator)
         else:
@@ -94,7 +93,7 @@ class Residual(Head):
         x = vectors(evidence, self._facts["features"])
         columns = [log_risk(evidence).clamp(min=LOG_FLOOR), evidence.mask.sum(1).float().log1p()]
         columns.append(by_class_rows(_statistics, evidence.logits, evidence.probs))
-        if self._facts["neighbors"]:
+        if len(self.neighbors.points):
             columns.append(self.neighbors(x, finite_logits(evidence.logits), evidence.mask, units))
         if self._facts["features"]:
             columns.append(x)

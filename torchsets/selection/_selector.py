@@ -113,7 +113,7 @@ class Selector(Fitted):
         self._facts = {
             "rows": len(s),
             "tau": tau,
-            "equivalent_cost": _monotone_risks(rows, totals)[at] if self.cost is None else self.cost,
+            "equivalent_cost": _monotone_risk(rows, totals, at) if self.cost is None else self.cost,
             "tied": int(_ties.within_groups(rows).max()) > max(1, len(s) / 100),
         }
         return self
@@ -242,9 +242,9 @@ class Selector(Fitted):
         return lines
 
 
-def _monotone_risks(rows: Tensor, totals: Tensor) -> list[float]:
-    """The rising fit [G] to the mean loss of each tie group: the slopes of the lower hull of the totals."""
+def _monotone_risk(rows: Tensor, totals: Tensor, group: int) -> float:
+    """A rising fit to the tie groups' mean losses, at `group`: the slope of the totals' lower hull there."""
     from scipy.optimize import isotonic_regression  # Slow to import.
 
     counts, sums = (_ties.within_groups(x).cpu().numpy() for x in (rows, totals))
-    return isotonic_regression(sums / counts, weights=counts).x.tolist()
+    return float(isotonic_regression(sums / counts, weights=counts).x[group])
