@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchsets._devices import on_host
+
 _InPlace = Callable[[Tensor, Tensor], object]
 
 
@@ -53,6 +55,8 @@ def _scan(x: Tensor, combine: _InPlace) -> Tensor:
 
 def weighted_sum(probs: Tensor, values: Tensor) -> Tensor:
     """Σ_i probs_i·values_i as [B], where a class of probability 0 adds 0 even to an infinite value."""
+    if on_host(probs) and not (total := row_sum(probs * values)).isnan().any():
+        return total
     return row_sum(probs * values.masked_fill((probs == 0) & values.isinf(), 0))
 
 

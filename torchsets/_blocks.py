@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from torchsets import _checks
 from torchsets._arithmetic import running_sum
+from torchsets._devices import beside
 from torchsets.taxonomy import Taxonomy, checked
 
 
@@ -28,7 +29,7 @@ class Blocks:
     def ids(self, like: Tensor) -> Tensor:
         """Each class's block in 0…K−1, as [N] on the device of `like` [B, N]."""
         _checks.same_classes(like.shape[1], len(self._ids), "the taxonomy")
-        return self._ids.to(like.device)
+        return beside(self._ids, like)
 
     def sum(self, x: Tensor) -> Tensor:
         """Sum `x` [B, N] within each block to [B, K], in a fixed order."""
@@ -66,4 +67,4 @@ class Blocks:
 
 
 def _columns(x: Tensor, index: Tensor) -> Tensor:
-    return x.gather(1, index.to(x.device).expand(len(x), -1))
+    return x.gather(1, beside(index, x).expand(x.shape[0], -1))

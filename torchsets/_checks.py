@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsets._watch import bad_row
+
 
 def number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "[)") -> float:
     """Return `value` as a float between `low` and `high`. `ends` says which ends belong, such as "(]"."""
@@ -92,9 +94,7 @@ def first(flags: Tensor) -> int:
 
 
 def finite(name: str, x: Tensor) -> Tensor:
-    bad = ~x.isfinite()
-    if bad.any():
-        row = first(bad.reshape(len(x), -1).any(1))
+    if (row := bad_row(lambda: ~x.isfinite())) is not None:
         raise ValueError(f"{name} must be finite, but row {row} holds NaN or infinity; mend or drop that row")
     return x
 
@@ -132,10 +132,8 @@ def is_distribution(x: Tensor) -> Tensor:
 def probs(value: Any) -> Tensor:
     """Probabilities [B, N] in at least float32, neither renormalised nor clamped."""
     x = _class_matrix("probs", value)
-    valid = is_distribution(x)
-    if not valid.all():
+    if (row := bad_row(lambda: ~is_distribution(x))) is not None:
         finite("probs", x.clamp(min=0))  # -inf counts as negative, below.
-        row = first(~valid)
         raise ValueError(
             f"probs must not be negative, and each row must sum to 1 within {_sum_tolerance(x.shape[1]):g}; "
             f"row {row} has the minimum {x[row].min():.4g} and the sum {x[row].sum():.4g}. If these are "
@@ -147,11 +145,8 @@ def probs(value: Any) -> Tensor:
 def logits(value: Any) -> Tensor:
     """Logits [B, N] in at least float32. An entry of -inf is a masked class."""
     x = _class_matrix("logits", value)
-    bad = ~x.amax(1).isfinite()
-    if bad.any():
-        raise ValueError(
-            f"logits: row {first(bad)} holds NaN or +inf, or nothing but -inf; mend or drop that row"
-        )
+    if (row := bad_row(lambda: ~x.amax(1).isfinite())) is not None:
+        raise ValueError(f"logits: row {row} holds NaN or +inf, or nothing but -inf; mend or drop that row")
     return x
 
 
@@ -165,10 +160,8 @@ def _label_matrix(name: str, value: Any) -> Tensor:
 def label_probs(value: Any) -> Tensor:
     """Each label's own probability, [B, N] in at least float32."""
     x = _label_matrix("probs", value)
-    bad = ~((x.amin(1) >= 0) & (x.amax(1) <= 1))
-    if bad.any():
+    if (row := bad_row(lambda: ~((x.amin(1) >= 0) & (x.amax(1) <= 1)))) is not None:
         finite("probs", x.clamp(min=0))
-        row = first(bad)
         raise ValueError(
             f"probs must lie in [0, 1], but row {row} ranges from {x[row].min():.7g} to {x[row].max():.7g}. "
             'If these are logits, apply a sigmoid first, or give them to SetClassifier(outputs="multilabel")'
@@ -187,7 +180,7 @@ def column(name: str, value: Any, rows: int | None = None) -> Tensor:
     """One value for each row, [B], from [B] or [B, 1]."""
     x = tensor(name, value)
     flat = x[:, 0] if x.ndim == 2 and x.shape[1] == 1 else x
-    if flat.ndim != 1 or (rows is not None and len(flat) != rows):
+    if flat.ndim != 1 or (rows is not None and flat.shape[0] != rows):
         raise ValueError(
             f"{name} must hold one value for each row, with shape [{'B' if rows is None else rows}]; "
             f"got {list(x.shape)}"
@@ -205,7 +198,7 @@ def per_row(name: str, value: Any, like: Tensor) -> Tensor:
 
 def integers(name: str, value: Any, rows: int | None = None) -> Tensor:
     x = column(name, value, rows)
-    if len(x) and (x.is_floating_point() or x.dtype == torch.bool):
+    if (x.is_floating_point() or x.dtype == torch.bool) and len(x):
         raise TypeError(f"{name} must be integers, got {x.dtype}; convert them, as with .long()")
     return x.long()
 
@@ -228,7 +221,7 @@ def mask(value: Any, like: Tensor | None = None, name: str = "mask") -> Tensor:
     if x.ndim != 2 or (like is not None and x.shape != like.shape):
         expected = "[B, N]" if like is None else list(like.shape)
         raise ValueError(f"{name} must have shape {expected}, got {list(x.shape)}")
-    if x.dtype != torch.bool and ((x != 0) & (x != 1)).any():
+    if x.dtype != torch.bool and bad_row(lambda: (x != 0) & (x != 1)) is not None:
         raise TypeError(f"{name} must be boolean, or 0 and 1; got other values of {x.dtype}")
     return x.bool() if like is None else x.bool().to(like.device)
 
@@ -251,16 +244,15 @@ def multi_hot(value: Any, like: Tensor) -> Tensor:
 
 def uncertainty(value: Any, rows: int | None = None) -> Tensor:
     s = floats("uncertainty", column("uncertainty", value, rows))
-    if s.isnan().any():
-        raise ValueError(f"uncertainty is NaN in row {first(s.isnan())}; mend or drop that row")
+    if (row := bad_row(s.isnan)) is not None:
+        raise ValueError(f"uncertainty is NaN in row {row}; mend or drop that row")
     return s
 
 
 def non_negative(name: str, value: Any, like: Tensor) -> Tensor:
     """A finite value of at least 0 for each row of `like`, as [B] on its device."""
-    x = finite(name, floats(name, column(name, value, len(like))))
-    if (x < 0).any():
-        row = first(x < 0)
+    x = finite(name, floats(name, column(name, value, like.shape[0])))
+    if (row := bad_row(lambda: x < 0)) is not None:
         raise ValueError(f"{name} must not be negative, but row {row} holds {x[row]:g}; let 0 be the best")
     return x.to(like.device)
 

@@ -3,17 +3,51 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from torchsets import _checks
+from torchsets._devices import tracing
 
 _BUDGET = 2**27
+_CACHE_ENTRIES = 2**18
+_DEVICE_ENTRIES = 2**23
 
 
 def by_rows(fn: Callable[..., Tensor], bytes_per_row: int, /, *tensors: Tensor, **per_row: Any) -> Tensor:
     """`fn(*tensors, **per_row)`, all [B, …], computed on as many rows at a time as need 128 MiB."""
-    rows, step = len(tensors[0]), max(1, _BUDGET // bytes_per_row)
-    if rows <= step:
+    return _in_steps(fn, _BUDGET // bytes_per_row, tensors, per_row)
+
+
+def by_class_rows(fn: Callable[..., Tensor], /, *tensors: Tensor, **per_row: Any) -> Tensor:
+    """`by_rows` for an `fn` that holds a few copies of its first argument [B, N]."""
+    return by_rows(fn, 64 * max(tensors[0].shape[1], 1), *tensors, **per_row)
+
+
+def in_cache(fn: Callable[..., Tensor], /, *tensors: Tensor, **per_row: Any) -> Tensor:
+    """`by_class_rows` for an `fn` of few steps, whose time goes to memory and not to Python.
+
+    On a CPU, a chunk stays in the cache, and the next reuses its memory without page faults.
+    """
+    entries = _CACHE_ENTRIES if tensors[0].is_cpu else _DEVICE_ENTRIES
+    return _in_steps(fn, entries // max(tensors[0].shape[1], 1), tensors, per_row)
+
+
+def check_rows(check: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`x`, once `check` has let its rows pass. A check may copy what it gets, as from float16."""
+    if x.ndim == 2 and x.shape[1] > 1:
+        by_class_rows(lambda rows: check(rows)[:, :0], x)
+    else:
+        check(x)
+    return x
+
+
+def _in_steps(
+    fn: Callable[..., Tensor], step: int, tensors: tuple[Tensor, ...], per_row: dict[str, Any]
+) -> Tensor:
+    rows, step = tensors[0].shape[0], max(1, step)
+    if tracing() or rows <= step:
         return fn(*tensors, **per_row)
     values = {name: _checks.per_row(name, x, tensors[0]) for name, x in per_row.items() if x is not None}
     for start in range(0, rows, step):
@@ -21,11 +55,13 @@ def by_rows(fn: Callable[..., Tensor], bytes_per_row: int, /, *tensors: Tensor, 
         with _checks.rows_from(start):
             part = fn(*(x[chunk] for x in tensors), **{name: x[chunk] for name, x in values.items()})
         if start == 0:
-            result = part.new_empty(rows, *part.shape[1:])
+            result = _room(rows, part)
         result[chunk] = part
     return result
 
 
-def by_class_rows(fn: Callable[..., Tensor], /, *tensors: Tensor, **per_row: Any) -> Tensor:
-    """`by_rows` for an `fn` that holds a few copies of its first argument [B, N]."""
-    return by_rows(fn, 64 * max(tensors[0].shape[1], 1), *tensors, **per_row)
+def _room(rows: int, part: Tensor) -> Tensor:
+    if part.is_cpu and part.dtype != torch.bfloat16:
+        # NumPy asks for huge pages. Filling small ones takes several times as long as a softmax.
+        return torch.from_numpy(np.empty((rows, *part.shape[1:]), part.detach().numpy().dtype))
+    return part.new_empty(rows, *part.shape[1:])

@@ -1,5 +1,6 @@
 """From the batches of a loader to one `Outputs`."""
 
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 from tqdm.auto import tqdm
 
-from torchsets import _checks
+from torchsets import _checks, _distributed
 from torchsets.outputs import Outputs
 
 Unpack = Callable[[Any], tuple[Any, ...]]
@@ -78,8 +79,12 @@ def read(
     unpack: Unpack | None,
     declared: Sequence[str],
     progress: bool,
+    shared: bool,
 ) -> Iterator[tuple[Outputs, list[Any]]]:
-    """`run(x, labels=…, per_row=…)` for each batch with rows, and its units, which are not yet numbered."""
+    """`run(x, labels=…, per_row=…)` for each batch with rows, and its units, which are not yet numbered.
+
+    If `shared`, the processes of `torch.distributed` divide the work, and each gets every result.
+    """
     lone_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
     if (
         lone_dataset
@@ -105,14 +110,31 @@ def read(
             stacklevel=4,
         )
     rows = 0
-    for batch in tqdm(loader, "model", leave=False, disable=not progress):
-        x, labels, extras = _split(batch if unpack is None else unpack(batch), (*declared, "units"))
+
+    def parts(batch: Any) -> tuple[Any, Any, dict[str, Any]]:
+        return _split(batch if unpack is None else unpack(batch), (*declared, "units"))
+
+    def result(batch: Any) -> tuple[Outputs, list[Any]]:
+        x, labels, extras = parts(batch)
         units = extras.pop("units", [])
-        with _checks.rows_from(rows):
+        # A process does not know how many rows the others are working on, so it counts within its batch.
+        with _checks.rows_from(0 if shared else rows):
             outputs = run(x, labels=labels, per_row=extras)
+        # A copy is pickled without the rest of the memory that a tensor may be a view of.
+        outputs = outputs._map(lambda x: x.to("cpu", copy=True)) if shared else outputs
+        return outputs, units.tolist() if hasattr(units, "tolist") else list(units)
+
+    def labels_of(batch: Any) -> Any:
+        labels = parts(batch)[1]
+        return None if labels is None else _checks.tensor("labels", labels).tolist()
+
+    results = _distributed.shared_map(result, loader, labels_of) if shared else map(result, loader)
+    total = None if shared else operator.length_hint(loader) or None
+    hidden = not progress or (shared and torch.distributed.get_rank() > 0)
+    for outputs, units in tqdm(results, "model", total, leave=False, disable=hidden):
         rows += len(outputs)
         if len(outputs):
-            yield outputs, units.tolist() if hasattr(units, "tolist") else list(units)
+            yield outputs, units
     if not rows:
         raise ValueError("the loader gave no rows; it is empty, or an iterator that was already used up")
 

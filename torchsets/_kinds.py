@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from torchsets import _checks
+from torchsets._chunks import by_class_rows
 from torchsets._part import Part
+from torchsets._watch import bad_row
 
 
 @dataclass(frozen=True)
@@ -70,18 +72,25 @@ class Kind:
         if self.field == "probs":
             return
         if self.multilabel:
-            # A few logits can lie in [0, 1] by chance.
-            suspect = values.numel() >= 16 and bool(values.min() >= 0 and values.max() <= 1)
-            sign, step = "all lie between 0 and 1", "sigmoid"
+            alike, sign, step = _in_unit_range, "all lie between 0 and 1", "sigmoid"
         else:
-            suspect = len(values) > 0 and bool(_checks.is_distribution(values.float()).all())
-            sign, step = "none is negative and each row sums to 1", "softmax"
+            alike, sign, step = _checks.is_distribution, "none is negative and each row sums to 1", "softmax"
+        # The first row clears nearly all logits. A few multi-label ones can lie in [0, 1] by chance.
+        suspect = (
+            bad_row(lambda: alike(values[:1].float())) is not None
+            and (values.numel() >= 16 or not self.multilabel)
+            and by_class_rows(lambda rows: alike(rows.float()), values).all()
+        )
         if suspect:
             warnings.warn(
                 f"these logits look like probabilities: {sign}. If they are, use "
                 f'outputs="{Kind("probs", self.multilabel).name}", or they will go through a second {step}',
                 stacklevel=5,
             )
+
+
+def _in_unit_range(x: Tensor) -> Tensor:
+    return (x.amin(1) >= 0) & (x.amax(1) <= 1)
 
 
 _KINDS = {

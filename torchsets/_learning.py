@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchsets import _checks, _collect, _provenance, _shares, _units
+from torchsets import _checks, _collect, _distributed, _provenance, _shares, _units
 from torchsets._modules import all_or_nothing, evaluating
 from torchsets.calibration import AverageSize, Tuned
 from torchsets.calibration._split import SplitConformal
@@ -25,12 +25,16 @@ def learn(c: "SetClassifier", data: Outputs | Iterable[Any], parts: list[str]) -
     if not parts:
         c._labelled(data, required=False)
         return
-    with all_or_nothing(c.rule, c.head, c.selector, c._scaling, c._own_record, c._temperature_record):
+    modules = [module for module in c.children() if module is not c.model]
+    with all_or_nothing(*modules):
         if not isinstance(data, Outputs) and _streams(c):
             seen = _calibrate_in_passing(c, data)
         else:
             seen = c._labelled(data, required=any(_needs_labels(c, part) for part in parts))
             _learn_from(c, seen, parts)
+        if c._has_peers() and not isinstance(data, Outputs):
+            # Each has learned from the same rows, but training on a GPU does not repeat to the last bit.
+            _distributed.adopt_first(modules)
     thresholds = {name: getattr(c, name) for name in parts if name not in LEARNED}
     for name, part in thresholds.items():
         _provenance.stamp(name, part, c._upstream())
@@ -62,33 +66,32 @@ def _learn_from(c: "SetClassifier", outputs: Outputs, parts: list[str]) -> None:
     shares |= _shares.threshold_shares(outputs, {p: w for p, w in split.items() if p not in LEARNED}, c.seed)
 
     if rows := shares.get("temperature"):
-        logits = c._kind.logits(c._values(rows))
+        logits = c._kind.logits(c._on_device(rows._values))
         c._scaling.fit(logits, c._kind.labels(rows.labels, logits))
     if rows := shares.get("rule"):
         rule: Any = c.rule
-        probs = c._probabilities(rows)[1]
+        probs = c._probs(rows)
         labels = None if rows.labels is None else c._kind.labels(rows.labels, probs)
         with evaluating(rule):
             rule.calibrate(probs, labels, **rows._values_for(rule, probs))
     if rows := shares.get("head"):
         assert c.head is not None
-        evidence = c._evidence(rows)
+        evidence = c._evidence(rows._values, *c._sets(rows), rows.features, rows.view_logits)
+        losses: Any = c._observed(evidence.mask, evidence.probs, rows)
         # Weights from an earlier fit may have seen rows that now set a threshold.
         c.head.load_state_dict(c._head_start, strict=False)
         labels = None if c._kind.multilabel else rows.labels
-        result = c.trainer.fit(c.head, evidence, c._observed(evidence, rows), labels=labels, units=rows.units)
+        result = c.trainer.fit(c.head, evidence, losses, labels=labels, units=rows.units)
         c._record().note(c.head, result.rows, result.beat_baseline, result.aurc, result.baseline_aurc)
     if rows := shares.get("selector"):
         assert c.selector is not None
-        evidence = c._evidence(rows)
-        losses = None if c.selector.true_risk else c._observed(evidence, rows)
+        probs, mask, risk = c._sets(rows)
+        losses = None if c.selector.true_risk else c._observed(mask, probs, rows)
         if c.selector.delta is not None and not c._kind.multilabel:
             # A rare large loss that these rows happen to lack would void the certificate.
-            per_row = rows._values_for(c.loss, evidence.probs)
-            c.selector._check_losses(
-                _losses.by_class(c.loss, evidence.mask, evidence.probs, **per_row), "could have"
-            )
-        c.selector.calibrate(c._uncertainty(evidence), losses)
+            per_row = rows._values_for(c.loss, probs)
+            c.selector._check_losses(_losses.by_class(c.loss, mask, probs, **per_row), "could have")
+        c.selector.calibrate(c._uncertainty(rows, probs, mask, risk), losses)
 
 
 def _streams(c: "SetClassifier") -> bool:
@@ -111,7 +114,7 @@ def _calibrate_in_passing(c: "SetClassifier", loader: Iterable[Any]) -> Outputs:
         for batch, batch_units in c._batches(loader):
             with _checks.rows_from(len(kept)):
                 batch = c._labelled(batch, required=True, sniff=not kept)
-                probs = c._probabilities(batch)[1]
+                probs = c._probs(batch)
                 classes = classes or probs.shape[1]
                 _checks.same_classes(probs.shape[1], classes, "the first batch")
                 labels = _checks.labels(batch.labels, probs)

@@ -1,5 +1,6 @@
 """What rules, scores, heads and selectors share: fixed settings, and fitted state in `state_dict`."""
 
+import hashlib
 import inspect
 import json
 from collections.abc import Callable, Mapping
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from torchsets._devices import remembered
 from torchsets.taxonomy import Taxonomy
 
 STATE_FORMAT = 1
@@ -32,6 +34,11 @@ class Part(nn.Module):
             raise AttributeError(f"{kind}.{name} cannot be changed; build a new {kind}")
         super().__setattr__(name, value)
 
+    @property
+    def _loops(self) -> bool:
+        """Whether it loops in Python over sets, classes or nodes, and so is slow on few rows at a time."""
+        return False
+
     def extra_repr(self) -> str:
         return ", ".join(_arguments(self, skip=self._modules))
 
@@ -53,8 +60,12 @@ class Fitted(Part):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(keeping_dtype(fn), recurse)
 
+    def _note_threshold(self) -> None:
+        """Keep a digest of a new `threshold`, by which a compiler, which reads no tensor, knows it."""
+        self._facts["digest"] = digest(self.threshold)
+
     def get_extra_state(self) -> Tensor:
-        record = {"format": STATE_FORMAT, "settings": describe(self), "facts": self._facts}
+        record = {"format": STATE_FORMAT, "settings": abridged(describe(self)), "facts": self._facts}
         return torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -63,7 +74,7 @@ class Fitted(Part):
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "_extra_state" in state_dict:
             saved = _record(state_dict[prefix + "_extra_state"])["settings"]
-            if changed := difference(saved, describe(self), type(self).__name__):
+            if changed := difference(saved, abridged(describe(self)), type(self).__name__):
                 raise ValueError(
                     f"this state was fitted with other settings: {changed}. "
                     "Build the module as it was then, or calibrate it anew"
@@ -106,6 +117,24 @@ def describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
     return {"type": "own function"} if callable(value) else value
+
+
+def digest(value: Any) -> str:
+    """A short text that tells numbers, or lists or tensors of them, apart. It equals itself even for NaN."""
+    if isinstance(value, Tensor):
+        return remembered(value, "digest", lambda: digest(value.tolist()))
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]
+
+
+def abridged(description: Any) -> Any:
+    """A description that is fit only to be compared: a digest stands for each table and list of names."""
+    if isinstance(description, dict):
+        return {key: abridged(value) for key, value in description.items()}
+    if not isinstance(description, list):
+        return description
+    if any(isinstance(item, dict) for item in description):
+        return list(map(abridged, description))
+    return f"<{len(description)} values with the digest {digest(description)}>"
 
 
 def title(value: Any) -> str:

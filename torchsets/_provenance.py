@@ -3,12 +3,15 @@
 Parts are ordinary modules: the user can calibrate one directly, or put it into two classifiers.
 """
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from torchsets._part import Fitted, difference
+from torchsets._devices import tracing
+from torchsets._part import Fitted, difference, digest
 
 _INPUTS = ("outputs", "temperature", "priors", "model_priors", "views")
 _UPSTREAM = {
@@ -18,13 +21,11 @@ _UPSTREAM = {
 """The classifier's settings on which each part's threshold depends."""
 
 
-def threshold_of(part: nn.Module | None) -> str:
-    """The threshold as text, which is exact, goes into JSON, and equals itself even for NaN.
-
-    A rule without a single threshold keeps a digest of its calibration instead.
-    """
-    threshold = getattr(part, "threshold", getattr(part, "_facts", {}).get("digest"))
-    return str(threshold.tolist() if isinstance(threshold, Tensor) else threshold)
+def threshold_of(part: nn.Module | None) -> str | None:
+    """A digest of the threshold, or of the calibration of a rule that has no single one."""
+    if tracing() or not hasattr(part, "threshold"):
+        return getattr(part, "_facts", {}).get("digest")
+    return digest(getattr(part, "threshold", None))
 
 
 def stamp(name: str, part: nn.Module | None, settings: Mapping[str, Any]) -> None:
@@ -50,4 +51,23 @@ def is_outdated(selector: Fitted | None, rule: nn.Module, head_digest: str | Non
     if selector is None or not selector._facts:
         return False
     basis = [threshold_of(rule), head_digest]
+    if tracing():
+        # The threshold of the user's own rule cannot be read now.
+        known = selector._facts.get("basis", basis)
+        return known[1] != head_digest or (basis[0] is not None and known[0] != basis[0])
     return selector._facts.setdefault("basis", basis) != basis
+
+
+def weights_of(model: nn.Module | None) -> str | None:
+    """A digest of the values in the model's state, whatever their names, device and floating-point type."""
+    if model is None:
+        return None
+    values = (x.detach() for x in model.state_dict().values() if isinstance(x, Tensor))
+    return digest(sorted(map(_digest_of_values, values)))
+
+
+def _digest_of_values(x: Tensor) -> str:
+    # Sharded, offloaded and sparse tensors count by their shape alone.
+    if type(x) is not Tensor or x.is_meta or x.layout != torch.strided:
+        return str(list(x.shape))
+    return hashlib.sha256(x.cpu().dequantize().contiguous().numpy().tobytes()).hexdigest()

@@ -1,17 +1,30 @@
 """A trained model with a rule, a head and a selector after it."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from torchsets import _checks, _collect, _learning, _names, _provenance, _runner, _shares, metrics
+from torchsets import (
+    _checks,
+    _collect,
+    _distributed,
+    _learning,
+    _names,
+    _provenance,
+    _runner,
+    _shares,
+    _watch,
+    metrics,
+)
 from torchsets._arithmetic import widest
+from torchsets._chunks import by_class_rows, in_cache
 from torchsets._kinds import Kind
-from torchsets._modules import device_of, evaluating, is_trainable
-from torchsets._part import Fitted, NotCalibratedError, describe, keeping_dtype, title
+from torchsets._modules import device_of, evaluating, is_trainable, without_autocast
+from torchsets._part import Fitted, NotCalibratedError, abridged, describe, keeping_dtype, title
 from torchsets._prediction import Prediction
 from torchsets._summary import Evaluation, Summary, summarize
 from torchsets.calibration._scaling import Scaling
@@ -56,6 +69,10 @@ class SetClassifier(Fitted):
         trainer: trains the head in `fit`.
         unpack: a function from a loader's batch to `(x, y)` or `(x, y, values_per_row)`.
         progress: whether to show progress bars.
+        check_values: whether prediction looks for NaN and the like. On a GPU, that is its one wait for the
+            device. Shapes are checked regardless, and so is everything that is calibrated or evaluated.
+        distributed: whether the processes of an initialised `torch.distributed` share a loader's batches.
+            All of them must then make the call.
     """
 
     _settings = (
@@ -90,6 +107,8 @@ class SetClassifier(Fitted):
         trainer: SeleTrainer | None = None,
         unpack: _collect.Unpack | None = None,
         progress: bool = True,
+        check_values: bool = True,
+        distributed: bool = True,
     ) -> None:
         super().__init__()
         self._kind = Kind.named(outputs)
@@ -123,6 +142,8 @@ class SetClassifier(Fitted):
         self.split = _shares.check_split(split, self._parts_with_rows())
         self.seed = _checks.integer("seed", seed, 0)
         self.progress = _checks.flag("progress", progress)
+        self.check_values = _checks.flag("check_values", check_values)
+        self.distributed = _checks.flag("distributed", distributed)
         self.trainer = trainer or SeleTrainer(seed=self.seed, progress=progress)
         self.unpack = unpack
         self._own_record, self._temperature_record = TrainingRecord(), TrainingRecord()
@@ -133,7 +154,7 @@ class SetClassifier(Fitted):
         self._model_names = _names.of_model(model)
         self._name_sources = given | {"the model's id2label": self._model_names}
         _names.check_order(self._name_sources)
-        self._description = describe(self)
+        self._description = abridged(describe(self))
         self._stale_parts()  # Ties a selector that is already calibrated to the rule as it is now.
 
     def forward(self, x: Any, **per_row: Any) -> Prediction:
@@ -145,9 +166,15 @@ class SetClassifier(Fitted):
             raise TypeError(
                 f"got {unknown} as values per row, but the rule and loss take {self._declared() or 'none'}"
             )
-        if not isinstance(x, Outputs):
-            x = self._run(x)
-        return self._predict(self._checked_outputs(x, per_row))[0]
+
+        def predict() -> Prediction:
+            outputs = x if isinstance(x, Outputs) else self._run(x)
+            return self._predict(self._checked_outputs(outputs, per_row))[0]
+
+        if not self.check_values:
+            return _watch.unchecked(predict)
+        # A solver that loops waits for the device anyway, and must never see NaN.
+        return predict() if getattr(self.rule, "_loops", False) else _watch.checked_together(predict)
 
     def collect(self, loader: Iterable[Any]) -> Outputs:
         """Run the model once over `loader`, and keep its outputs on the CPU.
@@ -185,7 +212,7 @@ class SetClassifier(Fitted):
             )
         self._require_ready()
         other = copy.deepcopy(self, {id(self.model): self.model, id(self.rule): self.rule.with_alpha(alpha)})
-        other._description = describe(other)
+        other._description = abridged(describe(other))
         if "thresholds" in other._facts:
             other._facts["thresholds"]["rule"] = _provenance.threshold_of(other.rule)
         return other
@@ -194,8 +221,8 @@ class SetClassifier(Fitted):
         """Measure on a loader or `Outputs` of labelled rows, which should be new to every part."""
         self._require_ready()
         outputs = self._labelled(data, required=True)
-        prediction, evidence = self._predict(outputs)
-        losses = widest(self._observed(evidence, outputs))
+        prediction, risk = self._predict(outputs)
+        losses = widest(self._observed(prediction.mask, prediction.probs, outputs))
         accepted = prediction.accepted
         coverage, missed = float(metrics.coverage(prediction.mask, outputs.labels)), None
         if self._kind.multilabel:
@@ -209,7 +236,7 @@ class SetClassifier(Fitted):
             accept_rate=float(widest(accepted).mean()),
             risk=float(losses[accepted].mean()) if accepted.any() else None,
             aurc=float(metrics.aurc(prediction.uncertainty, losses)),
-            baseline_aurc=float(metrics.aurc(evidence.risk, losses)),
+            baseline_aurc=float(metrics.aurc(risk, losses)),
             summary=self.summary,
         )
 
@@ -246,12 +273,24 @@ class SetClassifier(Fitted):
     def _batches(self, loader: Iterable[Any]) -> Iterator[tuple[Outputs, list[Any]]]:
         names = _names.of_loader(loader)
         _names.check_order(self._name_sources | {"the data set": names})
-        for batch, units in _collect.read(loader, self._run, self.unpack, self._declared(), self.progress):
+        shared = self._has_peers()
+        for batch, units in _collect.read(
+            loader, self._run, self.unpack, self._declared(), self.progress, shared
+        ):
             # The data set's names come first: they say what the labels mean.
             batch.classes = _names.first_fitting(
                 batch._values.shape[1], names, self.classes, self._model_names
             )
             yield batch, units
+        if shared and len(set(_distributed.from_each(lambda: _provenance.weights_of(self.model)))) > 1:
+            warnings.warn(
+                "the model's weights or statistics differ between the processes, so the outputs are those of "
+                "no single model; broadcast its state_dict first",
+                stacklevel=2,
+            )
+
+    def _has_peers(self) -> bool:
+        return self.distributed and _distributed.has_peers()
 
     def _checked_outputs(self, outputs: Outputs, per_row: Mapping[str, Any], sniff: bool = True) -> Outputs:
         """Refuse outputs that this classifier would not have made, and drop what it does not read."""
@@ -287,60 +326,75 @@ class SetClassifier(Fitted):
             outputs.features = None
         return outputs
 
-    def _values(self, outputs: Outputs) -> Tensor:
-        """The outputs [B, N] in at least float32, on the model's device if there is one."""
-        return _checks.floats(self.outputs, outputs._values.to(device_of(self.model)))
+    def _on_device(self, values: Tensor) -> Tensor:
+        """Outputs in at least float32, on the model's device if there is one."""
+        return _checks.floats(self.outputs, values.to(device_of(self.model)))
 
-    def _probabilities(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        """Logits and probabilities [B, N] after temperature and priors."""
-        values = self._values(outputs)
-        logits = self._scaling(self._kind.logits(values))
-        as_given = self._kind.field == "probs" and self._scaling.changes_nothing()
-        return logits, values if as_given else self._kind.probs(logits)
+    def _logits(self, values: Tensor) -> Tensor:
+        """The logits [B, N] after temperature and priors."""
+        return self._scaling(self._kind.logits(self._on_device(values)))
 
-    def _evidence(self, outputs: Outputs) -> Evidence:
-        logits, probs = self._probabilities(outputs)
+    def _probs(self, outputs: Outputs) -> Tensor:
+        """The probabilities [B, N] after temperature and priors."""
+        if self._kind.field == "probs" and self._scaling.changes_nothing():
+            return self._on_device(outputs._values)
+        return in_cache(lambda values: self._kind.probs(self._logits(values)), outputs._values)
 
-        def on_device(x: Tensor | None) -> Tensor | None:
-            return None if x is None else _checks.floats("outputs", x.to(probs.device))
-
-        with torch.autocast(probs.device.type, enabled=False), evaluating(self.rule):
+    def _sets(self, outputs: Outputs) -> tuple[Tensor, Tensor, Tensor]:
+        """The probabilities and sets [B, N], and their plug-in risk [B]."""
+        probs = self._probs(outputs)
+        with without_autocast(probs.device), evaluating(self.rule):
             mask = self.rule(probs, **outputs._values_for(self.rule, probs))
             mask = _checks.mask(mask, probs, f"the result of the rule {type(self.rule).__name__}")
             per_row = outputs._values_for(self.loss, probs)
-            risk = _losses.plug_in_risk(self.loss, self._kind.multilabel, mask, probs, **per_row)
-        features, view_logits = on_device(outputs.features), on_device(outputs.view_logits)
-        view_logits = None if view_logits is None else self._scaling(view_logits)
-        return Evidence(logits, probs, mask, risk, features, view_logits)
+            return probs, mask, _losses.plug_in_risk(self.loss, self._kind.multilabel, mask, probs, **per_row)
 
-    def _observed(self, evidence: Evidence, outputs: Outputs) -> Tensor:
+    def _evidence(
+        self,
+        values: Tensor,
+        probs: Tensor,
+        mask: Tensor,
+        risk: Tensor,
+        features: Tensor | None = None,
+        view_logits: Tensor | None = None,
+    ) -> Evidence:
+        features = None if features is None else self._on_device(features)
+        view_logits = None if view_logits is None else self._scaling(self._on_device(view_logits))
+        return Evidence(self._logits(values), probs, mask, risk, features, view_logits)
+
+    def _observed(self, mask: Tensor, probs: Tensor, outputs: Outputs) -> Tensor:
         """Each row's loss [B] at its labels."""
-        mask, probs = evidence.mask, evidence.probs
         labels, per_row = self._kind.labels(outputs.labels, probs), outputs._values_for(self.loss, probs)
-        with torch.autocast(probs.device.type, enabled=False):
+        with without_autocast(probs.device):
             return _checks.finite("the loss", _losses.observed(self.loss, mask, probs, labels, **per_row))
 
-    def _uncertainty(self, evidence: Evidence) -> Tensor:
-        training = self._training()
-        if self.head is None or (training and not training["kept"]):
-            return evidence.risk
-        device = device_of(self.head) or evidence.risk.device
-        with torch.autocast(device.type, enabled=False), evaluating(self.head):
-            uncertainty = self.head(evidence.to(device))
-        return _checks.uncertainty(uncertainty, len(evidence)).to(evidence.risk.device)
+    def _uncertainty(self, outputs: Outputs, probs: Tensor, mask: Tensor, risk: Tensor) -> Tensor:
+        head, training = self.head, self._training()
+        if head is None or (training and not training["kept"]):
+            return risk
+        device = device_of(head) or risk.device
+
+        def uncertainty(values: Tensor, *sets: Tensor, **more: Tensor) -> Tensor:
+            evidence = self._evidence(values, *sets, **more).to(device)
+            return _checks.uncertainty(head(evidence), values.shape[0]).to(risk.device)
+
+        with without_autocast(device), evaluating(head):
+            more = {"features": outputs.features, "view_logits": outputs.view_logits}
+            return by_class_rows(uncertainty, outputs._values, probs, mask, risk, **more)
 
     @torch.no_grad()
-    def _predict(self, outputs: Outputs) -> tuple[Prediction, Evidence]:
+    def _predict(self, outputs: Outputs) -> tuple[Prediction, Tensor]:
+        """The prediction, and the plug-in risk [B]."""
         self._require_ready()
         self._require_same_inputs(outputs)
-        evidence = self._evidence(outputs)
-        uncertainty = self._uncertainty(evidence)
+        probs, mask, risk = self._sets(outputs)
+        uncertainty = self._uncertainty(outputs, probs, mask, risk)
         accepted = torch.ones_like(uncertainty, dtype=torch.bool)
         if self.selector is not None:
             accepted = self.selector(uncertainty)
         known = (self.classes, self._model_names, outputs.classes, self._facts.get("names"))
-        classes = _names.first_fitting(evidence.mask.shape[1], *known)
-        return Prediction(evidence.mask, evidence.probs, uncertainty, accepted, classes), evidence
+        classes = _names.first_fitting(mask.shape[1], *known)
+        return Prediction(mask, probs, uncertainty, accepted, classes), risk
 
     # Rows to learn from
 

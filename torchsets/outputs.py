@@ -4,7 +4,7 @@ import os
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks, _units
+from torchsets._chunks import check_rows
 from torchsets._kinds import Kind
 from torchsets._names import as_names
 
@@ -62,7 +63,7 @@ class Outputs:
             multilabel = labels is not None and _checks.is_multi_hot(labels, self._values)
         self.multilabel = _checks.flag("multilabel", multilabel)
         kind = Kind(self.kind, self.multilabel)
-        values = kind.checked(self._values)
+        values = check_rows(kind.checked, self._values)
 
         self.labels = None if labels is None else kind.labels(labels, values)
         self.features = None if features is None else _features(features, values)
@@ -105,10 +106,13 @@ class Outputs:
         """The rows that a slice, a list of indices or a boolean [n] selects."""
         if isinstance(rows, int):
             raise TypeError(f"Outputs takes a slice or a list of rows, got {rows}; write outputs[[{rows}]]")
+        return self._map(lambda x: x[rows])
+
+    def _map(self, fn: Callable[[Tensor], Tensor]) -> "Outputs":
         return Outputs(
-            **{name: value[rows] for name, value in self._tensors().items()},
+            **{name: fn(value) for name, value in self._tensors().items()},
             classes=self.classes,
-            per_row={name: value[rows] for name, value in self.per_row.items()},
+            per_row={name: fn(value) for name, value in self.per_row.items()},
             views=self.views,
             multilabel=self.multilabel,
         )
@@ -164,17 +168,21 @@ class Outputs:
 
 
 def _features(value: Any, like: Tensor) -> Tensor:
-    return _checks.finite("features", _checks.per_row("features", value, like)[..., None].flatten(1))
+    return check_rows(
+        lambda x: _checks.finite("features", x),
+        _checks.per_row("features", value, like)[..., None].flatten(1),
+    )
 
 
 def _view_logits(value: Any, like: Tensor, multilabel: bool) -> Tensor:
     x = _checks.per_row("view_logits", value, like)
     if x.ndim != 3 or x.shape[1] == 0 or x.shape[2] != like.shape[1]:
         raise ValueError(
-            f"view_logits must have shape [{len(like)}, V, {like.shape[1]}], got {list(x.shape)}"
+            f"view_logits must have shape [{like.shape[0]}, V, {like.shape[1]}], got {list(x.shape)}"
         )
     if multilabel:
-        _checks.finite("view_logits", x.clamp(-1, 1))  # A label probability of 1 has the logit +inf.
+        # A label probability of 1 has the logit +inf.
+        _checks.finite("view_logits", x.amax(2).clamp(-1, 1))
     else:
-        _checks.logits(x.flatten(1))
+        check_rows(_checks.logits, x.flatten(1))
     return x

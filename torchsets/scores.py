@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchsets import _checks
-from torchsets._arithmetic import running_sum
+from torchsets._arithmetic import at_labels, running_sum
 from torchsets._blocks import Blocks
+from torchsets._devices import on_host
 from torchsets._part import Part
+from torchsets._ranking import falling, falling_values, leading
 from torchsets.taxonomy import Taxonomy, checked
 
 __all__ = ["APS", "LAC", "RAPS", "SAPS", "Ancestor", "Composite", "Score"]
@@ -71,17 +73,51 @@ class _Ranked(Score):
         self._generator = torch.Generator().manual_seed(self.seed)
 
     @abstractmethod
-    def _scores_and_steps(self, probs: Tensor) -> tuple[Tensor, Tensor]:
-        """The deterministic scores and the most that a draw takes off each, both [B, N]."""
+    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
+        """The deterministic score. It never rises with the rank, or as the mass falls."""
+
+    def _masses(self, ranked: Tensor) -> Tensor:
+        """The mass at each place of the falling probabilities [B, N]. Ties take that of the first of them."""
+        # Summing from the small end keeps the precision that 1 − cumsum loses.
+        return F.pad(running_sum(ranked[:, 1:].flip(1)).flip(1).clamp(max=1), (1, 0), value=1)
+
+    def _step(self, ranked: Tensor, rank: Tensor) -> Tensor:
+        """The most that a draw takes off each place, [B, N]."""
+        return ranked
 
     def forward(self, probs: Any, generator: torch.Generator | None = None) -> Tensor:
-        scores, steps = self._scores_and_steps(_checks.probs(probs))
-        if not self.randomized:
-            return scores
-        generator = generator or self._generator
-        return (
-            scores
-            - torch.rand(len(scores), 1, generator=generator, device=generator.device).to(scores) * steps
+        ranked, order = falling(_checks.probs(probs))
+        repeated, rank = F.pad(ranked[:, 1:] == ranked[:, :-1], (1, 0)), _ranks(ranked)
+        scores = self._score(self._masses(ranked).masked_fill(repeated, 1).cummin(1).values, rank)
+        if self.randomized:
+            generator = generator or self._generator
+            draws = torch.rand(len(scores), 1, generator=generator, device=generator.device)
+            scores = scores - draws.to(scores, non_blocking=scores.is_cuda) * self._step(ranked, rank)
+        return torch.empty_like(scores).scatter(1, order, scores)
+
+    def _has_shortcuts(self, probs: Tensor) -> bool:
+        """Whether the next two methods apply. They give the bits of `forward`, and sort values alone."""
+        return on_host(probs) and not self.randomized and type(self).forward is _Ranked.forward
+
+    def _at_least(self, probs: Tensor, threshold: Tensor) -> Tensor:
+        """The sets [B, N] for a scalar `threshold`."""
+
+        def sizes(ranked: Tensor) -> Tensor:
+            return (
+                (self._score(self._masses(ranked), _ranks(ranked)) >= threshold)
+                .sum(1, dtype=torch.int32)
+                .long()
+            )
+
+        return leading(probs, sizes, lambda probs: self(probs) >= threshold)
+
+    def _at_labels(self, probs: Tensor, labels: Tensor) -> Tensor:
+        """The scores [B] of the classes in `labels` [B]."""
+        own = at_labels(probs, labels)[:, None]
+        above = (probs > own).sum(1, dtype=torch.int32)
+        tied = ((probs == own) & (torch.arange(probs.shape[1]) < labels[:, None])).sum(1, dtype=torch.int32)
+        return self._score(
+            at_labels(self._masses(falling_values(probs)), above.long()), (1 + above + tied).to(probs)
         )
 
 
@@ -96,8 +132,8 @@ class APS(_Ranked):
     def __init__(self, *, randomized: bool = False, seed: int = 0) -> None:
         super().__init__(randomized, seed)
 
-    def _scores_and_steps(self, probs: Tensor) -> tuple[Tensor, Tensor]:
-        return _tails_and_ranks(probs)[0], probs
+    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
+        return mass
 
 
 class RAPS(_Ranked):
@@ -113,9 +149,8 @@ class RAPS(_Ranked):
         self.penalty = _checks.number("penalty", penalty, 0)
         self.k = _checks.integer("k", k, 0)
 
-    def _scores_and_steps(self, probs: Tensor) -> tuple[Tensor, Tensor]:
-        tails, ranks = _tails_and_ranks(probs)
-        return tails - self.penalty * (ranks - self.k).clamp(min=0), probs
+    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
+        return mass - self.penalty * (rank - self.k).clamp(min=0)
 
 
 class SAPS(_Ranked):
@@ -130,14 +165,14 @@ class SAPS(_Ranked):
         super().__init__(randomized, seed)
         self.weight = _checks.number("weight", weight, 0, ends="()")
 
-    def _scores_and_steps(self, probs: Tensor) -> tuple[Tensor, Tensor]:
-        ranks, top = (
-            _ranks(probs.argsort(dim=1, descending=True, stable=True), probs),
-            probs.amax(1, keepdim=True),
-        )
-        return torch.where(ranks == 1, 1, 1 - top - self.weight * (ranks - 2)), torch.where(
-            ranks == 1, top, self.weight
-        )
+    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
+        return torch.where(rank == 1, 1, mass - self.weight * (rank - 2))
+
+    def _masses(self, ranked: Tensor) -> Tensor:
+        return (1 - ranked[:, :1]).expand_as(ranked)
+
+    def _step(self, ranked: Tensor, rank: Tensor) -> Tensor:
+        return torch.where(rank == 1, ranked, self.weight)
 
 
 class Ancestor(Score):
@@ -159,17 +194,6 @@ class Ancestor(Score):
         return self._tree.least_without(self._tree.outsides(probs), probs.argmax(1)).clamp(max=1)
 
 
-def _ranks(order: Tensor, like: Tensor) -> Tensor:
-    ranks = torch.arange(1, like.shape[1] + 1, device=like.device).to(like).expand_as(like)
-    return torch.empty_like(like).scatter(1, order, ranks)
-
-
-def _tails_and_ranks(probs: Tensor) -> tuple[Tensor, Tensor]:
-    """Both [B, N]. Summing from the small end keeps the precision that 1 − cumsum loses."""
-    ranked, order = probs.sort(dim=1, descending=True, stable=True)
-    tails = running_sum(ranked.flip(1)).flip(1).clamp(max=1)
-    tails[:, 0] = 1
-    # Tied classes take the tail of the first of them, which holds them all.
-    repeated = F.pad(ranked[:, 1:] == ranked[:, :-1], (1, 0))
-    tails = tails.masked_fill(repeated, 1).cummin(1).values
-    return torch.empty_like(probs).scatter(1, order, tails), _ranks(order, probs)
+def _ranks(like: Tensor) -> Tensor:
+    """1…N, for `like` [B, N]."""
+    return torch.arange(1, like.shape[1] + 1, device=like.device, dtype=like.dtype)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from torchsets import _checks
+from torchsets._modules import without_autocast
 from torchsets._part import Part
 
 __all__ = ["View", "images"]
@@ -57,7 +57,7 @@ class View(Part):
             raise TypeError(
                 f"a View takes float images [B, C, H, W], got {found}; write a function as the view"
             )
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x.device):
             y = _checks.floats("images", x)
             if len(y) and (self.zoom, self.right, self.down) != (1, 0, 0):
                 crop = y.new_tensor([[[1 / self.zoom, 0, 2 * self.right], [0, 1 / self.zoom, 2 * self.down]]])

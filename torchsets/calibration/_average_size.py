@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torchsets import _checks
-from torchsets._chunks import by_class_rows
-from torchsets.calibration._rule import ScoreRule, scores_of, versions
+from torchsets._chunks import in_cache
+from torchsets.calibration._rule import ScoreRule, at_least, scores_of, versions
 
 
 class AverageSize(ScoreRule):
@@ -36,16 +36,17 @@ class AverageSize(ScoreRule):
         """Set the threshold from probabilities [n, N], replacing any earlier one. `labels` are not used."""
         probs = _checks.probs(probs)
         _checks.some_rows("probs", len(probs))
-        thresholds = [self._lowest(by_class_rows(partial(scores_of, self.score), p)) for p in versions(probs)]
+        thresholds = [self._lowest(in_cache(partial(scores_of, self.score), p)) for p in versions(probs)]
         self.threshold, self.float32_threshold = thresholds[0], thresholds[-1].clone()
         self._facts = {"rows": len(probs), "classes": probs.shape[1], "versions": len(thresholds)}
+        self._note_threshold()
         return self
 
     def forward(self, probs: Any) -> Tensor:
         """The sets, a boolean [B, N], of probabilities [B, N]."""
         probs, version = self._matched(probs)
-        threshold = (self.float32_threshold if version else self.threshold).to(probs.device)
-        return by_class_rows(lambda p: scores_of(self.score, p) >= threshold, probs)
+        threshold = self.float32_threshold if version else self.threshold
+        return in_cache(lambda p: at_least(self.score, p, threshold), probs)
 
     def _lowest(self, scores: Tensor) -> Tensor:
         allowed = math.floor(Fraction(str(self.size)) * len(scores))

@@ -10,7 +10,10 @@ from torch.nn import functional as F
 
 from torchsets import _checks
 from torchsets._arithmetic import widest
+from torchsets._devices import beside
+from torchsets._watch import bad_row
 from torchsets.calibration import _groups, _ranks
+from torchsets.calibration._rule import at_least
 from torchsets.calibration._split import SplitConformal
 from torchsets.taxonomy import Taxonomy
 
@@ -95,7 +98,7 @@ class Conformal(SplitConformal):
         return super()._learns() or self.by == "cluster"
 
     def _checked_value(self, value: Any, like: Tensor) -> Tensor:
-        return _checks.integers("group", value, len(like)).to(like.device)
+        return _checks.integers("group", value, like.shape[0]).to(like.device)
 
     def _store(self, scores: Tensor, labels: Tensor, tuning: Tensor, **per_row: Tensor) -> None:
         if self.by is None:
@@ -129,6 +132,7 @@ class Conformal(SplitConformal):
         places = torch.where(ranks > 0, self.counts.cumsum(0) - self.counts + ranks, 0)
         thresholds = F.pad(self.sorted_scores, (1, 0), value=-math.inf)[:, places][:, self.groups]
         self.threshold, self.float32_threshold = thresholds[0].clone(), thresholds[-1].clone()
+        self._note_threshold()
         self._facts["too_few"] = self._too_few((ranks == 0)[self.groups])
         if self._facts["too_few"]:
             warnings.warn(self._facts["too_few"], stacklevel=5)
@@ -148,6 +152,11 @@ class Conformal(SplitConformal):
             f"{_ranks.needs(self.alpha, self.delta)} in each group, and {found}. Give more rows, pool small "
             'groups with min_rows, or use by="cluster"'
         )
+
+    def _sets(self, probs: Tensor, version: int, **per_row: Tensor) -> Tensor:
+        if self.by is not None or self.non_empty or per_row:
+            return super()._sets(probs, version, **per_row)
+        return at_least(self.chosen_score, probs, self.float32_threshold if version else self.threshold)
 
     def _keeps(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
         return scores >= self._for_rows(
@@ -169,18 +178,19 @@ class Conformal(SplitConformal):
 
     def _for_rows(self, entries: Tensor, like: Tensor, per_row: dict[str, Tensor]) -> Tensor:
         """`entries`, in the shape of `threshold`, made to broadcast against `like` [B, N]."""
-        entries = entries.to(like.device)
+        entries = beside(entries, like)
         if self.by != "group":
             return entries
-        ids, group = self.group_ids.to(like.device), per_row["group"]
-        known = torch.isin(group, ids)
-        if not known.all() and self.threshold[-1] == -math.inf:
+        ids, group = beside(self.group_ids, like), per_row["group"]
+        place = torch.searchsorted(ids, group.contiguous()).clamp(max=len(ids) - 1)
+        known = ids[place] == group
+        if (row := bad_row(lambda: ~known & beside(self.threshold, like)[-1].isneginf())) is not None:
             warnings.warn(
-                f"the group {int(group[~known][0])} had no calibration rows, so its sets hold all classes; "
+                f"the group {int(group[row])} had no calibration rows, so its sets hold all classes; "
                 "calibrate with rows of it, or pool small groups with min_rows",
                 stacklevel=2,
             )
-        return entries[torch.where(known, torch.searchsorted(ids, group.contiguous()), len(ids))][:, None]
+        return entries[torch.where(known, place, len(ids))][:, None]
 
     def _promise(self) -> list[str]:
         scope = ""

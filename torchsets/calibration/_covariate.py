@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from torchsets import _checks
 from torchsets._arithmetic import row_sum, widest
+from torchsets._devices import like
+from torchsets._watch import bad_row
 from torchsets.calibration._conformal import Conformal
 
 _MAX_COVARIATES = 256
@@ -69,7 +71,7 @@ class CovariateConformal(Conformal):
         return super()._p_values(self._residuals(scores, per_row["covariates"]), version)
 
     def _linked(self, scores: Tensor) -> Tensor:
-        if self.log and (scores < 0).any():
+        if self.log and bad_row(lambda: scores < 0) is not None:
             raise ValueError(
                 f"log=True needs scores that are never negative, got {scores.min():g}; use log=False"
             )
@@ -81,7 +83,7 @@ class CovariateConformal(Conformal):
                 f"got {x.shape[1]} covariates a row, but the calibration had {len(self.coefficients)}; give "
                 "the same"
             )
-        return self._linked(scores) - row_sum(x * self.coefficients.to(x))[:, None]
+        return self._linked(scores) - row_sum(x * like(self.coefficients, x))[:, None]
 
 
 def _quantile_slopes(x: Tensor, y: Tensor, level: float) -> Tensor:

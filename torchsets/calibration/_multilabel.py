@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks
+from torchsets._devices import like
 from torchsets.calibration import _ranks
 from torchsets.calibration._rule import CalibratedRule
 
@@ -63,6 +64,7 @@ class Conformal(CalibratedRule):
             warnings.warn(_ranks.too_few(len(probs), self.alpha), stacklevel=3)
         self.threshold = torch.cat([q.new_tensor([-math.inf]), q, q.new_tensor([math.inf])])[place].clone()
         self._facts = {"rows": len(probs), "classes": probs.shape[1]}
+        self._note_threshold()
         return self
 
     def forward(self, probs: Any) -> Tensor:
@@ -72,7 +74,7 @@ class Conformal(CalibratedRule):
         _checks.same_classes(probs.shape[1], self._facts["classes"], "the calibration")
         if probs.dtype != self.threshold.dtype:
             probs = probs.float()  # So that 0.1 in float32 still ties with 0.1 in float64.
-        return probs >= self.threshold.to(probs)
+        return probs >= like(self.threshold, probs)
 
     def _coverage(self) -> float | None:
         return 1 - self.alpha if self.control == "all" else None

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from torchsets import _checks
+from torchsets._arithmetic import at_labels
+from torchsets._devices import beside
+from torchsets._modules import without_autocast
 from torchsets._part import Fitted, NotCalibratedError
+from torchsets._watch import bad_row
+from torchsets.scores import _Ranked
 
 
 class CalibratedRule(Fitted, ABC):
@@ -58,7 +63,7 @@ def versions(probs: Tensor) -> list[Tensor]:
 
 def scores_of(score: nn.Module, probs: Tensor) -> Tensor:
     """`score(probs)`, [B, N], checked and in the dtype of `probs`."""
-    with torch.autocast(probs.device.type, enabled=False):
+    with without_autocast(probs.device):
         scores = score(probs)
     name = type(score).__name__
     if scores.shape != probs.shape or not scores.is_floating_point():
@@ -66,6 +71,20 @@ def scores_of(score: nn.Module, probs: Tensor) -> Tensor:
             f"score must return floats of shape {list(probs.shape)}, but {name} gave {scores.dtype} of "
             f"shape {list(scores.shape)}; use one of torchsets.scores, not a reward"
         )
-    if (bad := scores.amax(1).isnan()).any():
-        raise ValueError(f"the score {name} is NaN in row {_checks.first(bad)}; define it for every row")
+    if (row := bad_row(lambda: scores.amax(1).isnan())) is not None:
+        raise ValueError(f"the score {name} is NaN in row {row}; define it for every row")
     return scores.to(probs.dtype)
+
+
+def scores_at(score: nn.Module, probs: Tensor, labels: Tensor) -> Tensor:
+    """The scores [B] of the classes in `labels` [B]."""
+    if isinstance(score, _Ranked) and score._has_shortcuts(probs):
+        return score._at_labels(probs, labels)
+    return at_labels(scores_of(score, probs), labels)
+
+
+def at_least(score: nn.Module, probs: Tensor, threshold: Tensor) -> Tensor:
+    """The sets [B, N] of the classes whose score reaches a scalar `threshold`."""
+    if isinstance(score, _Ranked) and score._has_shortcuts(probs):
+        return score._at_least(probs, beside(threshold, probs))
+    return scores_of(score, probs) >= beside(threshold, probs)

@@ -9,7 +9,9 @@ from torch import Tensor
 from torchsets import _checks
 from torchsets._arithmetic import at_labels, weighted_sum, widest
 from torchsets._chunks import by_class_rows
+from torchsets._devices import like
 from torchsets._part import Fitted, NotCalibratedError
+from torchsets._watch import bad_row
 
 _LIMIT = 100
 
@@ -91,10 +93,9 @@ class Scaling(Fitted):
         if self._shift is None:
             return logits
         _checks.same_classes(logits.shape[-1], len(self._shift), "priors")
-        logits = logits + self._shift.to(logits)
-        if (lost := logits.flatten(1).amax(1).isneginf()).any():
+        logits = logits + like(self._shift, logits)
+        if (row := bad_row(lambda: logits.flatten(1).amax(1).isneginf())) is not None:
             raise ValueError(
-                f"row {_checks.first(lost)} has all its probability on classes whose prior is 0; raise those "
-                "priors"
+                f"row {row} has all its probability on classes whose prior is 0; raise those priors"
             )
         return logits

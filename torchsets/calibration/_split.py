@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from torchsets import _checks, _units
-from torchsets._arithmetic import at_labels, top_class
-from torchsets._chunks import by_class_rows
+from torchsets._arithmetic import top_class
+from torchsets._chunks import by_class_rows, in_cache
 from torchsets._modules import all_or_nothing
 from torchsets._part import title
-from torchsets.calibration._rule import ScoreRule, scores_of, versions
+from torchsets.calibration._rule import ScoreRule, scores_at, scores_of, versions
 from torchsets.calibration._tuned import Tuned
 
 
@@ -83,13 +83,14 @@ class SplitConformal(ScoreRule):
     def forward(self, probs: Any, **per_row: Any) -> Tensor:
         """The sets, a boolean [B, N], of probabilities [B, N]."""
         probs, version = self._matched(probs)
+        return in_cache(
+            lambda p, **values: self._sets(p, version, **values), probs, **self._values(probs, per_row)
+        )
 
-        def sets(probs: Tensor, **per_row: Tensor) -> Tensor:
-            scores = scores_of(self.chosen_score, probs)
-            mask = self._keeps(scores, version, **per_row)
-            return mask | (top_class(scores) & ~mask.any(1, keepdim=True)) if self.non_empty else mask
-
-        return by_class_rows(sets, probs, **self._values(probs, per_row))
+    def _sets(self, probs: Tensor, version: int, **per_row: Tensor) -> Tensor:
+        scores = scores_of(self.chosen_score, probs)
+        mask = self._keeps(scores, version, **per_row)
+        return mask | (top_class(scores) & ~mask.any(1, keepdim=True)) if self.non_empty else mask
 
     def p_values(self, probs: Any, **per_row: Any) -> Tensor:
         """Each class's p-value, [B, N] in float64: (1 + calibration scores ≤ its score)/(n+1).
@@ -115,11 +116,9 @@ class SplitConformal(ScoreRule):
         """[n, V], of checked probabilities [n, N] and true classes [n]."""
 
         def reduced(probs: Tensor, labels: Tensor) -> Tensor:
-            return torch.column_stack(
-                [at_labels(scores_of(self.chosen_score, p), labels) for p in versions(probs)]
-            )
+            return torch.column_stack([scores_at(self.chosen_score, p, labels) for p in versions(probs)])
 
-        return by_class_rows(reduced, probs, labels)
+        return in_cache(reduced, probs, labels)
 
     def _settle(self, scores: Tensor, labels: Tensor, classes: int, per_row: dict[str, Tensor]) -> None:
         tuning = self._tuning_rows(labels)

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from torchsets import _checks
 from torchsets._arithmetic import widest
+from torchsets._devices import beside, like
 from torchsets.calibration import _ranks
 from torchsets.calibration._split import SplitConformal
 
@@ -85,10 +86,12 @@ class WeightedConformal(SplitConformal):
         return self._p_values(scores, version, **per_row) > self.alpha
 
     def _p_values(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
-        masses = self.masses[version].to(scores.device)
-        own = per_row["weight"][:, None] if self._weights is None else self._weights.to(masses)
+        masses = beside(self.masses, scores)[version]
+        own = per_row["weight"][:, None] if self._weights is None else like(self._weights, masses)
         own = own / self._facts["scale"]
-        reached = torch.searchsorted(self.sorted_scores[version].to(scores), scores.contiguous(), right=True)
+        reached = torch.searchsorted(
+            like(self.sorted_scores, scores)[version], scores.contiguous(), right=True
+        )
         return (own + masses[reached]) / (own + masses[-1])
 
     def _promise(self) -> list[str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchsets import _checks
 from torchsets._arithmetic import at_labels, weighted_sum
-from torchsets._chunks import by_class_rows
+from torchsets._chunks import by_class_rows, in_cache
 from torchsets._part import Part
 
 _SEARCH_LIMIT = 12
@@ -65,7 +65,12 @@ class Reward(Part, ABC):
 
     def forward(self, probs: Any, **per_row: Any) -> Tensor:
         """The Bayes sets, a boolean [B, N], of probabilities [B, N]."""
-        return by_class_rows(self.solve, _checks.probs(probs).detach(), **per_row)
+        chunked = by_class_rows if self._loops else in_cache
+        return chunked(self.solve, _checks.probs(probs).detach(), **per_row)
+
+    @property
+    def _loops(self) -> bool:
+        return type(self).solve is Reward.solve
 
     def reward(self, mask: Any, labels: Any, **per_row: Any) -> Tensor:
         """R(I, i) as [B], for any sets [B, N] and true classes [B]."""

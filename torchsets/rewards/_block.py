@@ -24,6 +24,10 @@ class _Solved(Reward):
     def solve(self, probs: Tensor) -> Tensor:
         return self._solver.solve(probs)
 
+    @property
+    def _loops(self) -> bool:
+        return isinstance(self._solver, Knapsack)
+
 
 class _ByFunction(_Solved):
     _settings = ("taxonomy", "g", "max_size")

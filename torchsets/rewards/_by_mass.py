@@ -7,9 +7,9 @@ from torch import Tensor
 
 from torchsets import _checks
 from torchsets._arithmetic import row_sum, running_sum
-from torchsets._chunks import by_class_rows
+from torchsets._chunks import in_cache
 from torchsets._part import Part
-from torchsets.rewards._sizes import prefixes
+from torchsets._ranking import falling_values, leading
 
 
 class Relative(Part):
@@ -49,16 +49,15 @@ class Mass(Part):
 
     def forward(self, probs: Any) -> Tensor:
         """The sets, a boolean [B, N], of probabilities [B, N]."""
-        return by_class_rows(self._solve, _checks.probs(probs))
+        return in_cache(self._solve, _checks.probs(probs))
 
     def expected_reward(self, mask: Any, probs: Any) -> Tensor:
         """1(Σ_I p ≥ mass)/m as [B], for any sets [B, N] and probabilities [B, N]."""
         probs = _checks.probs(probs)
         mask = _checks.mask(mask, probs)
         # Summed in falling order, as in `_solve`, so that both agree where the mass is met exactly.
-        held = running_sum((probs * mask).sort(dim=1, descending=True).values)[:, -1]
+        held = running_sum(falling_values(probs * mask))[:, -1]
         return torch.where(held >= self.mass, 1 / mask.sum(1).to(probs), 0)
 
     def _solve(self, probs: Tensor) -> Tensor:
-        ranked, order = probs.sort(dim=1, descending=True, stable=True)
-        return prefixes(order, 1 + (running_sum(ranked) < self.mass).sum(1))
+        return leading(probs, lambda ranked: 1 + (running_sum(ranked)[:, :-1] < self.mass).sum(1))

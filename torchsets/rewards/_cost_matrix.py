@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsets import _checks
+from torchsets import _checks, _devices
 from torchsets._arithmetic import widest
 from torchsets.rewards._base import Reward
 
@@ -36,7 +36,7 @@ class CostMatrix(Reward):
 
     def best_payoffs(self, like: Tensor) -> Tensor:
         _checks.same_classes(like.shape[1], len(self._costs), "costs")
-        return -self._least.to(like)
+        return -_devices.like(self._least, like)
 
     def solve(self, probs: Tensor) -> Tensor:
         probs = widest(probs)
@@ -52,4 +52,4 @@ class CostMatrix(Reward):
 
     def _like(self, x: Tensor) -> Tensor:
         _checks.same_classes(x.shape[1], len(self._costs), "costs")
-        return self._costs.to(x)
+        return _devices.like(self._costs, x)

@@ -7,10 +7,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from torchsets import _checks
+from torchsets import _checks, _devices
 from torchsets._arithmetic import running_sum
+from torchsets._ranking import leading
 from torchsets.rewards._base import Reward
-from torchsets.rewards._sizes import SizeTable, last_argmax, prefixes
+from torchsets.rewards._sizes import SizeTable, last_argmax
+
+_PREFIX = 32
 
 
 class Flat(Reward):
@@ -37,14 +40,30 @@ class Flat(Reward):
 
     def solve(self, probs: Tensor) -> Tensor:
         g = self._g.like(probs)
-        ranked, order = self._weighted(probs).sort(dim=1, descending=True, stable=True)
-        mass = torch.nn.functional.pad(running_sum(ranked), (1, 0))
+        return leading(self._weighted(probs), lambda ranked: self._sizes(ranked, g))
+
+    def _best(self, ranked: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+        """The best size [B] of up to k classes with the falling values [B, k], and all values [B, k+1]."""
+        values = self._value(torch.nn.functional.pad(running_sum(ranked), (1, 0)), g[: ranked.shape[1] + 1])
         # The value can dip and rise again, so every size is tried.
-        return prefixes(order, last_argmax(self._value(mass, g)))
+        return last_argmax(values), values
+
+    def _sizes(self, ranked: Tensor, g: Tensor) -> Tensor:
+        """The best size [B]. On a CPU, a prefix settles the rows where no larger set can be as good."""
+        if not _devices.on_host(ranked) or ranked.shape[1] <= 2 * _PREFIX:
+            return self._best(ranked, g)[0]
+        sizes, values = self._best(ranked[:, :_PREFIX], g)
+        # No running sum exceeds this, whatever the order in which either is rounded.
+        total = ranked.sum(1, keepdim=True) * (1 + 2 * ranked.shape[1] * torch.finfo(ranked.dtype).eps)
+        rivals = self._value(total, torch.stack(g[_PREFIX + 1 :].aminmax()))
+        unsettled = rivals.amax(1) >= values.amax(1)
+        if unsettled.any():
+            sizes[unsettled] = self._best(ranked[unsettled], g)[0]
+        return sizes
 
     def _weighted(self, x: Tensor) -> Tensor:
         """d_i·x_i for `x` [B, N]."""
         if self._weights is None:
             return x
         _checks.same_classes(x.shape[1], len(self._weights), "weights")
-        return x * self._weights.to(x)
+        return x * _devices.like(self._weights, x)

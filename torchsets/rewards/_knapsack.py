@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from torchsets import _checks
+from torchsets import _checks, _devices
 from torchsets._arithmetic import widest
 from torchsets._blocks import Blocks
 from torchsets._chunks import by_rows
@@ -56,7 +56,7 @@ class Knapsack:
         counts, sizes = self._blocks.sum(members).long(), members.sum(1, keepdim=True).long()
         beyond = sizes[:, 0] > self._max_size
         options = self._first_option.to(counts) + counts.clamp(max=self._max_size)
-        values = self._tables.to(members)[:, options, sizes.clamp(max=self._max_size)]
+        values = _devices.like(self._tables, members)[:, options, sizes.clamp(max=self._max_size)]
         if beyond.any():
             blocks = torch.arange(len(self._sizes))
             values[:, beyond] = self._evaluate(blocks, counts[beyond].cpu(), sizes[beyond].cpu()).to(values)

@@ -12,7 +12,8 @@ from torchsets import _checks, _label_counts
 from torchsets._arithmetic import row_product, row_sum, running_product, widest
 from torchsets._chunks import by_class_rows
 from torchsets._part import Part
-from torchsets.rewards._sizes import SizeTable, discounts, last_argmax, penalties, prefixes
+from torchsets._ranking import falling, prefixes
+from torchsets.rewards._sizes import SizeTable, discounts, last_argmax, penalties
 
 
 class LabelReward(Part, ABC):
@@ -94,8 +95,12 @@ class FMeasure(LabelReward):
     The Bayes set is the m most probable labels for the best m, found in O(N²) a row for up to 10000 labels.
     """
 
+    @property
+    def _loops(self) -> bool:
+        return True
+
     def _solve(self, q: Tensor) -> Tensor:
-        ranked, order = q.sort(dim=1, descending=True, stable=True)
+        ranked, order = falling(q)
         values = torch.column_stack([row_product(1 - ranked), _label_counts.f_of_prefixes(ranked)])
         return prefixes(order, last_argmax(values))
 
@@ -121,7 +126,7 @@ class _BySize(LabelReward):
         """The expected reward of a set with this g, which holds all true labels with the chance `held`."""
 
     def _solve(self, q: Tensor) -> Tensor:
-        ranked, order = q.sort(dim=1, descending=True, stable=True)
+        ranked, order = falling(q)
         held = F.pad(running_product(1 - ranked.flip(1)).flip(1), (0, 1), value=1)
         return prefixes(order, last_argmax(self._value(held, self._g.like(q))))
 

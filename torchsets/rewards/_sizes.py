@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsets import _checks
+from torchsets import _checks, _devices
 
 
 class SizeTable:
@@ -33,7 +33,7 @@ class SizeTable:
 
     def like(self, x: Tensor) -> Tensor:
         """g(0)…g(N) in the dtype and on the device of `x` [B, N]."""
-        return self.values(x.shape[1]).to(x)
+        return _devices.like(self.values(x.shape[1]), x)
 
     def of_sets(self, members: Tensor) -> Tensor:
         """g(m) as [B, 1], for sets [B, N] held as floats."""
@@ -68,12 +68,6 @@ def discounts_of_hits(table: Tensor) -> Tensor:
 def last_argmax(values: Tensor) -> Tensor:
     """The last best column of each row, [B]. Where columns are sizes, ties go to the larger."""
     return values.shape[1] - 1 - values.flip(1).argmax(1)
-
-
-def prefixes(order: Tensor, sizes: Tensor) -> Tensor:
-    """The sets [B, N] of the first `sizes` [B] classes in each row's `order` [B, N]."""
-    taken = torch.arange(order.shape[1], device=order.device) < sizes[:, None]
-    return torch.zeros_like(taken).scatter(1, order, taken)
 
 
 def _refuse(bad: Tensor, table: Tensor, requirement: str) -> None:

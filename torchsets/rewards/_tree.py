@@ -20,6 +20,10 @@ class _OnTree(Reward):
         self.taxonomy = checked(taxonomy)
         self._tree = taxonomy._tree
 
+    @property
+    def _loops(self) -> bool:
+        return True
+
     def _counts(self, members: Tensor) -> tuple[Tensor, Tensor]:
         """The size m and n(I), both [B, 1] in the dtype of `members`."""
         return members.sum(1, keepdim=True), self._tree.cover(members > 0).sum(1, keepdim=True).to(members)

@@ -43,7 +43,7 @@ class Evidence:
             )
 
     def __len__(self) -> int:
-        return len(self.risk)
+        return self.risk.shape[0]
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return self._map(lambda x: x[rows])

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchsets._arithmetic import at_labels, top_class, weighted_sum, widest
-from torchsets._chunks import by_class_rows
+from torchsets._arithmetic import at_labels, row_sum, top_class, weighted_sum, widest
+from torchsets._chunks import by_class_rows, in_cache
 from torchsets._part import title
 from torchsets.rewards import Reward
 from torchsets.rewards._multilabel import LabelReward, chance_of_holding_all
@@ -43,9 +43,11 @@ def plug_in_risk(loss: Loss, multilabel: bool, mask: Tensor, probs: Tensor, **pe
             return (loss._expected_best(widest(probs)) - loss._expected(mask, widest(probs))).clamp(min=0)
         if multilabel:
             return 1 - (chance_of_holding_all(mask, widest(probs)) if loss == "miss" else probs.amax(1))
+        if isinstance(loss, str):
+            return row_sum(probs.masked_fill(mask if loss == "miss" else top_class(probs), 0))
         return weighted_sum(probs, by_class(loss, mask, probs, **per_row))
 
-    return by_class_rows(risk, mask, probs, **per_row).to(probs)
+    return (by_class_rows if multilabel else in_cache)(risk, mask, probs, **per_row).to(probs)
 
 
 def observed(loss: Loss, mask: Tensor, probs: Tensor, labels: Tensor, **per_row: Any) -> Tensor:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torchsets import _checks
 from torchsets._arithmetic import widest
 from torchsets._chunks import by_class_rows
+from torchsets._modules import without_autocast
 from torchsets.selection._evidence import Evidence
 from torchsets.selection._head import LOG_FLOOR, Head, finite_logits, inverse_spread, log_risk, vectors
 from torchsets.selection._neighbors import Neighbors
@@ -53,7 +54,7 @@ class Residual(Head):
         if not len(self.center):
             return log_risk(evidence)
         _checks.same_classes(evidence.probs.shape[1], len(self.class_bias), "the head's training data")
-        with torch.autocast(evidence.risk.device.type, enabled=False):
+        with without_autocast(evidence.risk.device):
             x = self._encode(evidence) if evidence._encoded is None else evidence._encoded
             # The order of a matrix product depends on the batch. In float64, that is lost in the last
             # rounding, so equal rows stay tied.

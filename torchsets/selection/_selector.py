@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks, _ties
+from torchsets._devices import like
 from torchsets._part import Fitted, NotCalibratedError
 from torchsets.selection import _certificate
 
@@ -116,6 +117,7 @@ class Selector(Fitted):
             "equivalent_cost": _monotone_risk(rows, totals, at) if self.cost is None else self.cost,
             "tied": int(_ties.within_groups(rows).max()) > max(1, len(s) / 100),
         }
+        self._note_threshold()
         return self
 
     def acceptance(self, uncertainty: Any) -> Tensor:
@@ -129,7 +131,8 @@ class Selector(Fitted):
             return self._acceptance(uncertainty, float(accept_ties)).bool()
         chance = self.acceptance(uncertainty)
         generator = generator or self._generator
-        return torch.rand(len(chance), generator=generator, device=generator.device).to(chance) < chance
+        draws = torch.rand(len(chance), generator=generator, device=generator.device)
+        return draws.to(chance, non_blocking=chance.is_cuda) < chance
 
     @property
     def _needs_rows(self) -> bool:
@@ -215,7 +218,7 @@ class Selector(Fitted):
                     stacklevel=3,
                 )
             s = s.float()  # So that 0.1 in float32 still ties with 0.1 in float64.
-        theta = self.threshold.to(s)
+        theta = like(self.threshold, s)
         return (s < theta).to(s.dtype).masked_fill(s == theta, tau)
 
     def _promise(self) -> list[str]:

@@ -1,0 +1,51 @@
+"""Sets that are the first few classes of each row, in falling order and the lower index first among ties."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchsets._devices import on_host
+
+
+def falling(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The values and the classes of each row of `x` [B, N], in that order."""
+    return x.sort(dim=1, descending=True, stable=True)
+
+
+def falling_values(x: Tensor) -> Tensor:
+    """The values alone, which NumPy sorts many times faster on a CPU."""
+    return torch.from_numpy(np.sort(x.detach().numpy())).flip(1) if on_host(x) else falling(x)[0]
+
+
+def prefixes(order: Tensor, sizes: Tensor) -> Tensor:
+    """The sets [B, N] of the first `sizes` [B] classes in each row's `order` [B, N]."""
+    taken = torch.arange(order.shape[1], device=order.device) < sizes[:, None]
+    return torch.zeros_like(taken).scatter(1, order, taken)
+
+
+def leading(
+    x: Tensor, sizes_of: Callable[[Tensor], Tensor], plain: Callable[[Tensor], Tensor] | None = None
+) -> Tensor:
+    """The sets [B, N] of the largest entries of `x`, as many [B] as `sizes_of` its falling values says.
+
+    On a CPU, a set is all that reaches its last value, so no classes need sorting. Rows whose size splits a
+    tie go the `plain` way, from `x` to sets, as all do elsewhere. Given one, `sizes_of` may ignore ties.
+    """
+
+    def by_order(x: Tensor) -> Tensor:
+        ranked, order = falling(x)
+        return prefixes(order, sizes_of(ranked))
+
+    plain = plain or by_order
+    if not on_host(x):
+        return plain(x)
+    ranked = falling_values(x)
+    sizes = sizes_of(ranked)[:, None]
+    last = ranked.gather(1, (sizes - 1).clamp(min=0)).masked_fill(sizes == 0, torch.inf)
+    split = ((sizes < x.shape[1]) & (ranked.gather(1, sizes.clamp(max=x.shape[1] - 1)) == last))[:, 0]
+    mask = x >= last
+    if split.any():
+        mask[split] = plain(x[split])
+    return mask
