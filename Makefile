@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install
+.PHONY: demo test install benchmark
 
 demo: install
 	$(BIN)/python recipes/demo.py
@@ -13,6 +13,16 @@ test: .venv/.dev
 	$(BIN)/pytest
 
 install: .venv/.recipes
+
+benchmark: .venv-peers/.ready
+	PATH="$(CURDIR)/.venv-peers/bin:$$PATH" python benchmarks/speed.py $(ARGS)
+
+# TorchCP comes without torchsort, which it needs only for training, and which needs a compiler.
+.venv-peers/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --editable . mapie==1.6.0 setvaluedprediction==0.0.6 torch_geometric transformers
+	.venv-peers/bin/pip install --no-deps torchcp==1.2.1
+	touch $@
 
 # One stamp for each extra: .venv/.recipes and .venv/.dev.
 .venv/.%: pyproject.toml

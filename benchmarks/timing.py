@@ -1,10 +1,12 @@
 """Time and memory of one call."""
 
+import ctypes
 import multiprocessing
 import resource
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +25,24 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         1e6 if sys.platform == "darwin" else 1e6 / 1024
     )
+
+
+def extra_megabytes(call: Callable[[], object], device: str) -> float:
+    """The most memory that `call` holds beyond what was held before. On a CPU, it needs Linux."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        held = torch.cuda.memory_allocated(device)
+        call()
+        return (torch.cuda.max_memory_allocated(device) - held) / 1e6
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that is free but still held would hide the call's own.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = _resident_peak()
+    call()
+    return _resident_peak() - before
+
+
+def _resident_peak() -> float:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 def in_new_process(fn: Callable[..., T], *arguments: Any) -> T:

@@ -11,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 
+import extras
 import gaussian
 import table
 import torchsets as ts
 from command import launch
 from measurements import Measurements, load
+
+with extras.needed():
+    from matplotlib.figure import Figure
 
 PRIORS = ("flat", "proportional", "real")
 WEIGHTINGS = ("sample", "class", "rarity")

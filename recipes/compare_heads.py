@@ -19,6 +19,7 @@ import table
 import torchsets as ts
 from command import launch
 from evaluate import model_outputs, stored_outputs
+from processes import is_first
 from torchsets import heads, metrics
 
 Rows = tuple[ts.Outputs, ts.Outputs]
@@ -110,6 +111,8 @@ def main(settings: Settings) -> None:
         with_features(features, False),
         model_outputs(settings.run, settings.device, layers=settings.layers),
     )
+    if not is_first():
+        return
     assert features[0].features is not None
     width, p, cross_entropy = (
         features[0].features.shape[1],
@@ -151,4 +154,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__)
+    launch(main, Settings, __doc__, shared=True)

@@ -11,6 +11,7 @@ import table
 import torchsets as ts
 from command import launch
 from evaluate import model_outputs
+from processes import is_first
 from torchsets import config, scores
 
 
@@ -54,6 +55,8 @@ def main(settings: Settings) -> None:
     if not (isinstance(views, list) and views and all(map(callable, views))):
         raise ValueError("views must be a list of views, such as [{ type = 'views.View', mirror = true }]")
     heldout, test = model_outputs(settings.run, settings.device, views)
+    if not is_first():
+        return
     heldout.save(Path(settings.run, "heldout_views.npz"))
     test.save(Path(settings.run, "test_views.npz"))
 
@@ -70,4 +73,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__)
+    launch(main, Settings, __doc__, shared=True)

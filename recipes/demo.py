@@ -1,13 +1,19 @@
 """The main job on scikit-learn's digits: train a small network, wrap it, calibrate, fit a head, predict."""
 
+from pathlib import Path
+
 import torch
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import extras
 import table
 import torchsets as ts
-from torchsets import heads, rewards, scores
+from processes import is_first
+from torchsets import heads, report, rewards, scores
+
+with extras.needed():
+    from sklearn.datasets import load_digits
 
 SHAPES = [
     "round",
@@ -70,7 +76,11 @@ def main() -> None:
     ):
         print(f"{truth:>5}  {'{' + ', '.join(names) + '}':<20}  {top[0] if accepted else 'abstains'}")
     print(f"\n{table.render(rows)}\n\nThe last row in words:\n{abstaining.summary}")
+    page = Path("runs/demo/report.html")
+    page.parent.mkdir(parents=True, exist_ok=True)
+    report.write(classifiers, test_loader, page, title="noisy digits", images=x[test].view(-1, 1, 8, 8))
+    print(f"\nThe report, with intervals and plots: {page}")
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and is_first():
     main()

@@ -17,7 +17,8 @@ import train
 from command import launch, pick_device
 from images import Splits
 from networks import create
-from torchsets import config
+from processes import is_first
+from torchsets import config, report
 
 
 @dataclass
@@ -72,17 +73,6 @@ def model_outputs(
     return heldout, test
 
 
-def read_taxonomy(source: str | dict[str, list[str]], names: tuple[str, ...] | None) -> ts.Taxonomy:
-    """The taxonomy in label order. Where the outputs name their classes, it is matched to them by name."""
-    if isinstance(source, str):
-        taxonomy = ts.Taxonomy.from_file(source)
-    elif names is None:
-        raise ValueError("the outputs do not name their classes; set taxonomy to a class file in label order")
-    else:
-        taxonomy = ts.Taxonomy.from_paths((block, leaf) for block in source for leaf in source[block])
-    return taxonomy if names is None or list(names) == taxonomy.names else taxonomy.reorder(names)
-
-
 def main(settings: Settings) -> None:
     folder = Path(settings.run)
     if settings.source == "model":
@@ -91,10 +81,12 @@ def main(settings: Settings) -> None:
         heldout, test = stored_outputs(
             Path(settings.heldout or folder / "heldout.npz"), Path(settings.test or folder / "test.npz")
         )
+    if not is_first():
+        return
     defaults: dict[str, Any] = {"model": None, "outputs": heldout.kind, "seed": settings.seed}
     taxonomy = None
     if settings.taxonomy is not None:
-        taxonomy = defaults["taxonomy"] = read_taxonomy(settings.taxonomy, heldout.classes)
+        taxonomy = defaults["taxonomy"] = config.taxonomy(settings.taxonomy, heldout.classes)
     classifiers = {
         name: config.build({"type": "SetClassifier", **arguments}, f"predictors.{name}", **defaults)
         for name, arguments in settings.predictors.items()
@@ -113,8 +105,9 @@ def main(settings: Settings) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "results.txt").write_text(text + "\n", encoding="utf-8")
     (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-    print(f"{text}\n\nWrote results.txt and results.json to {folder}")
+    report.write(classifiers, test, folder / "report.html", title=folder.resolve().name)
+    print(f"{text}\n\nWrote results.txt, results.json and report.html to {folder}")
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__)
+    launch(main, Settings, __doc__, shared=True)

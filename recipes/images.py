@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch import distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 from torchvision import datasets
 from torchvision.transforms import v2
+
+from processes import first_leads
 
 DOWNLOADS = {
     "cifar10": datasets.CIFAR10,
@@ -43,8 +46,9 @@ class Splits:
     """Three disjoint parts of a data set: `train`, `heldout` and `test`."""
 
     def __init__(self, data: Data, seed: int) -> None:
-        self.data = data
-        pool, test = _open(data)
+        self.data, self.seed = data, seed
+        with first_leads():  # So that only one process downloads.
+            pool, test = _open(data)
         self.classes: list[str] = pool.classes
         order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed)).tolist()
         held = round(data.heldout * len(pool))
@@ -71,9 +75,18 @@ class Splits:
                 v2.Normalize(mean, std),
             ]
         )
+        # For training, each process takes its own rows. torchsets shares out any other loader itself.
+        sampler: Any = DistributedSampler(part, seed=self.seed) if shuffle and dist.is_initialized() else None
         # Batch norm cannot train on a last batch of one image.
-        drop_last = shuffle and len(part) % batch_size == 1
-        return DataLoader(part, batch_size, shuffle, num_workers=self.data.workers, drop_last=drop_last)
+        drop_last = shuffle and len(sampler or part) % batch_size == 1
+        return DataLoader(
+            part,
+            batch_size,
+            shuffle and not sampler,
+            sampler,
+            num_workers=self.data.workers,
+            drop_last=drop_last,
+        )
 
     def __str__(self) -> str:
         return f"{len(self.train)} to train on, {len(self.heldout)} held out, {len(self.test)} to test on"

@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from sklearn import datasets
 from torch import Tensor
+
+import extras
+
+with extras.needed():
+    from sklearn import datasets
 
 BUNDLED = {"wine": datasets.load_wine, "iris": datasets.load_iris}
 

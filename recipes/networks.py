@@ -6,6 +6,8 @@ from typing import Literal
 import torchvision
 from torch import nn
 
+import extras
+
 
 @dataclass
 class Model:
@@ -18,7 +20,8 @@ class Model:
 def create(model: Model, classes: int) -> tuple[nn.Module, list[float], list[float]]:
     """The network, and the mean and standard deviation by which its input is normalised."""
     if model.library == "timm":
-        import timm
+        with extras.needed():
+            import timm
 
         name = model.name.removeprefix("timm/")
         if ":" not in name and not timm.is_model(name):

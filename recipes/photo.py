@@ -7,14 +7,18 @@ import argparse
 import sys
 from pathlib import Path
 
-import timm
 from PIL import Image, ImageOps
-from timm.data import config, imagenet_info, transforms_factory
 from torch import nn
 
+import extras
 import torchsets as ts
 import wordnet
 from command import pick_device
+from processes import is_first
+
+with extras.needed():
+    import timm
+    from timm.data import config, imagenet_info, transforms_factory
 
 
 def read_tree(model: nn.Module, classes: Path | None, folder: Path) -> ts.Taxonomy:
@@ -74,7 +78,7 @@ def parser() -> argparse.ArgumentParser:
     return options
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and is_first():
     try:
         main(parser().parse_args())
     except (ValueError, OSError) as error:

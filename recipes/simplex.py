@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from torch import Tensor, nn
 
+import extras
 import torchsets as ts
 from command import launch
 from torchsets import config
+
+with extras.needed():
+    from matplotlib.axes import Axes
+    from matplotlib.colors import ListedColormap
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
 
 HEIGHT = math.sqrt(3) / 2
 CORNERS = [(0, 0), (1, 0), (0.5, HEIGHT)]

@@ -9,15 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from matplotlib.figure import Figure
-from sklearn.svm import LinearSVC
 from torch import Tensor
 from torch.distributions import MultivariateNormal
 
+import extras
 import table
 import torchsets as ts
 from command import launch
 from torchsets import heads, metrics
+
+with extras.needed():
+    from matplotlib.figure import Figure
+    from sklearn.svm import LinearSVC
 
 CLASSES = 5
 # The standard deviations of each class along and across the circle of radius 3 on which the means lie.

@@ -11,14 +11,17 @@ from typing import Any, Literal
 import torch
 from safetensors.torch import save_model
 from torch import Tensor, nn
+from torch import distributed as dist
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 from tqdm.auto import tqdm
 
 import torchsets as ts
 from command import launch, pick_device
 from images import Data, Splits
 from networks import Model, create
+from processes import agree, is_first
 
 
 @dataclass
@@ -78,7 +81,7 @@ def probe(rows: ts.Outputs, classes: int, penalties: list[float], device: torch.
             F.cross_entropy(logistic_regression(x[held:], y[held:], classes, l2)(x[:held]), y[:held])
         )
 
-    l2 = min(tqdm(penalties, "probe", leave=False), key=validation_loss)
+    l2 = min(tqdm(penalties, "probe", leave=False, disable=not is_first()), key=validation_loss)
     print(f"Probe: l2 = {l2}")
     return logistic_regression(x, y, classes, l2)
 
@@ -86,10 +89,12 @@ def probe(rows: ts.Outputs, classes: int, penalties: list[float], device: torch.
 def finetune(network: nn.Module, loader: DataLoader[Any], training: Training, device: torch.device) -> None:
     optimizer = torch.optim.AdamW(network.parameters(), training.lr, weight_decay=training.weight_decay)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, training.lr, training.epochs * len(loader))
-    network.train()
+    network = (DistributedDataParallel(network) if dist.is_initialized() else network).train()
     for epoch in range(1, training.epochs + 1):
         total = 0.0
-        for x, y in tqdm(loader, f"epoch {epoch}", leave=False):
+        if isinstance(loader.sampler, DistributedSampler):
+            loader.sampler.set_epoch(epoch)
+        for x, y in tqdm(loader, f"epoch {epoch}", leave=False, disable=not is_first()):
             if training.flip:
                 x = torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, x.flip(-1), x)
             result = network(x.to(device))
@@ -119,8 +124,11 @@ def main(settings: Settings) -> None:
         network.set_submodule(settings.model.layer, layer)
     else:
         finetune(network, splits.loader(splits.train, mean, std, shuffle=True), settings.training, device)
+    agree(network)
 
     heldout, test = (runner.collect(splits.loader(part, mean, std)) for part in (splits.heldout, splits.test))
+    if not is_first():
+        return
     record = {"settings": json.dumps(asdict(settings)), "splits": splits.digest}
     save_model(network, str(folder / "model.safetensors"), record)
     heldout.save(folder / "heldout.npz")
@@ -130,4 +138,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__)
+    launch(main, Settings, __doc__, shared=True)

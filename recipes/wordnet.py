@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from timm.data.imagenet_info import ImageNetInfo
-
+import extras
 import torchsets as ts
+
+with extras.needed():
+    from timm.data.imagenet_info import ImageNetInfo
 
 
 def first_names(info: ImageNetInfo) -> list[str]:

@@ -87,7 +87,8 @@ def test_a_new_alpha():
     classifier = lac(model, temperature="fit").fit(rows)
     other = classifier.with_alpha(0.3)
     direct = ts.SetClassifier(model, ts.Conformal(scores.LAC(), 0.3), temperature="fit").fit(rows)
-    assert other.model is model and same_state(other.state_dict(), direct.state_dict())
+    assert other.model is model and same_state(other.rule.state_dict(), direct.rule.state_dict())
+    assert torch.equal(other(rows).mask, direct(rows).mask)
     assert (classifier.summary.coverage, other.summary.coverage) == (0.9, 0.7)
     selective = lac(selector=ts.Selector(accept_rate=0.5)).calibrate(rows).with_alpha(0.3)
     with pytest.raises(ts.NotCalibratedError, match="selector's threshold"):

@@ -1,4 +1,6 @@
+import inspect
 import json
+import random
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -29,7 +31,7 @@ def test_files_as_users_save_them(path, text):
 @pytest.mark.parametrize("content", [b"a = ", TEXT.encode("utf-16")])
 def test_bad_files(path, content):
     path.write_bytes(content)
-    with pytest.raises(ValueError, match="a.toml is not valid TOML in UTF-8"):
+    with pytest.raises(ValueError, match="a.toml is not (valid TOML|UTF-8 text)"):
         config.read(path)
 
 
@@ -147,3 +149,48 @@ def test_settings():
     ]:
         with pytest.raises(ValueError, match=message):
             config.settings(Outer, {"name": "n", **table})
+
+
+def random_value(pick):
+    text = "".join(pick.choices('a =.#"é猫[', k=pick.randint(0, 5)))
+    return pick.choice([pick.randint(-9, 9), pick.random(), True, text, [pick.randint(0, 9), 2]])
+
+
+def test_any_config_reads_back_however_it_was_saved_or_overridden(path):
+    pick = random.Random(0)
+    for _ in range(200):
+        tables = {
+            name: {key: random_value(pick) for key in pick.sample("abcd", 2)}
+            for name in pick.sample("xyz", 2)
+        }
+        pad, end = pick.choice(["", " ", "\t"]), pick.choice(["\n", "\r\n"])
+        lines, overrides = [], []
+        for name, table in tables.items():
+            lines.append(f"{pad}[{name}]{pad}")
+            for key, value in table.items():
+                lines.append(f"{pad}{key}{pad}={pad}{json.dumps(value, ensure_ascii=False)}{pad}")
+                overrides.append(f"{name}.{lines[-1]}")
+        path.write_bytes((pick.choice(["", "\ufeff"]) + end.join(lines) + end * pick.randint(0, 3)).encode())
+        assert config.read(path) == tables
+        path.write_text("")
+        assert config.read(path, overrides) == tables
+
+
+def test_any_value_for_any_key_builds_or_is_refused_by_place():
+    pick, outcomes = random.Random(0), set()
+    for kind, factory in config._TYPES.items():
+        keys = list(inspect.signature(factory).parameters)
+        for _ in range(30):
+            table = {key: random_value(pick) for key in keys if pick.random() < 0.6}
+            try:
+                outcomes.add(config.build({"type": kind, **table}, "here") is not None)
+            except ValueError as error:
+                outcomes.add("refused" if str(error).startswith("here") else False)
+    assert outcomes == {True, "refused"}
+
+
+def test_endless_nesting_is_refused(path):
+    for text in ("a = " + "[" * 5000, "a = " + "{type = 'Conformal', score = " * 60 + "1" + "}" * 60):
+        path.write_text(text)
+        with pytest.raises(ValueError, match="nested too deeply"):
+            config.build(config.read(path)["a"])

@@ -53,7 +53,8 @@ def rows_of_each_part(classifier, rows):
     """The row numbers that the head, the rule and the selector got in `fit`."""
     classifier.fit(rows)
     assert classifier.summary.head_kept
-    *training, selecting = classifier.head.seen
+    *training, selecting, profiling = classifier.head.seen
+    assert torch.equal(selecting, profiling)
     head, selector = (torch.isin(rows.features[:, 1], seen) for seen in (torch.cat(training), selecting))
     rule = torch.isin(rows.logits.softmax(1)[:, 0], classifier.rule.seen[:, 0])
     return [part.nonzero()[:, 0] for part in (head, rule, selector)]

@@ -57,7 +57,7 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
     honest(5).save(path)
 
     def fail(file, **_):
-        file.write_bytes(b"half")
+        file.write(b"half")
         raise OSError("disk full")
 
     monkeypatch.setattr(np, "savez", fail)

@@ -90,6 +90,8 @@ def test_train_then_evaluate(name, tmp_path, monkeypatch, capsys):
     assert list(stored) == list(config.read(ROOT / "configs" / f"{PAIRS[name]}.toml")["predictors"])
     assert stored["top1"]["mean_size"] == 1 and stored["lac"]["coverage"] > 0.7
     assert Path("run/results.txt").read_text() in capsys.readouterr().out
+    assert f"{stored['lac']['coverage']:.2%}" in Path("run/report.html").read_text("utf-8")
+    monkeypatch.setattr(evaluate.report, "write", lambda *_, **__: None)
     run(evaluate, PAIRS[name], "run=run", "source=model")
     assert results() == stored
 
@@ -195,6 +197,7 @@ def test_a_mistake_on_the_command_line_gives_one_line():
 def test_demo(capsys):
     demo.main()
     lines = capsys.readouterr().out.splitlines()
+    assert "95% sets, by shape" in Path(lines[-1].split()[-1]).read_text("utf-8")
     coverage = next(line for line in lines if line.startswith("95% sets  ")).split()[2]
     assert float(coverage.rstrip("%")) == pytest.approx(95, abs=3)
     assert any(line.split()[:5] == ["coverage", "set", "size", "accepted", "risk"] for line in lines)

@@ -109,8 +109,8 @@ def test_node_on_two_levels_is_hierarchical():
     agree(rewards.Node(taxonomy, g), rewards.Hierarchical(taxonomy, 0.75, 0.25), probs)
 
 
-def test_a_tree_deeper_than_the_recursion_limit():
-    comb = Taxonomy.from_paths([("g",) * min(i, 2) ** 10 + (str(i),) for i in range(4)])
+def test_a_tree_as_deep_as_the_limit():
+    comb = Taxonomy.from_paths([("g",) * [0, 1, 255, 255][i] + (str(i),) for i in range(4)])
     assert comb.nodes(rewards.TreeConstrained(comb, 3, 1)([[0.4, 0.1, 0.25, 0.25]]))[0] == ["g"]
 
 

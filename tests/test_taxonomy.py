@@ -1,3 +1,6 @@
+import os
+import random
+
 import pytest
 import torch
 
@@ -158,3 +161,48 @@ def test_a_value_for_each_block():
     for values, message in [([1, 2], "3 numbers"), ({"air": 3, "land": 2, "sea": 1}, r"\['sea', 'water'\]")]:
         with pytest.raises(ValueError, match=message):
             blocks.per_class(values)
+
+
+def random_name(pick):
+    inner = pick.choices("ab <>$=#,;'\"é猫🐈\t/\u2028\x0c", k=pick.randint(0, 6))
+    return pick.choice("xÉ語") + "".join(inner) + pick.choice("yß1")
+
+
+def test_any_class_file_reads_back_however_it_was_saved(tmp_path):
+    pick = random.Random(0)
+    for _ in range(200):
+        groups = [f"{random_name(pick)}!" for _ in range(3)]
+        paths = [
+            (*pick.choices(groups, k=pick.randint(0, 4)), random_name(pick))
+            for _ in range(pick.randint(1, 9))
+        ]
+        pad, end = pick.choice(["", " ", "\t "]), pick.choice(["\n", "\r\n", "\r"])
+        lines = ["/".join(pad + name.replace("/", "\\/") + pad for name in path) for path in paths]
+        text = pick.choice(["", "\ufeff"]) + end.join(lines) + (end + pad) * pick.randint(0, 3)
+        (tmp_path / "classes.txt").write_bytes(text.encode())
+        assert Taxonomy.from_file(tmp_path / "classes.txt").paths == paths
+
+
+def test_any_bytes_give_a_taxonomy_or_name_the_file(tmp_path):
+    pick, path, outcomes = random.Random(0), tmp_path / "classes.txt", set()
+    for _ in range(300):
+        path.write_bytes(bytes(pick.choices(b"aaabbb//\n\n\r \\\xc3\xa9", k=pick.randint(0, 8))))
+        try:
+            outcomes.add(all(name and name == name.strip() for name in Taxonomy.from_file(path).names))
+        except ValueError as error:
+            outcomes.add("refused" if str(path) in str(error) else False)
+    assert outcomes == {True, "refused"}
+
+
+def test_the_limits(tmp_path):
+    path = tmp_path / "classes.txt"
+    for text, message in [
+        ("a\n" * 1_000_001, "limit of 1000000 classes"),
+        ("a/" * 10**6, "limit of 256 names"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(ValueError, match=message):
+            Taxonomy.from_file(path)
+    os.truncate(path, 2**26 + 1)
+    with pytest.raises(ValueError, match="above the limit"):
+        Taxonomy.from_file(path)

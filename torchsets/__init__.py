@@ -1,6 +1,7 @@
 """Make a trained classifier say how sure it is: optimal sets, conformal thresholds and abstention."""
 
-from torchsets import heads, metrics, multilabel, rewards, scores, views
+from torchsets import config, heads, metrics, multilabel, plots, report, rewards, scores, views
+from torchsets._drift import Drift
 from torchsets._part import NotCalibratedError
 from torchsets._prediction import Prediction
 from torchsets._summary import Evaluation, Summary
@@ -16,7 +17,10 @@ from torchsets.calibration import (
 from torchsets.classifier import SetClassifier
 from torchsets.outputs import Outputs
 from torchsets.selection import Evidence, Selector, SeleResult, SeleTrainer, sele_loss
+from torchsets.storage import load, save
 from torchsets.taxonomy import Taxonomy
+
+__version__ = "0.1.0"
 
 __all__ = [
     "AverageSize",
@@ -24,6 +28,7 @@ __all__ = [
     "Conformal",
     "CostCurve",
     "CovariateConformal",
+    "Drift",
     "Evaluation",
     "Evidence",
     "NotCalibratedError",
@@ -37,10 +42,15 @@ __all__ = [
     "Taxonomy",
     "Tuned",
     "WeightedConformal",
+    "config",
     "heads",
+    "load",
     "metrics",
     "multilabel",
+    "plots",
+    "report",
     "rewards",
+    "save",
     "scores",
     "sele_loss",
     "views",

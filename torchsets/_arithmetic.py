@@ -11,46 +11,59 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchsets._devices import on_host
+from torchsets._devices import on_host, tracing
 
-_InPlace = Callable[[Tensor, Tensor], object]
+_Operation = Callable[[Tensor, Tensor], Tensor]
 
 
 def row_sum(x: Tensor) -> Tensor:
     """Sum `x` [B, N] to [B], by folding each row in half."""
-    return _fold(x, Tensor.add_)
+    return _fold(x, torch.add)
 
 
 def row_product(x: Tensor) -> Tensor:
-    return _fold(x, Tensor.mul_)
+    return _fold(x, torch.mul)
 
 
 def running_sum(x: Tensor) -> Tensor:
     """Cumulative sums along the rows of `x` [B, N]. Adding a zero never changes the sum so far."""
-    return _scan(x, Tensor.add_)
+    return _traced_scan(x, torch.add) if tracing() else _scan(x, Tensor.add_)
 
 
 def running_product(x: Tensor) -> Tensor:
-    return _scan(x, Tensor.mul_)
+    return _traced_scan(x, torch.mul) if tracing() else _scan(x, Tensor.mul_)
 
 
-def _fold(x: Tensor, combine: _InPlace) -> Tensor:
+def running_min(x: Tensor) -> Tensor:
+    # ONNX has no such operator.
+    return _traced_scan(x, torch.minimum) if tracing() else x.cummin(1).values
+
+
+def _fold(x: Tensor, combine: _Operation) -> Tensor:
     while (width := x.shape[1]) > 1:
         half = (width + 1) // 2
-        folded = x[:, :half].clone()
-        combine(folded[:, : width - half], x[:, half:])
-        x = folded
+        folded = combine(x[:, : width - half], x[:, half:])
+        x = torch.cat([folded, x[:, half - 1 : half]], 1) if width % 2 else folded
     return x[:, 0]
 
 
-def _scan(x: Tensor, combine: _InPlace) -> Tensor:
+def _scan(x: Tensor, in_place: _Operation) -> Tensor:
     width = x.shape[1]
     levels = (width - 1).bit_length()
     totals = F.pad(x, (0, 2**levels - width))
     for level in range(levels):
         halves = totals.unflatten(1, (2 ** (levels - level - 1), 2, 2**level))
-        combine(halves[:, :, 1], halves[:, :, 0, -1:])
+        in_place(halves[:, :, 1], halves[:, :, 0, -1:])
     return totals[:, :width]
+
+
+def _traced_scan(x: Tensor, combine: _Operation) -> Tensor:
+    """The operations of `_scan`, with no writing into views, which compilers turn into scatters."""
+    place, step = torch.arange(x.shape[1], device=x.device), 1
+    while step < x.shape[1]:
+        before = x.index_select(1, (place // step * step - 1).clamp(min=0))
+        x, step = torch.where(place // step % 2 == 1, combine(x, before), x), 2 * step
+    return x
 
 
 def weighted_sum(probs: Tensor, values: Tensor) -> Tensor:

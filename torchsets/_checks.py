@@ -13,6 +13,8 @@ from torch import Tensor
 
 from torchsets._watch import bad_row
 
+MAX_CLASSES = 1_000_000
+
 
 def number(name: str, value: Any, low: float, high: float = math.inf, ends: str = "[)") -> float:
     """Return `value` as a float between `low` and `high`. `ends` says which ends belong, such as "(]"."""
@@ -106,6 +108,14 @@ def same_classes(found: int, expected: int, source: str) -> None:
         )
 
 
+def class_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise ValueError(
+            f"got more than the limit of {MAX_CLASSES} classes; give one row for each example, and one "
+            "column or line for each class"
+        )
+
+
 def _class_matrix(name: str, value: Any) -> Tensor:
     x = floats(name, value)
     if x.ndim == 1 or (x.ndim == 2 and x.shape[1] < 2):
@@ -116,6 +126,7 @@ def _class_matrix(name: str, value: Any) -> Tensor:
         )
     if x.ndim != 2:
         raise ValueError(f"{name} must have shape [B, N], got {list(x.shape)}")
+    class_count(x.shape[1])
     return x
 
 
@@ -154,6 +165,7 @@ def _label_matrix(name: str, value: Any) -> Tensor:
     x = floats(name, value)
     if x.ndim != 2 or x.shape[1] == 0:
         raise ValueError(f"{name} must have shape [B, N], one column for each label; got {list(x.shape)}")
+    class_count(x.shape[1])
     return x
 
 

@@ -21,6 +21,25 @@ def on_host(x: Tensor) -> bool:
     return x.is_cpu and not tracing()
 
 
+def outside_graphs(fn: Callable[..., _T], what: str) -> Callable[..., _T]:
+    """`fn`, which `torch.compile` leaves to Python, and which no exporter can take."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+        raise TypeError(
+            f"{what} cannot be exported; export the model alone, and apply the classifier to its outputs"
+        )
+    return torch.compiler.disable(fn) if tracing() else fn
+
+
+def uniform(x: Tensor, generator: torch.Generator) -> Tensor:
+    """One draw from [0, 1) for each row of `x`, as [B] in its dtype and on its device."""
+
+    def draw() -> Tensor:
+        draws = torch.rand(len(x), generator=generator, device=generator.device)
+        return draws.to(x, non_blocking=x.is_cuda)
+
+    return outside_graphs(draw, "a part with randomized=True")()
+
+
 def remembered(x: Tensor, key: Hashable, compute: Callable[[], _T]) -> _T:
     """`compute()`, kept under `key` while `x` lives and is not changed. The result must not refer to `x`."""
     known, version = _MEMORY.setdefault(x, {}), 0 if x.is_inference() else x._version

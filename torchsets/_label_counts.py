@@ -13,7 +13,7 @@ _MAX_LABELS = 10000
 def distribution(q: Tensor) -> Tensor:
     """The chance of 0…N true labels, [B, N+1]."""
     _check_practical(q)
-    chances = q.new_ones(1, len(q))
+    chances = q.new_ones(1, q.shape[0])
     for label in q.T.contiguous():
         chances = _with_label(chances, label)
     return chances.T
@@ -45,11 +45,11 @@ def f_of_prefixes(q: Tensor) -> Tensor:
 def _f_of_prefixes(q: Tensor) -> Tensor:
     labels = q.T.contiguous()
     counts = torch.arange(1, 2 * len(labels) + 1, device=q.device).to(q)[:, None]
-    shares, weights = (1 / counts).expand(-1, len(q)), []
+    shares, weights = (1 / counts).expand(-1, q.shape[0]), []
     for size in range(len(labels), 0, -1):
         weights.append(2 * counts[:size] * shares[size : 2 * size])
         shares = _averaged(shares[: 2 * size - 1], labels[size - 1])
-    chances, values = q.new_ones(1, len(q)), torch.empty_like(labels)
+    chances, values = q.new_ones(1, q.shape[0]), torch.empty_like(labels)
     for index, label in enumerate(labels):
         chances = _with_label(chances, label)
         values[index] = row_sum((chances[1:] * weights.pop()).T)

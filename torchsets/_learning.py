@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchsets import _checks, _collect, _distributed, _provenance, _shares, _units
+from torchsets import _checks, _collect, _distributed, _drift, _provenance, _shares, _units
 from torchsets._modules import all_or_nothing, evaluating
 from torchsets.calibration import AverageSize, Tuned
 from torchsets.calibration._split import SplitConformal
@@ -22,29 +22,40 @@ LEARNED = ("head", "temperature")
 @torch.no_grad()
 def learn(c: "SetClassifier", data: Outputs | Iterable[Any], parts: list[str]) -> None:
     """Change all of `parts` or, on any failure, none."""
-    if not parts:
-        c._labelled(data, required=False)
-        return
-    modules = [module for module in c.children() if module is not c.model]
-    with all_or_nothing(*modules):
-        if not isinstance(data, Outputs) and _streams(c):
-            seen = _calibrate_in_passing(c, data)
-        else:
-            seen = c._labelled(data, required=any(_needs_labels(c, part) for part in parts))
-            _learn_from(c, seen, parts)
-        if c._has_peers() and not isinstance(data, Outputs):
-            # Each has learned from the same rows, but training on a GPU does not repeat to the last bit.
-            _distributed.adopt_first(modules)
+    modules, facts = [module for module in c.children() if module is not c.model], c._facts
+    try:
+        with all_or_nothing(*modules):
+            if not isinstance(data, Outputs) and _streams(c):
+                seen = _calibrate_in_passing(c, data)
+            else:
+                seen = c._labelled(data, required=needs_labels(c, parts))
+                seen = _drift.sampled(c.rule, _learn_from(c, seen, parts) if parts else seen)
+            if c._has_peers() and not isinstance(data, Outputs):
+                # Each has learned from the same rows, but training on a GPU does not repeat to the last bit.
+                _distributed.adopt_first(modules)
+            _note(c, seen, parts)
+    except BaseException:
+        c._facts = facts
+        raise
+
+
+def _note(c: "SetClassifier", seen: Outputs, parts: list[str]) -> None:
+    """Keep what the calibration is valid for, and how it treats a sample `seen` of its own rows."""
     thresholds = {name: getattr(c, name) for name in parts if name not in LEARNED}
     for name, part in thresholds.items():
         _provenance.stamp(name, part, c._upstream())
-    c._facts = {
-        "thresholds": {name: _provenance.threshold_of(part) for name, part in thresholds.items()},
-        "classes": seen._values.shape[1],
-        "names": seen.classes,
-        "per_row": sorted(seen.per_row),
-    }
-    c._stale_parts()  # Ties the selector to the rule and the head as they are now.
+    c._facts = {"names": seen.classes, "weights": _provenance.weights_of(c.model)}
+    if parts:
+        c._facts |= {
+            "thresholds": {name: _provenance.threshold_of(part) for name, part in thresholds.items()},
+            "classes": seen._values.shape[1],
+            "per_row": sorted(seen.per_row),
+        }
+    c._facts["profile"] = _drift.profile(c._predict(seen)[0]) | {"under": c._thresholds()}
+
+
+def needs_labels(c: "SetClassifier", parts: list[str]) -> bool:
+    return any(_needs_labels(c, part) for part in parts)
 
 
 def _needs_labels(c: "SetClassifier", part: str) -> bool:
@@ -53,8 +64,9 @@ def _needs_labels(c: "SetClassifier", part: str) -> bool:
     return part != "rule" or not isinstance(c.rule, AverageSize)
 
 
-def _learn_from(c: "SetClassifier", outputs: Outputs, parts: list[str]) -> None:
-    """Each part comes after those that it reads: temperature, rule, head, selector."""
+def _learn_from(c: "SetClassifier", outputs: Outputs, parts: list[str]) -> Outputs:
+    """Each part comes after those that it reads. Returns rows that no learned part saw, if there are any."""
+    everything = outputs
     records = {"head": c._record(), "temperature": c._temperature_record}
     for name, record in records.items():
         if name not in parts:
@@ -92,6 +104,7 @@ def _learn_from(c: "SetClassifier", outputs: Outputs, parts: list[str]) -> None:
             per_row = rows._values_for(c.loss, probs)
             c.selector._check_losses(_losses.by_class(c.loss, mask, probs, **per_row), "could have")
         c.selector.calibrate(c._uncertainty(rows, probs, mask, risk), losses)
+    return shares.get("selector") or outputs or everything
 
 
 def _streams(c: "SetClassifier") -> bool:
@@ -105,9 +118,10 @@ def _streams(c: "SetClassifier") -> bool:
 
 
 def _calibrate_in_passing(c: "SetClassifier", loader: Iterable[Any]) -> Outputs:
-    """Calibrate as from the loader's `Outputs`, but keep a few numbers a row. Returns the last batch."""
+    """Calibrate as from the loader's `Outputs`, but keep a few numbers a row. Returns a sample of them."""
     rule: Any = c.rule
     kept, values = _collect.Rows(), _collect.Rows()
+    sample: Any = None
     units: list[Any] = []
     classes = 0
     with evaluating(rule):
@@ -122,6 +136,8 @@ def _calibrate_in_passing(c: "SetClassifier", loader: Iterable[Any]) -> Outputs:
                 values.add(rule._values(probs, batch._values_for(rule, probs)))
             kept.add(fields | ({"prints": _shares.prints(batch)} if batch_units else {}))
             units += batch_units
+            sample = sample or _drift.Sample(rule, classes)
+            sample.add(batch._columns())
     fields = kept.joined()
     rows: Any = slice(None)
     if units:
@@ -130,4 +146,4 @@ def _calibrate_in_passing(c: "SetClassifier", loader: Iterable[Any]) -> Outputs:
     scores, labels = (fields[name][rows].to(probs.device) for name in ("scores", "labels"))
     per_row = {name: column[rows].to(probs.device) for name, column in values.joined().items()}
     rule._settle(scores, labels, classes, per_row)
-    return batch
+    return batch._with(sample.joined())

@@ -7,12 +7,18 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
+
+_LAZY = (UninitializedBuffer, UninitializedParameter)
 
 
 def device_of(module: nn.Module | None) -> torch.device | None:
-    """Where the module's first tensor lies, or None if it has none."""
+    """Where the module's first values lie, or None if it has none."""
     tensors = () if module is None else itertools.chain(module.parameters(), module.buffers())
-    return next((tensor.device for tensor in tensors), None)
+    return next(
+        (tensor.device for tensor in tensors if isinstance(tensor, _LAZY) or tensor.numel()),
+        None,
+    )
 
 
 def is_trainable(module: nn.Module) -> bool:

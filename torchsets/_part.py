@@ -9,10 +9,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from torchsets._devices import remembered
+from torchsets._devices import outside_graphs, remembered
 from torchsets.taxonomy import Taxonomy
 
 STATE_FORMAT = 1
+OWN_FUNCTION = {"type": "own function"}
 
 
 class NotCalibratedError(ValueError, RuntimeError):
@@ -38,6 +39,10 @@ class Part(nn.Module):
     def _loops(self) -> bool:
         """Whether it loops in Python over sets, classes or nodes, and so is slow on few rows at a time."""
         return False
+
+    def _traceable(self, fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """`fn`, kept from compilers and exporters if this part loops."""
+        return outside_graphs(fn, f"the search of {type(self).__name__}") if self._loops else fn
 
     def extra_repr(self) -> str:
         return ", ".join(_arguments(self, skip=self._modules))
@@ -69,11 +74,11 @@ class Fitted(Part):
         return torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._facts = _record(state)["facts"]
+        self._facts = read_record(state)["facts"]
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "_extra_state" in state_dict:
-            saved = _record(state_dict[prefix + "_extra_state"])["settings"]
+            saved = read_record(state_dict[prefix + "_extra_state"])["settings"]
             if changed := difference(saved, abridged(describe(self)), type(self).__name__):
                 raise ValueError(
                     f"this state was fitted with other settings: {changed}. "
@@ -105,9 +110,12 @@ def describe(value: Any) -> Any:
     its kind alone and cannot be built again.
     """
     if isinstance(value, Taxonomy):
-        if value._named:
-            return {"type": "Taxonomy.from_paths", "paths": describe(value.paths)}
-        return {"type": "Taxonomy.from_blocks", "ids": value.blocks.tolist()}
+        if not value._named:
+            return {"type": "Taxonomy.from_blocks", "ids": value.blocks.tolist()}
+        # After a cut, two blocks can share a name.
+        apart = value._ids is not None and len(set(value._ids)) != len({path[0] for path in value.paths})
+        blocks = {"blocks": value.blocks.tolist()} if apart else {}
+        return {"type": "Taxonomy.from_paths", "paths": describe(value.paths), **blocks}
     if isinstance(value, Part):
         namespace = value._namespace if type(value).__module__.startswith("torchsets.") else "own "
         settings = {name: describe(getattr(value, name)) for name in value._settings}
@@ -116,7 +124,7 @@ def describe(value: Any) -> Any:
         return {"type": "own " + type(value).__name__}
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
-    return {"type": "own function"} if callable(value) else value
+    return dict(OWN_FUNCTION) if callable(value) else value
 
 
 def digest(value: Any) -> str:
@@ -153,7 +161,7 @@ def _arguments(part: Part, skip: Any = ()) -> list[str]:
     return [f"{name}={title(value)}" for name, value in settings.items() if value != defaults.get(name)]
 
 
-def _record(state: Tensor) -> dict[str, Any]:
+def read_record(state: Tensor) -> dict[str, Any]:
     record = json.loads(state.to("cpu", torch.uint8).numpy().tobytes())
     if record["format"] > STATE_FORMAT:
         raise ValueError(
@@ -168,4 +176,6 @@ def difference(saved: Any, own: Any, where: str) -> str | None:
     if isinstance(saved, dict) and isinstance(own, dict):
         differences = (difference(value, own.get(key), f"{where}.{key}") for key, value in saved.items())
         return next(filter(None, differences), None)
+    if where.endswith(".g") and saved == OWN_FUNCTION:
+        return None  # A file holds its table in its place.
     return None if saved == own else f"{where} was {saved!s:.80} and is now {own!s:.80}"

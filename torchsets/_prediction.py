@@ -1,11 +1,14 @@
 """What a `SetClassifier` answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from torchsets import _names
 from torchsets.taxonomy import Taxonomy, checked
+
+_TENSORS = ("mask", "probs", "uncertainty", "accepted")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,9 @@ class Prediction:
     def __len__(self) -> int:
         return len(self.mask)
 
+    def _rows(self, rows: slice) -> "Prediction":
+        return replace(self, **{name: getattr(self, name)[rows] for name in _TENSORS})
+
     def sets(self) -> list[list[int]]:
         """Each row's classes, the most probable first and the lower index first among ties."""
         order = self.probs.argsort(dim=1, descending=True, stable=True)
@@ -46,3 +52,18 @@ class Prediction:
         if checked(taxonomy)._named:
             _names.check_order({"the prediction": self.classes, "the taxonomy": tuple(taxonomy.names)})
         return taxonomy.nodes(self.mask, self.probs)
+
+
+# For torch.export and ONNX, the four tensors are the outputs, and the names are a constant.
+pytree.register_pytree_node(
+    Prediction,
+    lambda p: ([getattr(p, name) for name in _TENSORS], p.classes),
+    lambda tensors, classes: Prediction(*[*tensors, classes]),
+    serialized_type_name="torchsets.Prediction",
+    to_dumpable_context=lambda classes: classes,
+    from_dumpable_context=_names.as_names,
+    flatten_with_keys_fn=lambda p: (
+        [(pytree.GetAttrKey(name), getattr(p, name)) for name in _TENSORS],
+        p.classes,
+    ),
+)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from torchsets._devices import tracing
 from torchsets._part import Fitted, difference, digest
@@ -62,7 +63,7 @@ def weights_of(model: nn.Module | None) -> str | None:
     """A digest of the values in the model's state, whatever their names, device and floating-point type."""
     if model is None:
         return None
-    values = (x.detach() for x in model.state_dict().values() if isinstance(x, Tensor))
+    values = (x.detach() for x in tree_leaves(model.state_dict()) if isinstance(x, Tensor))
     return digest(sorted(map(_digest_of_values, values)))
 
 
@@ -70,4 +71,6 @@ def _digest_of_values(x: Tensor) -> str:
     # Sharded, offloaded and sparse tensors count by their shape alone.
     if type(x) is not Tensor or x.is_meta or x.layout != torch.strided:
         return str(list(x.shape))
-    return hashlib.sha256(x.cpu().dequantize().contiguous().numpy().tobytes()).hexdigest()
+    return hashlib.sha256(
+        (x.dequantize() if x.is_quantized else x).cpu().float().numpy().tobytes()
+    ).hexdigest()

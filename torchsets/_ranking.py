@@ -11,6 +11,8 @@ from torchsets._devices import on_host
 
 def falling(x: Tensor) -> tuple[Tensor, Tensor]:
     """The values and the classes of each row of `x` [B, N], in that order."""
+    if torch.onnx.is_in_onnx_export():
+        return x.topk(x.shape[1])  # ONNX has no stable sort, but its TopK is one.
     return x.sort(dim=1, descending=True, stable=True)
 
 

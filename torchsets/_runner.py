@@ -1,7 +1,8 @@
 """Run the user's model on one batch, and leave it as it was."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -55,8 +56,7 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
 def _run_once(model: nn.Module, x: Any, kind: str, layers: Layers) -> dict[str, Tensor]:
     seen: dict[str, list[Tensor]] = {name: [] for name in layer_names(layers)}
 
-    def keep_input(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        value = next(iter((*args, *kwargs.values())), None)
+    def keep_input(name: str, value: Any) -> None:
         if not isinstance(value, Tensor):
             raise TypeError(f"features={name!r} takes a {type(value).__name__}; name a layer of tensors")
         # A copy, since the layer may work in place.
@@ -64,8 +64,7 @@ def _run_once(model: nn.Module, x: Any, kind: str, layers: Layers) -> dict[str, 
 
     with ExitStack() as hooks:
         for name in seen:
-            hook = partial(keep_input, name)
-            hooks.enter_context(find_layer(model, name).register_forward_pre_hook(hook, with_kwargs=True))
+            hooks.enter_context(_watching(find_layer(model, name), partial(keep_input, name)))
         result = model(**x) if isinstance(x, Mapping) else model(x)
 
     values = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
@@ -85,6 +84,36 @@ def _run_once(model: nn.Module, x: Any, kind: str, layers: Layers) -> dict[str, 
         kind: values,
         "features": torch.cat([inputs[0][..., None].flatten(1) for inputs in seen.values()], 1),
     }
+
+
+@contextmanager
+def _watching(layer: nn.Module, see: Callable[[Any], None]) -> Iterator[None]:
+    """Let `see` get the first argument of each call that this thread makes to `layer`."""
+    if torch.compiler.is_dynamo_compiling():
+        # It cannot add a hook.
+        forward, shadowed = layer.forward, "forward" in layer.__dict__
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            see(next(iter((*args, *kwargs.values())), None))
+            return forward(*args, **kwargs)
+
+        layer.__dict__["forward"] = watched
+        try:
+            yield
+        finally:
+            layer.__dict__["forward"] = forward
+            if not shadowed:
+                layer.__dict__.pop("forward")
+        return
+    thread = threading.get_ident()
+
+    # Another thread can reach the hook while it is being added or removed, and then passes no `kwargs`.
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
+        if threading.get_ident() == thread:
+            see(next(iter((*args, *kwargs.values())), None))
+
+    with layer.register_forward_pre_hook(hook, with_kwargs=True):
+        yield
 
 
 def _pooled(x: Tensor) -> Tensor:

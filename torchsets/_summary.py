@@ -38,7 +38,21 @@ class Summary:
 
 
 @dataclass(frozen=True, repr=False)
-class Evaluation(Mapping[str, Any]):
+class Figures(Mapping[str, Any]):
+    """A dataclass that is a mapping of its fields, but for `summary`."""
+
+    def __iter__(self) -> Iterator[str]:
+        return (field.name for field in fields(self) if field.name != "summary")
+
+    def __len__(self) -> int:
+        return len(fields(self)) - 1
+
+    def __getitem__(self, name: str) -> Any:
+        return {key: getattr(self, key) for key in self}[name]
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(Figures):
     """Figures measured on labelled rows. It is also a mapping, so `dict(evaluation)` goes into JSON.
 
     Attributes:
@@ -62,15 +76,6 @@ class Evaluation(Mapping[str, Any]):
     aurc: float
     baseline_aurc: float
     summary: Summary
-
-    def __iter__(self) -> Iterator[str]:
-        return (field.name for field in fields(self) if field.name != "summary")
-
-    def __len__(self) -> int:
-        return len(fields(self)) - 1
-
-    def __getitem__(self, name: str) -> Any:
-        return {key: getattr(self, key) for key in self}[name]
 
     def __repr__(self) -> str:
         risk = "no risk to measure" if self.risk is None else f"a mean loss of {self.risk:.4f}"

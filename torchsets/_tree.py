@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchsets import _checks
+from torchsets._arithmetic import running_min
+from torchsets._devices import beside
 
 
 class Tree:
@@ -61,23 +63,23 @@ class Tree:
         """The sum of `probs` [B, N] outside each node, as [U, B]. Subtracting would lose a small one."""
         sums = self._sums(probs)
         outsides = torch.zeros_like(sums)
-        for target, left, right in reversed(self._steps):
+        for step in reversed(self._steps):
+            target, left, right = beside(step, probs)
             outsides[left], outsides[right] = outsides[target] + sums[right], outsides[target] + sums[left]
         return outsides[: len(self.sizes)]
 
     def least_without(self, values: Tensor, labels: Tensor) -> Tensor:
         """For each class, [B, N], the least of `values` [U, B] over the nodes that lack it and hold the row's
         class in `labels` [B]; inf if there is none."""
-        starts, ends, places = (
-            x.to(labels.device) for x in (self.starts, self.starts + self.sizes, self._places)
-        )
+        starts, sizes, places = (beside(x, labels) for x in (self.starts, self.sizes, self._places))
+        ends = starts + sizes
         above = (starts <= places[labels, None]) & (places[labels, None] < ends)
         values = values.T.masked_fill(~above, torch.inf)
-        empty = values.new_full((len(labels), len(places) + 1), torch.inf)
+        empty = values.new_full((labels.shape[0], len(places) + 1), torch.inf)
         ending, starting = (
             empty.scatter_reduce(1, x.expand_as(values), values, "amin") for x in (ends, starts)
         )
-        left, right = ending[:, :-1].cummin(1).values, starting[:, 1:].flip(1).cummin(1).values.flip(1)
+        left, right = running_min(ending[:, :-1]), running_min(starting[:, 1:].flip(1)).flip(1)
         return left.minimum(right)[:, places]
 
     def members(self, starts: Tensor, sizes: Tensor) -> Tensor:
@@ -94,9 +96,10 @@ class Tree:
 
     def _sums(self, probs: Tensor) -> Tensor:
         _checks.same_classes(probs.shape[1], len(self.leaves), "the taxonomy")
-        sums = probs.new_empty(self._slots, len(probs))
-        sums[self.leaves] = probs.T
-        for target, left, right in self._steps:
+        sums = probs.new_zeros(self._slots, probs.shape[0])
+        sums[beside(self.leaves, probs)] = probs.T
+        for step in self._steps:
+            target, left, right = beside(step, probs)
             sums[target] = sums[left] + sums[right]
         return sums
 

@@ -12,15 +12,15 @@ from torchsets import (
     _checks,
     _collect,
     _distributed,
+    _drift,
     _learning,
+    _measuring,
     _names,
     _provenance,
     _runner,
     _shares,
     _watch,
-    metrics,
 )
-from torchsets._arithmetic import widest
 from torchsets._chunks import by_class_rows, in_cache
 from torchsets._kinds import Kind
 from torchsets._modules import device_of, evaluating, is_trainable, without_autocast
@@ -220,24 +220,14 @@ class SetClassifier(Fitted):
     def evaluate(self, data: Data) -> Evaluation:
         """Measure on a loader or `Outputs` of labelled rows, which should be new to every part."""
         self._require_ready()
-        outputs = self._labelled(data, required=True)
-        prediction, risk = self._predict(outputs)
-        losses = widest(self._observed(prediction.mask, prediction.probs, outputs))
-        accepted = prediction.accepted
-        coverage, missed = float(metrics.coverage(prediction.mask, outputs.labels)), None
-        if self._kind.multilabel:
-            missed = float(metrics.missed_share(prediction.mask, outputs.labels))
-        return Evaluation(
-            rows=len(outputs),
-            coverage=coverage,
-            missed_share=1 - coverage if missed is None else missed,
-            mean_size=float(metrics.mean_size(prediction.mask)),
-            mean_loss=float(losses.mean()),
-            accept_rate=float(widest(accepted).mean()),
-            risk=float(losses[accepted].mean()) if accepted.any() else None,
-            aurc=float(metrics.aurc(prediction.uncertainty, losses)),
-            baseline_aurc=float(metrics.aurc(risk, losses)),
-            summary=self.summary,
+        return _measuring.measure(self, self._labelled(data, required=True)).evaluation
+
+    def drift(self, data: Data) -> _drift.Drift:
+        """Compare the set sizes and acceptance rate of new rows with the calibration's, without labels."""
+        self._require_ready()
+        old = self._profile()
+        return _drift.compare(
+            _drift.profile(self._predict(self._labelled(data, required=False))[0]), old, self.summary
         )
 
     @property
@@ -444,6 +434,18 @@ class SetClassifier(Fitted):
         """The settings, with the temperature that is in use."""
         return self._description | {"temperature": self._scaling.temperature}
 
+    def _thresholds(self) -> list[str | None]:
+        return [_provenance.threshold_of(self.rule), _provenance.threshold_of(self.selector)]
+
+    def _profile(self) -> dict[str, Any]:
+        """The set sizes and acceptances of the calibration rows."""
+        if self._facts.get("profile", {}).get("under") != self._thresholds():
+            raise NotCalibratedError(
+                "the set sizes of the calibration rows are not known for these thresholds; call calibrate on "
+                "the classifier"
+            )
+        return self._facts["profile"]
+
     def _stale_parts(self) -> dict[str, str]:
         """For each part whose threshold no longer fits, why."""
         stale, own = {}, self._facts.get("thresholds", {})
@@ -472,7 +474,7 @@ class SetClassifier(Fitted):
             )
 
     def _require_same_inputs(self, outputs: Outputs) -> None:
-        if not self._facts:
+        if "classes" not in self._facts:
             return
         _checks.same_classes(outputs._values.shape[1], self._facts["classes"], "the calibration")
         if outputs.classes is not None:

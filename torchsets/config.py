@@ -10,22 +10,39 @@ import os
 import tomllib
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torchsets as ts
-from torchsets import Taxonomy, heads, multilabel, rewards, scores, views
+from torchsets import _checks, _files, heads, multilabel, rewards, scores, views
 from torchsets._part import describe
+from torchsets.calibration import AverageSize, Conformal, CovariateConformal, Tuned, WeightedConformal
+from torchsets.classifier import SetClassifier
+from torchsets.selection import Selector, SeleTrainer
+from torchsets.taxonomy import Taxonomy, checked
 
-__all__ = ["build", "describe", "read", "settings"]
+__all__ = ["build", "describe", "read", "settings", "taxonomy"]
 
 _T = TypeVar("_T")
 
+_MAX_NESTING = 50
+
+
+def _from_paths(paths: Any, blocks: Any = None) -> Taxonomy:
+    taxonomy = Taxonomy.from_paths(paths)
+    if blocks is None:
+        return taxonomy
+    return Taxonomy(taxonomy.paths, _checks.integers("blocks", blocks, len(taxonomy)).tolist())
+
+
+def _cut(taxonomy: Taxonomy, depth: int) -> Taxonomy:
+    return checked(taxonomy).cut(depth)
+
+
 _TYPES: dict[str, Callable[..., Any]] = {
-    **{kind.__name__: kind for kind in (ts.Conformal, ts.CovariateConformal, ts.WeightedConformal, ts.Tuned)},
-    **{kind.__name__: kind for kind in (ts.AverageSize, ts.Selector, ts.SeleTrainer, ts.SetClassifier)},
-    "Taxonomy.from_paths": Taxonomy.from_paths,
+    **{kind.__name__: kind for kind in (Conformal, CovariateConformal, WeightedConformal, Tuned)},
+    **{kind.__name__: kind for kind in (AverageSize, Selector, SeleTrainer, SetClassifier)},
+    "Taxonomy.from_paths": _from_paths,
+    "Taxonomy.cut": _cut,
     "Taxonomy.from_blocks": Taxonomy.from_blocks,
     **{
         f"{module.__name__.removeprefix('torchsets.')}.{name}": kind
@@ -42,9 +59,15 @@ def read(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> dict[st
     The value of an override is read as TOML, and as a plain string where it is not valid TOML.
     """
     try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is not valid TOML in UTF-8: {error}") from None
+        table = tomllib.loads(_files.read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply; the limit is {_MAX_NESTING} levels") from None
+    return _overridden(table, overrides)
+
+
+def _overridden(table: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     for override in overrides:
         key, equals, text = override.partition("=")
         *parents, name = (part.strip() for part in key.split("."))
@@ -68,6 +91,8 @@ def build(description: Any, where: str = "config", /, **defaults: Any) -> Any:
     `defaults`, such as `taxonomy=` or `model=`, go to every constructor that takes them and was not given
     them. `where` names the table in errors.
     """
+    if where.count(".") > _MAX_NESTING:
+        raise ValueError(f"{where:.60}… is nested too deeply; the limit is {_MAX_NESTING} levels")
     if isinstance(description, list) and any(isinstance(item, Mapping) for item in description):
         return [build(item, f"{where}[{index}]", **defaults) for index, item in enumerate(description)]
     if not (isinstance(description, Mapping) and "type" in description):
@@ -78,6 +103,24 @@ def build(description: Any, where: str = "config", /, **defaults: Any) -> Any:
         raise ValueError(f"{where}: unknown type {kind!r}; the types are {', '.join(sorted(_TYPES))}")
     arguments = {key: build(value, f"{where}.{key}", **defaults) for key, value in arguments.items()}
     return _call(_TYPES[kind], arguments, defaults, where)
+
+
+def taxonomy(source: str | Mapping[str, list[str]], names: Sequence[str] | None = None) -> Taxonomy:
+    """The taxonomy of a config: the path of a class file, or a table with the classes of each block.
+
+    Where the outputs have class `names`, in label order, it is matched to them by name.
+    """
+    if isinstance(source, str):
+        found = Taxonomy.from_file(source)
+    elif not _fits(source, dict[str, list[str]]):
+        raise ValueError(
+            f"taxonomy must name a class file, or list the classes of each block; got {source!r:.80}"
+        )
+    elif names is None:
+        raise ValueError("the outputs do not name their classes; set taxonomy to a class file in label order")
+    else:
+        found = Taxonomy.from_paths((block, leaf) for block in source for leaf in source[block])
+    return found if names is None or list(names) == found.names else found.reorder(names)
 
 
 def settings(kind: type[_T], table: Mapping[str, Any], where: str = "config") -> _T:

@@ -1,18 +1,15 @@
 """One pass of a model, kept."""
 
 import os
-import tempfile
 import warnings
-import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchsets import _checks, _units
+from torchsets import _checks, _files, _units
 from torchsets._chunks import check_rows
 from torchsets._kinds import Kind
 from torchsets._names import as_names
@@ -109,13 +106,16 @@ class Outputs:
         return self._map(lambda x: x[rows])
 
     def _map(self, fn: Callable[[Tensor], Tensor]) -> "Outputs":
-        return Outputs(
-            **{name: fn(value) for name, value in self._tensors().items()},
-            classes=self.classes,
-            per_row={name: fn(value) for name, value in self.per_row.items()},
-            views=self.views,
-            multilabel=self.multilabel,
-        )
+        return self._with({name: fn(value) for name, value in self._columns().items()})
+
+    def _columns(self) -> dict[str, Tensor]:
+        """All that has a value for each row, under the names that a file uses."""
+        return self._tensors() | {_PER_ROW + name: value for name, value in self.per_row.items()}
+
+    def _with(self, columns: Mapping[str, Tensor]) -> "Outputs":
+        """Outputs of the same kind, with other rows."""
+        names = {"classes": self.classes, "views": self.views, "multilabel": self.multilabel}
+        return self._from_arrays({**columns, **names}, "Outputs")
 
     def __repr__(self) -> str:
         tensors = self._tensors() | self.per_row
@@ -123,31 +123,26 @@ class Outputs:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a NumPy .npz archive to exactly `path`. If that fails, an earlier file stays whole."""
-        tensors = self._tensors() | {_PER_ROW + name: value for name, value in self.per_row.items()}
         arrays: dict[str, Any] = {
             name: (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
-            for name, value in tensors.items()
+            for name, value in self._columns().items()
         }
         arrays |= {name: np.array(names) for name in _NAMES if (names := getattr(self, name)) is not None}
         if self.multilabel:
             arrays["multilabel"] = True
-        with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder:
-            draft = Path(folder, "outputs.npz")
-            np.savez(draft, format_version=_FORMAT, **arrays)
-            draft.replace(path)
+        with _files.replacing(path) as file:
+            np.savez(file, format_version=_FORMAT, **arrays)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Outputs":
         """Read what `save` wrote, or any .npz whose arrays are named as the attributes. No code is run."""
-        with Path(path).open("rb") as file:
-            try:
-                arrays: dict[str, Any] = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-            except (zipfile.BadZipFile, ValueError, EOFError) as error:
-                raise ValueError(
-                    f"{path} is truncated, or is not an .npz archive of plain arrays ({error}); "
-                    "write it with Outputs.save or numpy.savez"
-                ) from error
-        if (version := arrays.pop("format_version", _FORMAT)) > _FORMAT:
+        return cls._from_arrays(_files.read_npz(path), path)
+
+    @classmethod
+    def _from_arrays(cls, arrays: dict[str, Any], path: object) -> "Outputs":
+        if (
+            version := _checks.tensor("format_version", arrays.pop("format_version", _FORMAT)).max()
+        ) > _FORMAT:
             raise ValueError(
                 f"{path} has the newer format {version}, and this version reads up to {_FORMAT}; "
                 "upgrade torchsets"
@@ -162,7 +157,7 @@ class Outputs:
         if arrays:
             warnings.warn(
                 f"{path}: ignoring the arrays {list(arrays)}; the known ones are {[*_TENSORS, *_NAMES]}",
-                stacklevel=2,
+                stacklevel=3,
             )
         return cls(**known, per_row=per_row, multilabel=multilabel)
 

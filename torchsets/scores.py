@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchsets import _checks
-from torchsets._arithmetic import at_labels, running_sum
+from torchsets._arithmetic import at_labels, running_min, running_sum
 from torchsets._blocks import Blocks
-from torchsets._devices import on_host
+from torchsets._devices import on_host, uniform
 from torchsets._part import Part
 from torchsets._ranking import falling, falling_values, leading
 from torchsets.taxonomy import Taxonomy, checked
@@ -88,11 +88,10 @@ class _Ranked(Score):
     def forward(self, probs: Any, generator: torch.Generator | None = None) -> Tensor:
         ranked, order = falling(_checks.probs(probs))
         repeated, rank = F.pad(ranked[:, 1:] == ranked[:, :-1], (1, 0)), _ranks(ranked)
-        scores = self._score(self._masses(ranked).masked_fill(repeated, 1).cummin(1).values, rank)
+        scores = self._score(running_min(self._masses(ranked).masked_fill(repeated, 1)), rank)
         if self.randomized:
-            generator = generator or self._generator
-            draws = torch.rand(len(scores), 1, generator=generator, device=generator.device)
-            scores = scores - draws.to(scores, non_blocking=scores.is_cuda) * self._step(ranked, rank)
+            draws = uniform(scores, generator or self._generator)
+            scores = scores - draws[:, None] * self._step(ranked, rank)
         return torch.empty_like(scores).scatter(1, order, scores)
 
     def _has_shortcuts(self, probs: Tensor) -> bool:

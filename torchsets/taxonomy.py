@@ -1,22 +1,23 @@
 """The tree that groups the classes."""
 
+import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchsets import _checks
+from torchsets import _checks, _files
 from torchsets._tree import Tree
 
 __all__ = ["Taxonomy"]
 
 _Path = tuple[str, ...]
+_MAX_DEPTH = 256
 
 
 class Taxonomy:
@@ -37,11 +38,9 @@ class Taxonomy:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Taxonomy":
         """Read a UTF-8 file with one `a/b/leaf` line for each class, in label order."""
+        text = _files.read_text(path).rstrip()
         try:
-            text = Path(path).read_text(encoding="utf-8-sig").rstrip()
-            return cls(_parse(text.split("\n") if text else [], "line", start=1))
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
+            return cls(_parse(text.split("\n", _checks.MAX_CLASSES) if text else [], "line", start=1))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -58,6 +57,7 @@ class Taxonomy:
     def from_blocks(cls, ids: Any) -> "Taxonomy":
         """One block id, an integer of at least 0, for each class. The classes are named "0", "1", …"""
         blocks = _checks.integers("ids", ids).tolist()
+        _checks.class_count(len(blocks))
         if min(blocks, default=0) < 0:
             raise ValueError(f"ids must not be negative, got {min(blocks)}; give every class a block")
         return cls([(str(block), str(label)) for label, block in enumerate(blocks)], blocks, _named=False)
@@ -206,13 +206,18 @@ def _by_first_appearance(keys: Iterable[Hashable]) -> list[int]:
 
 def _parse(entries: Iterable[str | Sequence[str]], unit: str, start: int) -> list[_Path]:
     """Split and check the paths. An error names the `unit`, counted from `start`."""
-    paths = []
+    paths, entries = [], list(itertools.islice(entries, _checks.MAX_CLASSES + 1))
+    _checks.class_count(len(entries))
     for position, entry in enumerate(entries, start):
         parts = entry
         if isinstance(entry, str):
-            parts = [part.replace("\\/", "/") for part in re.split(r"(?<!\\)/", entry)]
+            parts = [part.replace("\\/", "/") for part in re.split(r"(?<!\\)/", entry, maxsplit=_MAX_DEPTH)]
         if not isinstance(parts, Sequence) or not all(isinstance(part, str) for part in parts):
             raise TypeError(f"{unit} {position} must be a path such as 'a/b/leaf', got {entry!r}")
+        if len(parts) > _MAX_DEPTH:
+            raise ValueError(
+                f"{unit} {position} is deeper than the limit of {_MAX_DEPTH} names; merge some levels"
+            )
         path = tuple(part.strip() for part in parts)
         if not path or not all(path):
             raise ValueError(

@@ -59,9 +59,11 @@ class View(Part):
             )
         with without_autocast(x.device):
             y = _checks.floats("images", x)
-            if len(y) and (self.zoom, self.right, self.down) != (1, 0, 0):
+            if (self.zoom, self.right, self.down) != (1, 0, 0):
                 crop = y.new_tensor([[[1 / self.zoom, 0, 2 * self.right], [0, 1 / self.zoom, 2 * self.down]]])
-                grid = F.affine_grid(crop, [1, *y.shape[1:]], align_corners=False).expand(len(y), -1, -1, -1)
+                grid = F.affine_grid(crop, [1, *y.shape[1:]], align_corners=False).expand(
+                    y.shape[0], -1, -1, -1
+                )
                 y = F.grid_sample(y, grid, padding_mode="reflection", align_corners=False)
             if self.sharpen:
                 y = y + self.sharpen * (y - _blurred(y))

@@ -65,7 +65,7 @@ class Reward(Part, ABC):
 
     def forward(self, probs: Any, **per_row: Any) -> Tensor:
         """The Bayes sets, a boolean [B, N], of probabilities [B, N]."""
-        chunked = by_class_rows if self._loops else in_cache
+        chunked = self._traceable(by_class_rows if self._loops else in_cache)
         return chunked(self.solve, _checks.probs(probs).detach(), **per_row)
 
     @property

@@ -1,5 +1,6 @@
 """Rewards that count a set's classes inside and outside the true block."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -47,6 +48,22 @@ class _ByFunction(_Solved):
 
     def _miss(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
         return -self._g(block, inside, outside)
+
+    def _tabulated(self, limit: int) -> Tensor | None:
+        """g as a table with every entry that the search reads, or None if that has over `limit` entries."""
+        blocks, size = self.taxonomy.blocks, min(self.max_size or len(self.taxonomy), len(self.taxonomy))
+        inside = min(int(blocks.unique(return_counts=True)[1].max()), size)
+        shape = [int(blocks.max()) + 1, inside + 1, *[size + 1] * (self._arity - 2)]
+        if math.prod(shape) > limit:
+            return None
+        table = torch.zeros(shape, dtype=torch.float64)
+
+        def noting(*arguments: Tensor) -> Tensor:
+            table[arguments] = values = self._g(*arguments)
+            return values
+
+        type(self)(self.taxonomy, noting, self.max_size)
+        return table
 
     def _checked_table(self, g: Any) -> Tensor:
         table = _checks.table("g", g)

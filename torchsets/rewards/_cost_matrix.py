@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks, _devices
-from torchsets._arithmetic import widest
+from torchsets._arithmetic import top_class, widest
 from torchsets.rewards._base import Reward
 
 
@@ -27,7 +27,7 @@ class CostMatrix(Reward):
                 f"answer; got {list(table.shape)}"
             )
         self._costs = _checks.finite("costs", table)
-        self._least, self._scale = table.amin(1), float(table.abs().max())
+        self._least, self._sizes = table.amin(1), table.abs()
         self.costs = _checks.frozen(table)
 
     def payoffs(self, members: Tensor) -> Tensor:
@@ -41,14 +41,11 @@ class CostMatrix(Reward):
     def solve(self, probs: Tensor) -> Tensor:
         probs = widest(probs)
         costs = self._like(probs)
+        # A matrix product adds in an order that depends on the batch. So that this never decides a tie,
+        # answers count as tied if their difference is within the bound on its rounding.
         expected = probs @ costs
-        # A matrix product adds in an order that depends on the batch. Rows whose best two answers are close
-        # enough for its rounding to matter are summed again, in a fixed order.
-        rounding = 8 * len(costs) * torch.finfo(probs.dtype).eps * self._scale
-        close = expected.topk(2, largest=False).values.diff()[:, 0] <= rounding
-        if close.any():
-            expected[close] = sum(p[:, None] * row for p, row in zip(probs[close].T, costs, strict=True))
-        return torch.arange(len(costs), device=probs.device) == expected.argmin(1, keepdim=True)
+        rounding = (probs @ _devices.like(self._sizes, probs)) * (len(costs) * torch.finfo(probs.dtype).eps)
+        return top_class((expected - rounding <= (expected + rounding).amin(1, keepdim=True)).float())
 
     def _like(self, x: Tensor) -> Tensor:
         _checks.same_classes(x.shape[1], len(self._costs), "costs")

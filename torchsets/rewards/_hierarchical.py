@@ -1,6 +1,5 @@
 """The reward that answers at one level of the taxonomy."""
 
-import torch
 from torch import Tensor
 
 from torchsets import _checks
@@ -40,5 +39,6 @@ class Hierarchical(Reward):
     def solve(self, probs: Tensor) -> Tensor:
         mass, block = self._blocks.sum(probs).max(1, keepdim=True)
         as_class, as_block = probs.amax(1, keepdim=True), self.r1 * mass
-        finer = torch.where(as_block >= as_class, self._blocks.ids(probs) == block, top_class(probs))
+        coarse = as_block >= as_class
+        finer = (coarse & (self._blocks.ids(probs) == block)) | (~coarse & top_class(probs))
         return finer | (self.r2 * row_sum(probs)[:, None] >= as_class.maximum(as_block))

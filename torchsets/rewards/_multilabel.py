@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchsets import _checks, _label_counts
-from torchsets._arithmetic import row_product, row_sum, running_product, widest
+from torchsets._arithmetic import row_product, row_sum, running_min, running_product, widest
 from torchsets._chunks import by_class_rows
 from torchsets._part import Part
 from torchsets._ranking import falling, prefixes
@@ -47,7 +47,9 @@ class LabelReward(Part, ABC):
 
     def forward(self, probs: Any) -> Tensor:
         """The Bayes sets, a boolean [B, N], of each label's own probability [B, N]."""
-        return by_class_rows(lambda q: self._solve(widest(q)), _checks.label_probs(probs).detach())
+        return self._traceable(by_class_rows)(
+            lambda q: self._solve(widest(q)), _checks.label_probs(probs).detach()
+        )
 
     def reward(self, mask: Any, labels: Any) -> Tensor:
         """R(I, Y) as [B], for any sets [B, N] and multi-hot labels [B, N]."""
@@ -145,7 +147,7 @@ class _BySize(LabelReward):
     def _best_by_count(self, like: Tensor) -> Tensor:
         """max_I R(I, Y) for |Y| = 0…N: the best size that holds Y or, unless Y is empty, misses it."""
         g = self._g.like(like)
-        holding = self._value(torch.ones_like(g), g).flip(0).cummax(0).values.flip(0)
+        holding = -running_min(-self._value(torch.ones_like(g), g).flip(0)[None])[0].flip(0)
         missing = self._value(torch.zeros_like(g), g)[:-1].max()
         return torch.cat([holding[:1], holding[1:].maximum(missing)])
 

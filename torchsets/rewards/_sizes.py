@@ -22,14 +22,16 @@ class SizeTable:
 
     def values(self, classes: int) -> Tensor:
         """g(0)…g(N), in float64 on the CPU."""
-        if classes not in self._tables:
-            sizes = torch.arange(classes + 1, dtype=torch.float64)
-            g = self.setting
-            values = _checks.result_of_g(g, sizes) if callable(g) else sizes.new_tensor(g)
-            table = self._tabulate(values.expand_as(sizes) if values.ndim == 0 else values)
-            _checks.same_classes(classes, len(table) - 1, f"g, with {len(table)} values for the sizes 0..N,")
+        if classes in self._tables:
+            return self._tables[classes]
+        sizes = torch.arange(classes + 1, dtype=torch.float64)
+        g = self.setting
+        values = _checks.result_of_g(g, sizes) if callable(g) else sizes.new_tensor(g)
+        table = self._tabulate(values.expand_as(sizes) if values.ndim == 0 else values)
+        _checks.same_classes(classes, len(table) - 1, f"g, with {len(table)} values for the sizes 0..N,")
+        if not _devices.tracing():  # What a tracer makes holds no values.
             self._tables[classes] = table
-        return self._tables[classes]
+        return table
 
     def like(self, x: Tensor) -> Tensor:
         """g(0)…g(N) in the dtype and on the device of `x` [B, N]."""
@@ -61,8 +63,7 @@ def discounts(table: Tensor) -> Tensor:
 
 def discounts_of_hits(table: Tensor) -> Tensor:
     """Check a multiplicative g whose g(0) plays no part, since the empty set never holds the true class."""
-    table[0] = 0
-    return discounts(table)
+    return discounts(torch.nn.functional.pad(table[1:], (1, 0)))
 
 
 def last_argmax(values: Tensor) -> Tensor:
@@ -71,6 +72,6 @@ def last_argmax(values: Tensor) -> Tensor:
 
 
 def _refuse(bad: Tensor, table: Tensor, requirement: str) -> None:
-    if bad.any():
+    if not _devices.tracing() and bad.any():
         size = _checks.first(bad)
         raise ValueError(f"g must be {requirement}, got g({size}) = {table[size]:g}")

@@ -76,6 +76,6 @@ class FromFeatures(Head):
             )
         weight = next(self.module.parameters(), evidence.features)
         s = _checks.column(
-            "the module's result", self.module(evidence.features.to(weight.dtype)), len(evidence)
+            "the module's result", self.module(evidence.features.to(weight.dtype)), evidence.risk.shape[0]
         )
         return s + log_risk(evidence) if self.residual else s

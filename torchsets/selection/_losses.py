@@ -47,7 +47,10 @@ def plug_in_risk(loss: Loss, multilabel: bool, mask: Tensor, probs: Tensor, **pe
             return row_sum(probs.masked_fill(mask if loss == "miss" else top_class(probs), 0))
         return weighted_sum(probs, by_class(loss, mask, probs, **per_row))
 
-    return (by_class_rows if multilabel else in_cache)(risk, mask, probs, **per_row).to(probs)
+    chunked = by_class_rows if multilabel else in_cache
+    return (chunked if isinstance(loss, str) else loss._traceable(chunked))(risk, mask, probs, **per_row).to(
+        probs
+    )
 
 
 def observed(loss: Loss, mask: Tensor, probs: Tensor, labels: Tensor, **per_row: Any) -> Tensor:

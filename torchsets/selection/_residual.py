@@ -59,9 +59,9 @@ class Residual(Head):
             # The order of a matrix product depends on the batch. In float64, that is lost in the last
             # rounding, so equal rows stay tied.
             x = x if self.training else widest(x)
-            hidden = F.gelu(
-                F.linear((x - self.center) * self.scale, self.input_weight.to(x), self.input_bias.to(x))
-            )
+            hidden = F.linear((x - self.center) * self.scale, self.input_weight.to(x), self.input_bias.to(x))
+            # ONNX Runtime has no GELU in float64.
+            hidden = F.gelu(hidden.float() if torch.onnx.is_in_onnx_export() else hidden).to(x)
             correction = hidden @ self.output_weight.to(x) + self.class_bias[evidence.probs.argmax(1)]
         return log_risk(evidence) + correction.float()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsets import _checks, _ties
-from torchsets._devices import like
+from torchsets._devices import like, uniform
 from torchsets._part import Fitted, NotCalibratedError
 from torchsets.selection import _certificate
 
@@ -130,9 +130,7 @@ class Selector(Fitted):
             accept_ties = self.tau == 1 or self.accept_rate is not None
             return self._acceptance(uncertainty, float(accept_ties)).bool()
         chance = self.acceptance(uncertainty)
-        generator = generator or self._generator
-        draws = torch.rand(len(chance), generator=generator, device=generator.device)
-        return draws.to(chance, non_blocking=chance.is_cuda) < chance
+        return uniform(chance, generator or self._generator) < chance
 
     @property
     def _needs_rows(self) -> bool:

@@ -1,0 +1,94 @@
+"""What each process of test_distributed.py runs. It saves what it found to the folder that it is given."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
+
+import torchsets as ts
+from samples import draw
+
+ROWS = 1203
+
+
+class Counting(nn.Linear):
+    rows = 0
+
+    def forward(self, x):
+        self.rows += len(x)
+        return super().forward(x)
+
+
+def problem():
+    torch.manual_seed(0)
+    model, x = Counting(8, 5), 4 * torch.randn(ROWS, 8)
+    return model, TensorDataset(x, draw(model(x).softmax(1)))
+
+
+def lone(model, **more):
+    return ts.SetClassifier(model, ts.Conformal(ts.scores.APS(), 0.1), progress=False, **more)
+
+
+def full(model, head):
+    trainer = ts.SeleTrainer(epochs=3, weight_decay=0.1, progress=False)
+    return lone(
+        model,
+        head=head,
+        selector=ts.Selector(accept_rate=0.8),
+        temperature="fit",
+        features="",
+        trainer=trainer,
+    )
+
+
+def failure(call):
+    try:
+        call()
+    except (ValueError, UserWarning) as error:
+        return str(error)
+
+
+def main():
+    warnings.simplefilter("error", UserWarning)
+    dist.init_process_group("gloo")
+    rank, (model, data) = dist.get_rank(), problem()
+    torch.manual_seed(rank)
+    plain = DataLoader(data, 100)
+    loaders = {
+        "plain": plain,
+        "sampler": DataLoader(data, 100, sampler=DistributedSampler(data)),
+        "shuffled": DataLoader(data, 100, shuffle=True),
+        "list": list(plain),
+    }
+    found = {}
+    for name, loader in loaders.items():
+        model.rows = 0
+        found[name] = {
+            "logits": lone(model).collect(loader).logits,
+            "rows": model.rows,
+            "calibrate": lone(model).calibrate(loader).state_dict(),
+            "fit": full(model, ts.heads.Residual()).fit(loader).state_dict(),
+        }
+    found["own head"] = full(model, ts.heads.FromFeatures(nn.Linear(8, 1))).fit(plain).state_dict()
+    found["wrapped"] = lone(nn.parallel.DistributedDataParallel(model)).collect(DataLoader(data, ROWS)).logits
+    shard = DataLoader(Subset(data, range(rank, ROWS - 1, 2)), 100)
+    found["alone"] = len(lone(model, distributed=False).collect(shard))
+    found["shards"] = [
+        failure(lambda: lone(model).collect(shard)),
+        failure(lambda: lone(model).collect(list(shard))),
+    ]
+    data.tensors[0][150] = torch.nan
+    found["NaN"] = failure(lambda: lone(model).calibrate(plain))
+    model = problem()[0]
+    model.bias.data += rank
+    found["two models"] = failure(lambda: lone(model).collect(loaders["list"][2:]))
+    torch.save(found, Path(sys.argv[1], f"{rank}.pt"))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

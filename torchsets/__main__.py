@@ -1,0 +1,3 @@
+from torchsets.cli import main
+
+main()

@@ -1,0 +1,192 @@
+"""Plots. Each draws on the matplotlib axis `ax`, by default the current one, and returns it.
+
+They need matplotlib. Names are drawn as typed, never as mathematics.
+"""
+
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from torchsets import _checks, _extras, _intervals, _names, metrics
+from torchsets._prediction import Prediction
+from torchsets.calibration._split import SplitConformal
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["class_coverage", "coverage_by_alpha", "images", "risk_by_acceptance", "set_sizes"]
+
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_GUIDE: dict[str, Any] = {"color": "0.35", "linestyle": "--", "linewidth": 1}
+_NAMED_CLASSES, _BARS, _POINTS = 25, 40, 500
+
+
+def coverage_by_alpha(
+    rule: SplitConformal,
+    probs: Any,
+    labels: Any,
+    *,
+    alphas: Any = None,
+    ax: "Axes | None" = None,
+    **per_row: Any,
+) -> "Axes":
+    """The coverage of a calibrated conformal `rule` on new rows at each of `alphas`, beside 1 − α.
+
+    `probs` is [B, N] and `labels` [B]. The band is the 95% interval for those rows.
+    """
+    if not isinstance(rule, SplitConformal):
+        raise TypeError(f"rule must be a conformal rule, such as classifier.rule; got {type(rule).__name__}")
+    ax = _axis(ax)
+    alphas = np.sort(np.append(np.linspace(0.01, 0.5, 15), rule.alpha) if alphas is None else alphas)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "alpha=.* needs")
+        shares = np.array(
+            [float(metrics.coverage(rule.with_alpha(a)(probs, **per_row), labels)) for a in alphas]
+        )
+    ax.plot(alphas, 1 - alphas, **_GUIDE, label="promised")
+    (line,) = ax.plot(alphas, shares, marker=".", label="measured")
+    band = _intervals.of_share((shares * len(probs)).round(), len(probs))
+    ax.fill_between(alphas, *band, color=line.get_color(), alpha=0.2, linewidth=0)
+    ax.set(xlabel="α", ylabel="coverage")
+    ax.legend(frameon=False)
+    return ax
+
+
+def set_sizes(mask: Any, *, ax: "Axes | None" = None) -> "Axes":
+    """The share of the sets [B, N] that have each size. Many sizes are drawn in up to 40 equal ranges."""
+    _draw_sizes(ax := _axis(ax), {None: metrics.size_distribution(mask).cpu().numpy()})
+    return ax
+
+
+def class_coverage(
+    mask: Any,
+    labels: Any,
+    *,
+    classes: Sequence[str] | None = None,
+    target: float | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Each class's coverage with its 95% interval, from the worst to the best, and a line at `target`.
+
+    Up to 25 classes are named, by `classes` or by number. Those without rows are left out.
+    """
+    ax, shares = _axis(ax), metrics.class_coverage(mask, labels).cpu().numpy()
+    labels, names = _checks.tensor("labels", labels).cpu(), _names.as_names(classes or range(len(shares)))
+    assert names is not None
+    _checks.same_classes(len(shares), len(names), "the list `classes`")
+    multi_hot = labels.shape == _checks.mask(mask).shape
+    rows = (labels.sum(0) if multi_hot else labels.long().flatten().bincount(minlength=len(shares))).numpy()
+    order = shares.argsort(kind="stable")[: np.count_nonzero(rows)]
+    shares, rows, places = shares[order], rows[order], np.arange(1, len(order) + 1)
+    low, high = _intervals.of_share((shares * rows).round(), rows)
+    if len(order) <= _NAMED_CLASSES:
+        ax.errorbar(places, shares, [shares - low, high - shares], fmt="o", markersize=4)
+        shown = [_clipped(names[label], 18) for label in order]
+        slant: dict[str, Any] = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"}
+        ax.set_xticks(places, shown, **_PLAIN, **(slant if max(map(len, shown), default=0) > 2 else {}))
+        ax.set(xlabel="class")
+    else:
+        kept = _thinned(len(order))
+        (line,) = ax.plot(places[kept], shares[kept])
+        ax.fill_between(places[kept], low[kept], high[kept], color=line.get_color(), alpha=0.2, linewidth=0)
+        ax.set(xlabel="classes, from the worst to the best")
+    if target is not None:
+        ax.axhline(target, **_GUIDE)
+    ax.set(ylabel="coverage")
+    return ax
+
+
+def risk_by_acceptance(
+    uncertainty: Any, losses: Any, *, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The mean of `losses` [B] over the most certain rows, against their share. Call it again to compare."""
+    ax = _axis(ax)
+    rates, risks = (x.cpu().numpy() for x in metrics.risk_coverage(uncertainty, losses))
+    kept = _thinned(len(rates))
+    ax.plot(rates[kept], risks[kept], label=label)
+    ax.set(xlabel="acceptance rate", ylabel="risk of the accepted", xlim=(0, 1))
+    if label is not None:
+        for text in ax.legend(frameon=False).get_texts():
+            text.set(**_PLAIN)
+    return ax
+
+
+def images(
+    images: Any, prediction: Prediction, labels: Any = None, *, columns: int = 6, ax: "Axes | None" = None
+) -> "Axes":
+    """A grid of up to 100 `images` [B, C, H, W], with 1 or 3 channels, each above its set.
+
+    Each is stretched to its own range, so normalised images will do. With the true `labels` [B], a set that
+    misses is red and marked with the truth.
+    """
+    x = _checks.per_row("images", images, prediction.mask).cpu().float()
+    if x.ndim != 4 or x.shape[1] not in (1, 3) or not 1 <= len(x) <= 100:
+        raise ValueError(
+            f"images must have shape [B, C, H, W], with B in 1..100 and C 1 or 3; got {list(x.shape)}"
+        )
+    truths = [None] * len(x) if labels is None else _checks.labels(labels, prediction.mask).tolist()
+    names = prediction.classes or tuple(map(str, range(prediction.mask.shape[1])))
+    ax, columns = _axis(ax), min(_checks.integer("columns", columns, 1), len(x))
+    rows = math.ceil(len(x) / columns)
+    ax.set_axis_off()
+    for index, (image, members, truth) in enumerate(zip(x, prediction.sets(), truths, strict=True)):
+        row, column = divmod(index, columns)
+        panel = ax.inset_axes(
+            ((column + 0.05) / columns, 1 - (row + 0.64) / rows, 0.9 / columns, 0.62 / rows)
+        )
+        image = (image - image.min()) / (image.max() - image.min()).clamp(min=torch.finfo().tiny)
+        panel.imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy())
+        panel.set_axis_off()
+        missed = truth is not None and truth not in members
+        listed = ", ".join(_clipped(names[label], 16) for label in members[:3]) or "no class"
+        lines = textwrap.wrap(listed + (f" +{len(members) - 3}" if len(members) > 3 else ""), 20)
+        lines += ["(abstains)"] * (not prediction.accepted[index])
+        lines += [f"truth: {_clipped(names[truth], 14)}"] if truth is not None and missed else []
+        style: dict[str, Any] = {
+            "ha": "center",
+            "va": "top",
+            "fontsize": 8,
+            "color": "C3" if missed else "black",
+        }
+        panel.text(0.5, -0.04, "\n".join(lines), transform=panel.transAxes, **style, **_PLAIN)
+    return ax
+
+
+def _draw_sizes(ax: "Axes", shares: dict[str | None, Any]) -> None:
+    """Bars side by side, for each named list of the shares of the sizes 0…N."""
+    from matplotlib.ticker import MaxNLocator
+
+    count = 1 + max(np.flatnonzero(each)[-1] for each in shares.values())
+    width = math.ceil(count / _BARS)
+    starts, part = np.arange(0, count, width), 0.9 * width / len(shares)
+    for index, (label, each) in enumerate(shares.items()):
+        heights = np.add.reduceat(each[:count], starts)
+        ax.bar(starts - 0.5 + 0.05 * width + index * part, heights, part, align="edge", label=label)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="set size", ylabel="share of the rows")
+    if len(shares) > 1:
+        ax.legend(frameon=False)
+
+
+def _axis(ax: "Axes | None") -> "Axes":
+    if ax is not None:
+        return ax
+    _extras.require("matplotlib")
+    from matplotlib import pyplot
+
+    return pyplot.gca()
+
+
+def _thinned(count: int) -> Any:
+    """Enough of the indices 0…count−1 to draw a curve, with both ends."""
+    return np.unique(np.linspace(0, count - 1, _POINTS).round().astype(int))
+
+
+def _clipped(name: str, width: int) -> str:
+    name = "".join(letter if letter.isprintable() else " " for letter in name)
+    return name if len(name) <= width else name[: width - 1] + "…"
