@@ -8,12 +8,11 @@ import warnings
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 import peers
 import workload
-from timing import extra_megabytes, in_new_process, seconds
+from timing import extra_megabytes, in_new_process, medians
 
 CASES = {
     "LAC": ["torchcp", "mapie"],
@@ -25,39 +24,46 @@ CASES = {
 }
 
 
-def measure(name: str, library: str, device: str) -> dict[str, Any]:
+def compare(name: str, device: str) -> str:
+    """The lines of the table for one rule."""
     warnings.simplefilter("ignore")
     heldout, labels = (x.to(device) for x in workload.rows(10000))
     logits = workload.rows(10000, seed=1)[0].to(device)
-    method = getattr(peers, library)(name, heldout, labels)
+    methods, failures = {"torchsets": peers.torchsets(name, heldout, labels)}, []
+    for library in CASES[name]:
+        try:
+            methods[library] = getattr(peers, library)(name, heldout, labels)
+        except Exception as error:
+            failures.append(f"  {library} does not run: {error!r:.80}")
 
-    def net(z: torch.Tensor) -> float:
-        return seconds(partial(method.predict, z)) - (
-            seconds(partial(method.overhead, z)) if method.overhead else 0
-        )
+    calls: dict[Any, Any] = {"sort": logits.sort}
+    for library, method in methods.items():
+        for step in ("predict", "overhead"):
+            if getattr(method, step):
+                calls[library, step] = partial(getattr(method, step), logits)
+        if hasattr(workload.rule(name), "calibrate"):
+            calls[library, "calibrate"] = method.calibrate
+    times = medians(calls)
+    own = methods["torchsets"].sets(logits)  # type: ignore[misc]
 
-    return {
-        "memory": extra_megabytes(partial(method.predict, logits), device),
-        "predict": net(logits),
-        "one": net(logits[:1]),
-        "calibrate": method.calibrate
-        and hasattr(workload.rule(name), "calibrate")
-        and seconds(method.calibrate),
-        "sets": method.sets and method.sets(logits).bool().cpu().numpy(),
-    }
+    def cells(library: str, step: str) -> str:
+        if (library, step) not in times:
+            return " " * 16
+        time = times[library, step] - (times.get((library, "overhead"), 0) if step == "predict" else 0)
+        slower = "" if library == "torchsets" else f"{time / times['torchsets', step]:.1f}x"
+        return f"{time / times['sort']:9.2f}{slower:>7}"
 
-
-def line(found: dict[str, Any], own: dict[str, Any], unit: float) -> str:
-    def ratios(key: str) -> str:
-        if not found[key]:
-            return " " * 17
-        return f"{found[key] / unit:10.2f}" + (" " * 7 if found is own else f"{found[key] / own[key]:6.1f}x")
-
-    differ = "" if found is own else "-"
-    if found is not own and found["sets"] is not None:
-        differ = str(np.count_nonzero((found["sets"] != own["sets"]).any(1)))
-    rest = f"{1000 * found['one']:10.2f}{found['memory']:6.0f}{differ:>8}"
-    return ratios("predict") + ratios("calibrate") + rest
+    lines = []
+    for library, method in methods.items():
+        one = medians({"": partial(method.predict, logits[:1])}, 1)[""]
+        memory = extra_megabytes(partial(method.predict, logits), device)
+        label, differ = name, ""
+        if library != "torchsets":
+            label = f"  {library}"
+            differ = str(int((method.sets(logits).to(own) != own).any(1).sum())) if method.sets else "-"
+        timed = cells(library, "predict") + cells(library, "calibrate")
+        lines.append(f"{label:<22}{timed}{1000 * one:11.2f}{memory:6.0f}{differ:>8}".rstrip())
+    return "\n".join(lines + failures)
 
 
 def main() -> None:
@@ -65,20 +71,13 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     device = parser.parse_args().device
     logits = workload.rows(10000, seed=1)[0].to(device)
-    unit = seconds(partial(torch.sort, logits))
-    bare = seconds(lambda: logits.softmax(1) >= 0.01) / unit
+    times = medians({"sort": logits.sort, "bare": lambda: logits.softmax(1) >= 0.01})
     print(f"torch {torch.__version__} on {device}, {'real' if workload.DATA else 'generated'} logits.")
-    print(f"One sort takes {1000 * unit:.2f} ms, and a bare softmax and comparison {bare:.2f} sorts.")
-    print(f"{'':<27}{'predict':>10}{'calibrate':>17}{'1 row, ms':>17}{'MB':>6}{'differ':>8}")
-    for name, libraries in CASES.items():
-        own = in_new_process(measure, name, "torchsets", device)
-        print(f"{name:<27}{line(own, own, unit)}".rstrip(), flush=True)
-        for library in libraries:
-            try:
-                text = line(in_new_process(measure, name, library, device), own, unit)
-            except Exception as error:
-                text = f"does not run: {error!r:.80}"
-            print(f"  {library:<25}{text}", flush=True)
+    print(f"One sort takes {1000 * times['sort']:.2f} ms.")
+    print(f"{'':<22}{'predict':>9}{'calibrate':>16}{'1 row, ms':>18}{'MB':>6}{'differ':>8}")
+    print(f"{'softmax and compare':<22}{times['bare'] / times['sort']:9.2f}", flush=True)
+    for name in CASES:
+        print(in_new_process(compare, name, device), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,21 +3,39 @@
 import ctypes
 import multiprocessing
 import resource
+import statistics
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.benchmark import Timer
 
 T = TypeVar("T")
+K = TypeVar("K")
+
+
+def medians(calls: Mapping[K, Callable[[], object]], budget: float = 3) -> dict[K, float]:
+    """The seconds that each call takes. They run in turns, so that a change in the machine's speed hits all.
+
+    `budget` is about how many seconds to spend on each.
+    """
+    times: dict[K, list[float]] = {name: [] for name in calls}
+    end = time.perf_counter() + budget * len(calls)
+    while time.perf_counter() < end:
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(found) for name, found in times.items()}
 
 
 def seconds(call: Callable[[], object]) -> float:
-    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-    return timer.blocked_autorange(min_run_time=3).median
+    return medians({"": call})[""]
 
 
 def peak_megabytes() -> float:

@@ -17,7 +17,8 @@ FLAT = [
     rewards.FBeta(12),
     rewards.FBeta(float("inf")),
     rewards.TopK(1),
-    rewards.TopK(33),
+    rewards.TopK(8),
+    rewards.TopK(9),
     rewards.TopK(N),
     rewards.Utility(1.6, 0.6),
     rewards.Discounted(0.2),
@@ -45,10 +46,12 @@ def awkward(dtype):
 @pytest.mark.parametrize("rule", FLAT, ids=title)
 def test_sorted_values_and_prefixes_give_the_plain_sets(rule, dtype, monkeypatch):
     probs = awkward(dtype)
-    fast = rule(probs)
-    monkeypatch.setattr(_ranking, "on_host", lambda x: False)
-    monkeypatch.setattr(_flat, "_PREFIX", N)
-    assert torch.equal(fast, rule(probs))
+    with monkeypatch.context() as patch:
+        patch.setattr(_ranking, "on_host", lambda x: False)
+        plain = rule(probs)
+    assert torch.equal(rule(probs), plain)
+    monkeypatch.setattr(_flat, "_MANY_CLASSES", N)
+    assert torch.equal(rule(probs), plain)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -130,7 +133,7 @@ def flat_classifiers():
         rewards.Reject(0.5),
         rewards.IndifferenceZone(0.5),
         rewards.CostMatrix(1 - torch.eye(N)),
-        FLAT[13],
+        FLAT[14],
         rewards.Composite(TAXONOMY, 0.02, 0.1),
         rewards.Hierarchical(TAXONOMY, 0.7, 0.3),
         ts.AverageSize(scores.APS(), 3),

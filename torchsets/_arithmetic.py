@@ -73,6 +73,11 @@ def weighted_sum(probs: Tensor, values: Tensor) -> Tensor:
     return row_sum(probs * values.masked_fill((probs == 0) & values.isinf(), 0))
 
 
+def members_of(mask: Tensor, like: Tensor) -> Tensor:
+    """`mask` as 0 and 1 in the dtype of `like`. A CPU converts bytes several times faster than booleans."""
+    return (mask.view(torch.uint8) if on_host(mask) else mask).to(like)
+
+
 def top_class(probs: Tensor) -> Tensor:
     """The mask [B, N] of each row's most probable class, the lowest index among ties."""
     return torch.arange(probs.shape[1], device=probs.device) == probs.argmax(1, keepdim=True)

@@ -11,7 +11,7 @@ from torchsets import _checks
 from torchsets._devices import tracing
 
 _BUDGET = 2**27
-_CACHE_ENTRIES = 2**18
+_CACHE_ENTRIES = 2**19
 _DEVICE_ENTRIES = 2**23
 
 

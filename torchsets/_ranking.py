@@ -44,10 +44,16 @@ def leading(
     if not on_host(x):
         return plain(x)
     ranked = falling_values(x)
-    sizes = sizes_of(ranked)[:, None]
-    last = ranked.gather(1, (sizes - 1).clamp(min=0)).masked_fill(sizes == 0, torch.inf)
-    split = ((sizes < x.shape[1]) & (ranked.gather(1, sizes.clamp(max=x.shape[1] - 1)) == last))[:, 0]
-    mask = x >= last
+    mask, split = reaching(x, ranked, sizes_of(ranked))
     if split.any():
         mask[split] = plain(x[split])
     return mask
+
+
+def reaching(x: Tensor, ranked: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    """The entries of `x` [B, N] that reach place `sizes` [B] of its falling values, and the rows [B] where
+    that is more than `sizes`, by a tie. `ranked` may be a prefix that is longer than every size."""
+    sizes, width = sizes[:, None], ranked.shape[1]
+    last = ranked.gather(1, (sizes - 1).clamp(min=0)).masked_fill(sizes == 0, torch.inf)
+    split = (sizes < width) & (ranked.gather(1, sizes.clamp(max=width - 1)) == last)
+    return x >= last, split[:, 0]

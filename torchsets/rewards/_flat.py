@@ -9,11 +9,12 @@ from torch import Tensor
 
 from torchsets import _checks, _devices
 from torchsets._arithmetic import running_sum
-from torchsets._ranking import leading
+from torchsets._ranking import leading, reaching
 from torchsets.rewards._base import Reward
 from torchsets.rewards._sizes import SizeTable, last_argmax
 
-_PREFIX = 32
+_PREFIX = 8
+_MANY_CLASSES = 64 * (_PREFIX + 1)  # Below this, torch.topk is slower than sorting the values.
 
 
 class Flat(Reward):
@@ -39,27 +40,28 @@ class Flat(Reward):
         """The expected reward of each size, [B, N+1], from the mass v(m) [B, N+1] and g [N+1]."""
 
     def solve(self, probs: Tensor) -> Tensor:
-        g = self._g.like(probs)
-        return leading(self._weighted(probs), lambda ranked: self._sizes(ranked, g))
+        g, x = self._g.like(probs), self._weighted(probs)
 
-    def _best(self, ranked: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-        """The best size [B] of up to k classes with the falling values [B, k], and all values [B, k+1]."""
-        values = self._value(torch.nn.functional.pad(running_sum(ranked), (1, 0)), g[: ranked.shape[1] + 1])
-        # The value can dip and rise again, so every size is tried.
-        return last_argmax(values), values
+        def among_all(x: Tensor) -> Tensor:
+            # The value can dip and rise again, so every size is tried.
+            return leading(x, lambda ranked: last_argmax(self._values(ranked, g)))
 
-    def _sizes(self, ranked: Tensor, g: Tensor) -> Tensor:
-        """The best size [B]. On a CPU, a prefix settles the rows where no larger set can be as good."""
-        if not _devices.on_host(ranked) or ranked.shape[1] <= 2 * _PREFIX:
-            return self._best(ranked, g)[0]
-        sizes, values = self._best(ranked[:, :_PREFIX], g)
+        if not _devices.on_host(x) or x.shape[1] < _MANY_CLASSES:
+            return among_all(x)
+        # On a CPU, the top few classes settle each row in which no larger set can be as good.
+        top = x.topk(_PREFIX + 1).values
+        values = self._values(top[:, :_PREFIX], g)
+        mask, unsettled = reaching(x, top, last_argmax(values))
         # No running sum exceeds this, whatever the order in which either is rounded.
-        total = ranked.sum(1, keepdim=True) * (1 + 2 * ranked.shape[1] * torch.finfo(ranked.dtype).eps)
-        rivals = self._value(total, torch.stack(g[_PREFIX + 1 :].aminmax()))
-        unsettled = rivals.amax(1) >= values.amax(1)
+        total = x.sum(1, keepdim=True) * (1 + 2 * x.shape[1] * torch.finfo(x.dtype).eps)
+        unsettled |= self._value(total, torch.stack(g[_PREFIX + 1 :].aminmax())).amax(1) >= values.amax(1)
         if unsettled.any():
-            sizes[unsettled] = self._best(ranked[unsettled], g)[0]
-        return sizes
+            mask[unsettled] = among_all(x[unsettled])
+        return mask
+
+    def _values(self, ranked: Tensor, g: Tensor) -> Tensor:
+        """The expected reward [B, k+1] of the sizes 0…k, from the k largest weighted probabilities [B, k]."""
+        return self._value(torch.nn.functional.pad(running_sum(ranked), (1, 0)), g[: ranked.shape[1] + 1])
 
     def _weighted(self, x: Tensor) -> Tensor:
         """d_i·x_i for `x` [B, N]."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchsets._arithmetic import at_labels, row_sum, top_class, weighted_sum, widest
+from torchsets._arithmetic import at_labels, members_of, top_class, weighted_sum, widest
 from torchsets._chunks import by_class_rows, in_cache
 from torchsets._part import title
 from torchsets.rewards import Reward
@@ -43,8 +43,6 @@ def plug_in_risk(loss: Loss, multilabel: bool, mask: Tensor, probs: Tensor, **pe
             return (loss._expected_best(widest(probs)) - loss._expected(mask, widest(probs))).clamp(min=0)
         if multilabel:
             return 1 - (chance_of_holding_all(mask, widest(probs)) if loss == "miss" else probs.amax(1))
-        if isinstance(loss, str):
-            return row_sum(probs.masked_fill(mask if loss == "miss" else top_class(probs), 0))
         return weighted_sum(probs, by_class(loss, mask, probs, **per_row))
 
     chunked = by_class_rows if multilabel else in_cache
@@ -70,6 +68,6 @@ def by_class(loss: Loss, mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
     """The loss of each row's set if the true class were i, as [B, N]."""
     assert not isinstance(loss, LabelReward)
     if isinstance(loss, str):
-        return (~mask if loss == "miss" else ~top_class(probs)).to(probs)
-    regret = loss.best_payoffs(probs, **per_row) - loss.payoffs(mask.to(probs), **per_row)
+        return members_of(~mask if loss == "miss" else ~top_class(probs), probs)
+    regret = loss.best_payoffs(probs, **per_row) - loss.payoffs(members_of(mask, probs), **per_row)
     return regret.clamp(min=0)  # Equal rewards of two different sets may differ in the last bit.
