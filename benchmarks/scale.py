@@ -13,7 +13,7 @@ RULES = ["LAC", "APS", "FBeta", "Composite"]
 
 
 def measure(name: str, rows: int, classes: int, device: str) -> tuple[float, float]:
-    """The time for each logit over that in the first shape, and the megabytes beyond the input and the result."""
+    """The time for each logit over that in the first shape, and the MB beyond the input and the result."""
     calls, first = {}, SHAPES[0]
     for shape in {first, (rows, classes)}:
         logits, labels = (x.to(device) for x in workload.rows(*shape))

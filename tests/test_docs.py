@@ -1,22 +1,46 @@
-"""The Python in the README and in docs/ runs. Each page continues from the README's example."""
+"""The examples in the README and in docs/ run. Each page continues from the README's example."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-from torchsets import multilabel, rewards
+from torchsets import cli, multilabel, rewards
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text("utf-8")]
 
 
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def run(page, names):
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    assert blocks
-    for block in blocks:
-        exec(compile(block, page.name, "exec"), names)
+    """A block of TOML that starts with `# NAME` is that file."""
+    for language, block in re.findall(
+        r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
+    ):
+        if language == "python":
+            exec(compile(block, page.name, "exec"), names)
+        elif language == "toml" and block.startswith("# "):
+            Path(block.split()[1]).write_text(block)
+        elif language == "sh":
+            for command in re.findall(r"^torchsets ([^>\n]*)", block, re.MULTILINE):
+                cli.main(command.split())
     return names
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.is_file()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
 def test_every_reward_is_in_its_table():
@@ -34,6 +58,5 @@ def test_readme():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_page(page):
     run(page, run(ROOT / "README.md", {}))

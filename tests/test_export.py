@@ -87,17 +87,18 @@ def assert_same(found, expected):
         torch.testing.assert_close(found[name], getattr(expected, name), atol=1e-5, rtol=1e-4)
 
 
-def assert_exports(classifier, batch):
+def assert_exports(classifier, batch, onnx=True):
     program = torch.export.export(classifier, (batch(5),), dynamic_shapes=BATCH)
     inputs = [batch(1), batch(60)]
     for x in inputs:
         assert_same(vars(program.module()(x)), classifier(x))
-    options = {"dynamic_shapes": BATCH, "output_names": FIELDS, "verbose": False}
-    graph = torch.onnx.export(classifier, (batch(5),), **options).model_proto
-    session = onnxruntime.InferenceSession(graph.SerializeToString())
-    for x in inputs:
-        found = session.run(FIELDS, {"x": x.numpy()})
-        assert_same(dict(zip(FIELDS, map(torch.from_numpy, found), strict=True)), classifier(x))
+    if onnx:
+        options = {"dynamic_shapes": BATCH, "output_names": FIELDS, "verbose": False}
+        graph = torch.onnx.export(classifier, (batch(5),), **options).model_proto
+        session = onnxruntime.InferenceSession(graph.SerializeToString())
+        for x in inputs:
+            found = session.run(FIELDS, {"x": x.numpy()})
+            assert_same(dict(zip(FIELDS, map(torch.from_numpy, found), strict=True)), classifier(x))
     torch.compiler.reset()
     compiled = torch.compile(classifier, fullgraph=True, backend="eager")
     assert_same(vars(compiled(inputs[1])), classifier(inputs[1]))
@@ -123,7 +124,9 @@ def test_views_temperature_and_priors_export():
 
 
 @pytest.mark.parametrize(
-    "rule", [multilabel.Conformal(0.2), multilabel.Additive(lambda m: 0.1 * m)], ids=title
+    "rule",
+    [multilabel.Conformal(0.2), multilabel.Hamming(), multilabel.Additive(lambda m: 0.1 * m)],
+    ids=title,
 )
 def test_multilabel_rules_export(rule):
     assert_exports(with_model(rule, outputs="multilabel"), images)
@@ -192,3 +195,33 @@ def test_a_stale_threshold_is_refused_there_too():
         torch.export.export(classifier, (x,))
     with pytest.raises(ts.NotCalibratedError, match="out of date"):
         compiled(x)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        ts.Conformal(scores.LAC(), 0.2, by="group"),
+        ts.WeightedConformal(scores.LAC(), 0.2),
+        ts.CovariateConformal(scores.LAC(), 0.2, log=True),
+    ],
+    ids=title,
+)
+def test_rules_with_values_per_row(rule):
+    class WithValues(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = ts.SetClassifier(None, rule)
+
+        def forward(self, x):
+            return self.inner(x, **values(x))
+
+    def values(x):
+        return {rule.per_row[0]: (x[:, 0] > 0).long()}
+
+    classifier, x = WithValues().eval(), torch.randn(400, N)
+    classifier.inner.calibrate(ts.Outputs(logits=x, labels=draw(x.softmax(1)), per_row=values(x)))
+    onnx = isinstance(rule, ts.CovariateConformal)
+    assert_exports(classifier, lambda rows: torch.randn(rows, N), onnx)
+    if not onnx:
+        with pytest.raises(torch.onnx.OnnxExporterError, match="cannot be exported to ONNX"):
+            torch.onnx.export(classifier, (x,), verbose=False)

@@ -189,6 +189,6 @@ def test_checks_name_the_row_and_can_be_turned_off(deferred, device, monkeypatch
     with pytest.warns(UserWarning, match="look like probabilities"):
         ts.SetClassifier(None, rewards.FBeta(1))(logits[:4].softmax(1))
     careless = ts.SetClassifier(None, rewards.FBeta(1), check_values=False)
-    assert careless(logits).uncertainty.isnan().tolist() == [row == 4 for row in range(9)]
+    assert careless(logits).accepted.tolist() == [row != 4 for row in range(9)]
     with pytest.raises(ValueError, match="row 4 holds NaN"):
         careless.evaluate([(logits, torch.zeros(9, dtype=torch.long))])

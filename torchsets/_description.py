@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchsets._part import OWN_FUNCTION, Part, describe
+from torchsets._part import OWN_FUNCTION, Part, describe, is_built_in
 from torchsets.classifier import SetClassifier
 from torchsets.rewards._block import _ByFunction
 from torchsets.rewards._sizes import SizeTable
@@ -71,7 +71,7 @@ def attributes(parts: nn.Module) -> dict[str, dict[str, Any]]:
             if isinstance(value, int | float | str | None) and not name.startswith("_") and name != "training"
         }
         for path, module in parts.named_modules()
-        if not type(module).__module__.startswith("torchsets.")
+        if not is_built_in(module)
     }
 
 

@@ -103,6 +103,10 @@ def keeping_dtype(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return move
 
 
+def is_built_in(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torchsets.")
+
+
 def describe(value: Any) -> Any:
     """The settings of a part as plain data: `{"type": "rewards.TopK", "k": 1}`.
 
@@ -117,7 +121,7 @@ def describe(value: Any) -> Any:
         blocks = {"blocks": value.blocks.tolist()} if apart else {}
         return {"type": "Taxonomy.from_paths", "paths": describe(value.paths), **blocks}
     if isinstance(value, Part):
-        namespace = value._namespace if type(value).__module__.startswith("torchsets.") else "own "
+        namespace = value._namespace if is_built_in(value) else "own "
         settings = {name: describe(getattr(value, name)) for name in value._settings}
         return {"type": namespace + type(value).__name__, **settings}
     if isinstance(value, nn.Module):

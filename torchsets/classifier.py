@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -24,7 +25,7 @@ from torchsets import (
 from torchsets._chunks import by_class_rows, in_cache
 from torchsets._kinds import Kind
 from torchsets._modules import device_of, evaluating, is_trainable, without_autocast
-from torchsets._part import Fitted, NotCalibratedError, abridged, describe, keeping_dtype, title
+from torchsets._part import Fitted, NotCalibratedError, abridged, describe, is_built_in, keeping_dtype, title
 from torchsets._prediction import Prediction
 from torchsets._summary import Evaluation, Summary, summarize
 from torchsets.calibration._scaling import Scaling
@@ -155,6 +156,10 @@ class SetClassifier(Fitted):
         self._name_sources = given | {"the model's id2label": self._model_names}
         _names.check_order(self._name_sources)
         self._description = abridged(describe(self))
+        # Probabilities are checked before they reach the rule.
+        self._rule_needs_no_checks = all(map(is_built_in, rule.modules())) and not getattr(
+            rule, "per_row", ()
+        )
         self._stale_parts()  # Ties a selector that is already calibrated to the rule as it is now.
 
     def forward(self, x: Any, **per_row: Any) -> Prediction:
@@ -334,7 +339,8 @@ class SetClassifier(Fitted):
         """The probabilities and sets [B, N], and their plug-in risk [B]."""
         probs = self._probs(outputs)
         with without_autocast(probs.device), evaluating(self.rule):
-            mask = self.rule(probs, **outputs._values_for(self.rule, probs))
+            rule = partial(self.rule, probs, **outputs._values_for(self.rule, probs))
+            mask = _watch.unchecked(rule) if self._rule_needs_no_checks else rule()
             mask = _checks.mask(mask, probs, f"the result of the rule {type(self.rule).__name__}")
             per_row = outputs._values_for(self.loss, probs)
             return probs, mask, _losses.plug_in_risk(self.loss, self._kind.multilabel, mask, probs, **per_row)
@@ -379,9 +385,9 @@ class SetClassifier(Fitted):
         self._require_same_inputs(outputs)
         probs, mask, risk = self._sets(outputs)
         uncertainty = self._uncertainty(outputs, probs, mask, risk)
-        accepted = torch.ones_like(uncertainty, dtype=torch.bool)
+        accepted = ~risk.isnan()  # Only a row that was not checked can be NaN.
         if self.selector is not None:
-            accepted = self.selector(uncertainty)
+            accepted = accepted & self.selector(uncertainty)
         known = (self.classes, self._model_names, outputs.classes, self._facts.get("names"))
         classes = _names.first_fitting(mask.shape[1], *known)
         return Prediction(mask, probs, uncertainty, accepted, classes), risk

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from torchsets import _checks
 from torchsets._arithmetic import widest
-from torchsets._devices import beside
+from torchsets._devices import beside, refuse_onnx
 from torchsets._watch import bad_row
 from torchsets.calibration import _groups, _ranks
 from torchsets.calibration._rule import at_least
@@ -181,6 +181,7 @@ class Conformal(SplitConformal):
         entries = beside(entries, like)
         if self.by != "group":
             return entries
+        refuse_onnx('Conformal(by="group")')
         ids, group = beside(self.group_ids, like), per_row["group"]
         place = torch.searchsorted(ids, group.contiguous()).clamp(max=len(ids) - 1)
         known = ids[place] == group

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from torchsets import _checks
 from torchsets._arithmetic import widest
-from torchsets._devices import beside, like
+from torchsets._devices import beside, like, refuse_onnx
 from torchsets.calibration import _ranks
 from torchsets.calibration._split import SplitConformal
 
@@ -86,6 +86,7 @@ class WeightedConformal(SplitConformal):
         return self._p_values(scores, version, **per_row) > self.alpha
 
     def _p_values(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
+        refuse_onnx("WeightedConformal")
         masses = beside(self.masses, scores)[version]
         own = per_row["weight"][:, None] if self._weights is None else like(self._weights, masses)
         own = own / self._facts["scale"]

@@ -1,0 +1,76 @@
+"""Every public name is in the reference, and whatever was once public still takes the same calls."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+from torch import nn
+
+import torchsets as ts
+from torchsets import cli
+
+ROOT = Path(__file__).parents[1]
+
+
+def public(module=ts, prefix=""):
+    """Each public name, with its function or class, or None for an attribute."""
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public(value, f"{name}.")
+            continue
+        yield prefix + name, value
+        if inspect.isclass(value):
+            own = {
+                key for kind in value.__mro__ if kind.__module__.startswith("torchsets") for key in vars(kind)
+            }
+            fields = (
+                {field.name for field in dataclasses.fields(value)}
+                if dataclasses.is_dataclass(value)
+                else set()
+            )
+            inherited = set(dir(nn.Module)) - {"forward", "to"}
+            for key in sorted(key for key in (own | fields) - inherited if key[0] != "_"):
+                member = getattr(value, key, None)
+                yield (
+                    f"{prefix}{name}.{key}",
+                    member if inspect.isroutine(member) and key not in fields else None,
+                )
+
+
+def signatures():
+    """For each name, its arguments in order. `*` marks a keyword-only one, and `=` one with a default."""
+    found = {}
+    for name, value in public():
+        callable_ = value is not None and value is not ts.NotCalibratedError
+        parameters = inspect.signature(value).parameters.values() if callable_ else ()
+        found[name] = [
+            "*" * (p.kind is p.KEYWORD_ONLY) + p.name + "=" * (p.default is not p.empty)
+            for p in parameters
+            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name != "self" and p.name[0] != "_"
+        ]
+    for name, parser in cli._parser()._subparsers._group_actions[0].choices.items():
+        found[f"command.{name}"] = [
+            "*" * bool(action.option_strings) + flag + "=" * (not action.required)
+            for action in parser._actions
+            for flag in action.option_strings or [action.dest]
+        ]
+    return found
+
+
+def test_the_reference_has_every_name():
+    listed = set(re.findall(r"`\.?(\w+)`", (ROOT / "docs/reference.md").read_text("utf-8")))
+    names = {name for name, _ in public()} - {
+        f"SeleTrainer.{field.name}" for field in dataclasses.fields(ts.SeleTrainer)
+    }
+    assert {name for name in names if name.split(".")[-1] not in {*listed, "forward"}} == set()
+
+
+def test_released_calls_keep_working():
+    now = signatures()
+    for line in (ROOT / "tests/stored/signatures.txt").read_text().splitlines():
+        name, *then = line.split()
+        positional = [argument for argument in then if argument[0] != "*"]
+        assert now[name][: len(positional)] == positional and set(then) <= set(now[name]), name
+        assert all(argument.endswith("=") for argument in set(now[name]) - set(then)), name
