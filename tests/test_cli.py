@@ -43,7 +43,7 @@ def refused(capsys):
         with pytest.raises(SystemExit) as stop:
             cli.main(command.split())
         out, err = capsys.readouterr()
-        lines = [line for line in err.splitlines() if not line.startswith("Fitting")]
+        lines = err.splitlines()
         assert stop.value.code in (1, 2) and not out and len(lines) == 1 and message in lines[0], err
 
     return refused
@@ -133,7 +133,7 @@ def test_a_predictor_that_had_a_model_takes_its_outputs(run, rows):
 def test_warnings_are_one_line(run, rows):
     rows[:8].save("few.npz")
     run("fit few.npz -o p")
-    assert "torchsets: warning: alpha=0.1 needs at least 9 rows" in run.output.err.splitlines()[1]
+    assert "torchsets: warning: alpha=0.1 needs at least 9 rows" in run.output.err.splitlines()[0]
     np.savez("twice.npz", logits=rows.logits.softmax(1), labels=rows.labels)
     run("fit twice.npz -o p")
     assert "look like probabilities" in run.output.err

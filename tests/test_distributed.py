@@ -63,7 +63,7 @@ def test_fewer_batches_than_processes_and_working_alone(found):
 def test_a_fault_in_one_process_is_reported_in_all(found):
     for own in found:
         assert all("different data" in message for message in own["shards"])
-        assert "holds NaN" in own["NaN"] and "differ between the processes" in own["two models"]
+        assert "row 150 holds NaN" in own["NaN"] and "differ between the processes" in own["two models"]
 
 
 @pytest.mark.parametrize("mode", ["probe", "finetune"])

@@ -87,18 +87,17 @@ def assert_same(found, expected):
         torch.testing.assert_close(found[name], getattr(expected, name), atol=1e-5, rtol=1e-4)
 
 
-def assert_exports(classifier, batch, onnx=True):
+def assert_exports(classifier, batch):
     program = torch.export.export(classifier, (batch(5),), dynamic_shapes=BATCH)
     inputs = [batch(1), batch(60)]
     for x in inputs:
         assert_same(vars(program.module()(x)), classifier(x))
-    if onnx:
-        options = {"dynamic_shapes": BATCH, "output_names": FIELDS, "verbose": False}
-        graph = torch.onnx.export(classifier, (batch(5),), **options).model_proto
-        session = onnxruntime.InferenceSession(graph.SerializeToString())
-        for x in inputs:
-            found = session.run(FIELDS, {"x": x.numpy()})
-            assert_same(dict(zip(FIELDS, map(torch.from_numpy, found), strict=True)), classifier(x))
+    options = {"dynamic_shapes": BATCH, "output_names": FIELDS, "verbose": False}
+    graph = torch.onnx.export(classifier, (batch(5),), **options).model_proto
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    for x in inputs:
+        found = session.run(FIELDS, {"x": x.numpy()})
+        assert_same(dict(zip(FIELDS, map(torch.from_numpy, found), strict=True)), classifier(x))
     torch.compiler.reset()
     compiled = torch.compile(classifier, fullgraph=True, backend="eager")
     assert_same(vars(compiled(inputs[1])), classifier(inputs[1]))
@@ -220,8 +219,4 @@ def test_rules_with_values_per_row(rule):
 
     classifier, x = WithValues().eval(), torch.randn(400, N)
     classifier.inner.calibrate(ts.Outputs(logits=x, labels=draw(x.softmax(1)), per_row=values(x)))
-    onnx = isinstance(rule, ts.CovariateConformal)
-    assert_exports(classifier, lambda rows: torch.randn(rows, N), onnx)
-    if not onnx:
-        with pytest.raises(torch.onnx.OnnxExporterError, match="cannot be exported to ONNX"):
-            torch.onnx.export(classifier, (x,), verbose=False)
+    assert_exports(classifier, lambda rows: torch.randn(rows, N))

@@ -115,6 +115,7 @@ def test_hugging_face_batches_and_names():
     outputs = classifier.collect([transformers.BatchFeature({"pixel_values": x, "labels": [0, 1, 1, 0]})])
     assert outputs.classes == ("cat", "dog") and outputs.labels.tolist() == [0, 1, 1, 0]
     assert sorted(classifier({"pixel_values": x}).names()[0]) == ["cat", "dog"]
+    assert torch.equal(classifier(pixel_values=x).probs, classifier(x).probs)
     with pytest.raises(ValueError, match="label 0 is 'dog' in `classes` but 'cat' in the model's id2label"):
         ts.SetClassifier(model, TOP, classes=["dog", "cat"])
     images = TensorDataset(x, torch.zeros(4).long())

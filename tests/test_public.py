@@ -72,5 +72,8 @@ def test_released_calls_keep_working():
     for line in (ROOT / "tests/stored/signatures.txt").read_text().splitlines():
         name, *then = line.split()
         positional = [argument for argument in then if argument[0] != "*"]
-        assert now[name][: len(positional)] == positional and set(then) <= set(now[name]), name
+        assert [argument for argument in now[name] if argument[0] != "*"][: len(positional)] == positional, (
+            name
+        )
+        assert set(then) <= set(now[name]), name
         assert all(argument.endswith("=") for argument in set(now[name]) - set(then)), name

@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -260,6 +261,18 @@ def test_a_function_that_cannot_be_tabulated_is_asked_for(path, monkeypatch):
         with pytest.raises(ValueError, match="own function in its rule"):
             ts.load(path)
         assert_alike(classifier, ts.load(path, rule=rule), honest(9))
+
+
+def test_threads_share_a_classifier():
+    classifier, x = with_model(
+        network(), head=heads.FromFeatures(nn.Linear(8, 1).requires_grad_(False)), features="2"
+    )
+    batches = x.split(3)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(classifier.eval(), batches))
+    assert all(
+        torch.equal(p.uncertainty, classifier(b).uncertainty) for p, b in zip(found, batches, strict=True)
+    )
 
 
 def test_what_is_not_ready_is_not_saved(path):

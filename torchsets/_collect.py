@@ -109,17 +109,17 @@ def read(
             "use a loader without a sampler",
             stacklevel=4,
         )
-    rows = 0
 
     def parts(batch: Any) -> tuple[Any, Any, dict[str, Any]]:
         return _split(batch if unpack is None else unpack(batch), (*declared, "units"))
 
-    def result(batch: Any) -> tuple[Outputs, list[Any]]:
+    def result(batch: Any) -> tuple[Outputs, list[Any]] | ValueError:
         x, labels, extras = parts(batch)
         units = extras.pop("units", [])
-        # A process does not know how many rows the others are working on, so it counts within its batch.
-        with _checks.rows_from(0 if shared else rows):
+        try:
             outputs = run(x, labels=labels, per_row=extras)
+        except ValueError as error:
+            return error  # Raised below, where it is known how many rows came before.
         # A copy is pickled without the rest of the memory that a tensor may be a view of.
         outputs = outputs._map(lambda x: x.to("cpu", copy=True)) if shared else outputs
         return outputs, units.tolist() if hasattr(units, "tolist") else list(units)
@@ -131,10 +131,14 @@ def read(
     results = _distributed.shared_map(result, loader, labels_of) if shared else map(result, loader)
     total = None if shared else operator.length_hint(loader) or None
     hidden = not progress or (shared and torch.distributed.get_rank() > 0)
-    for outputs, units in tqdm(results, "model", total, leave=False, disable=hidden):
-        rows += len(outputs)
-        if len(outputs):
-            yield outputs, units
+    rows = 0
+    for found in tqdm(results, "model", total, leave=False, disable=hidden):
+        if isinstance(found, ValueError):
+            with _checks.rows_from(rows):
+                raise found
+        rows += len(found[0])
+        if len(found[0]):
+            yield found
     if not rows:
         raise ValueError("the loader gave no rows; it is empty, or an iterator that was already used up")
 

@@ -29,17 +29,18 @@ def fit(
     classes: str | None,
     config: str | None,
     name: str | None,
-    set: list[str],
+    overrides: list[str],
 ) -> None:
     _check_target(output, heldout, labels, classes, config)
     settings = _one_predictor({} if config is None else configs.read(config), name)
-    named = configs._overridden(copy.deepcopy(settings), set).get("outputs")
+    named = configs._overridden(copy.deepcopy(settings), overrides).get("outputs")
     declared = None if named is None else Kind.named(named)
     outputs = _read(heldout, labels, declared)
     kind = declared or Kind(outputs.kind, outputs.multilabel)
     lac = {"type": "multilabel.Conformal"} if kind.multilabel else {"score": {"type": "scores.LAC"}}
     settings = configs._overridden(
-        {"rule": _DEFAULT_RULE | lac} | settings, set + ([] if alpha is None else [f"rule.alpha={alpha}"])
+        {"rule": _DEFAULT_RULE | lac} | settings,
+        overrides + ([] if alpha is None else [f"rule.alpha={alpha}"]),
     )
     defaults: dict[str, Any] = {"model": None, "outputs": kind.name, "progress": sys.stderr.isatty()}
     source = settings.pop("taxonomy", None)
@@ -50,13 +51,10 @@ def fit(
     classifier = configs.build({**settings, "type": "SetClassifier"}, config or "settings", **defaults)
     if outputs.labels is None and _learning.needs_labels(classifier, classifier._parts_with_rows()):
         raise ValueError(f"{heldout} has no labels; add an array named labels, or give --labels FILE")
-    print(
-        f"Fitting on {len(outputs)} rows of {kind.name} for {outputs._values.shape[1]} classes",
-        file=sys.stderr,
-    )
     storage.save(classifier.fit(outputs), output)
     print(classifier.summary)
-    print(f"Wrote {output}", file=sys.stderr)
+    rows = f"{len(outputs)} rows of {kind.name} for {outputs._values.shape[1]} classes"
+    print(f"Wrote {output}, from {rows}", file=sys.stderr)
 
 
 def predict(predictor: str, outputs: str) -> None:
@@ -77,7 +75,7 @@ def predict(predictor: str, outputs: str) -> None:
             progress.update(len(part))
 
 
-def evaluate(predictor: str, outputs: str, labels: str | None, json: bool, report: str | None) -> None:
+def evaluate(predictor: str, outputs: str, labels: str | None, as_json: bool, report: str | None) -> None:
     classifier = storage.load(predictor, stored_outputs=True, progress=False)
     if report is not None:
         _check_target(report, predictor, outputs, labels)
@@ -87,7 +85,7 @@ def evaluate(predictor: str, outputs: str, labels: str | None, json: bool, repor
     if report is not None:
         reports._write({Path(predictor).name: findings}, report, Path(outputs).name)
         print(f"Wrote {report}", file=sys.stderr)
-    print(_json(findings.figures) if json else f"{classifier.summary}\n\n{findings.as_text()}")
+    print(_json(findings.figures) if as_json else f"{classifier.summary}\n\n{findings.as_text()}")
 
 
 def _json(figures: Mapping[str, Any]) -> str:
@@ -141,8 +139,8 @@ def _read(path: str, labels: str | None, kind: Kind | None, labelled: bool = Tru
         raise ValueError(f"{path}: {error}") from error
     if kind is not None and outputs.kind != kind.field:
         raise ValueError(
-            f"{path} holds {outputs.kind}, but the predictor takes {kind.field}; give it {kind.field}, or "
-            f"fit one on {outputs.kind}"
+            f"{path} holds {outputs.kind}, but the predictor takes {kind.field}; fit one on {outputs.kind}, "
+            f"or give it {kind.field}, in an array of that name"
         )
     return outputs
 

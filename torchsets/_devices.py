@@ -30,11 +30,6 @@ def outside_graphs(fn: Callable[..., _T], what: str) -> Callable[..., _T]:
     return torch.compiler.disable(fn) if tracing() else fn
 
 
-def refuse_onnx(what: str) -> None:
-    if torch.onnx.is_in_onnx_export():
-        raise TypeError(f"{what} cannot be exported to ONNX, which has no searchsorted; use torch.export")
-
-
 def uniform(x: Tensor, generator: torch.Generator) -> Tensor:
     """One draw from [0, 1) for each row of `x`, as [B] in its dtype and on its device."""
 

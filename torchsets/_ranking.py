@@ -1,4 +1,4 @@
-"""Sets that are the first few classes of each row, in falling order and the lower index first among ties."""
+"""Sorting and searching, and sets that are a row's first few classes, the lower index first among ties."""
 
 from collections.abc import Callable
 
@@ -19,6 +19,17 @@ def falling(x: Tensor) -> tuple[Tensor, Tensor]:
 def falling_values(x: Tensor) -> Tensor:
     """The values alone, which NumPy sorts many times faster on a CPU."""
     return torch.from_numpy(np.sort(x.detach().numpy())).flip(1) if on_host(x) else falling(x)[0]
+
+
+def count_up_to(rising: Tensor, x: Tensor) -> Tensor:
+    """For each entry of `x`, how many of the values `rising` [n] are at most that."""
+    if not torch.onnx.is_in_onnx_export():
+        return torch.searchsorted(rising, x.contiguous(), right=True)
+    count = torch.zeros_like(x, dtype=torch.long)  # ONNX has no such search, so this is it, bit by bit.
+    for bit in reversed(range(len(rising).bit_length())):
+        more = (count + 2**bit).clamp(max=len(rising))
+        count = torch.where(rising[more - 1] <= x, more, count)
+    return count
 
 
 def prefixes(order: Tensor, sizes: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torchsets import (
     _collect,
     _distributed,
     _drift,
+    _inputs,
     _learning,
     _measuring,
     _names,
@@ -162,11 +163,18 @@ class SetClassifier(Fitted):
         )
         self._stale_parts()  # Ties a selector that is already calibrated to the rule as it is now.
 
-    def forward(self, x: Any, **per_row: Any) -> Prediction:
+    def forward(self, x: Any = None, **per_row: Any) -> Prediction:
         """Predict for the model's input `x`, for `Outputs`, or, with no model, for outputs [B, N].
 
-        Values per row, such as `cost=`, go to the rule and the loss if they declare them.
+        Values per row, such as `cost=`, go to the rule and the loss if they declare them. Without `x`, the
+        other keywords are the model's, as Hugging Face has them.
         """
+        if x is None:
+            x = {name: per_row.pop(name) for name in list(per_row) if name not in self._declared()}
+            if not x or self.model is None:
+                raise TypeError(
+                    "give the classifier a batch: the model's input, or with no model its outputs"
+                )
         if unknown := sorted(set(per_row) - set(self._declared())):
             raise TypeError(
                 f"got {unknown} as values per row, but the rule and loss take {self._declared() or 'none'}"
@@ -174,7 +182,7 @@ class SetClassifier(Fitted):
 
         def predict() -> Prediction:
             outputs = x if isinstance(x, Outputs) else self._run(x)
-            return self._predict(self._checked_outputs(outputs, per_row))[0]
+            return self._predict(_inputs.checked(self, outputs, per_row))[0]
 
         if not self.check_values:
             return _watch.unchecked(predict)
@@ -287,40 +295,6 @@ class SetClassifier(Fitted):
     def _has_peers(self) -> bool:
         return self.distributed and _distributed.has_peers()
 
-    def _checked_outputs(self, outputs: Outputs, per_row: Mapping[str, Any], sniff: bool = True) -> Outputs:
-        """Refuse outputs that this classifier would not have made, and drop what it does not read."""
-        values = outputs._values
-        # Without labels, nothing need have said that outputs are multi-label.
-        multilabel = outputs.multilabel or (self._kind.multilabel and outputs.labels is None)
-        self._kind.check_outputs(Kind(outputs.kind, multilabel))
-        if outputs._view_count != len(self.views or ()):
-            raise ValueError(
-                f"the outputs have {outputs._view_count} views, but the classifier has "
-                f"{len(self.views or ())}; collect them with the views that will be used for prediction"
-            )
-        if outputs.views is not None and outputs.views != self._view_names:
-            raise ValueError(
-                f"the outputs have the views {outputs.views}, but the classifier has {self._view_names}; "
-                "collect them with the views that will be used for prediction"
-            )
-        if self.head is not None and self.features is not None and outputs.features is None:
-            raise ValueError(
-                f"the head reads features={self.features!r}, but the outputs have none; collect them with "
-                "this classifier, or give Outputs(features=…)"
-            )
-        if self.classes is not None:
-            _checks.same_classes(values.shape[1], len(self.classes), "the list of class names")
-        if outputs.classes is not None:
-            _names.check_order(self._name_sources | {"the outputs": outputs.classes})
-        if sniff:
-            self._kind.warn_if_probabilities(values)
-        outputs = copy.copy(outputs)
-        given = {**outputs.per_row, **per_row}
-        outputs.per_row = {name: given[name] for name in self._declared() if given.get(name) is not None}
-        if self.head is None or (self.model is not None and self.features is None):
-            outputs.features = None
-        return outputs
-
     def _on_device(self, values: Tensor) -> Tensor:
         """Outputs in at least float32, on the model's device if there is one."""
         return _checks.floats(self.outputs, values.to(device_of(self.model)))
@@ -382,7 +356,7 @@ class SetClassifier(Fitted):
     def _predict(self, outputs: Outputs) -> tuple[Prediction, Tensor]:
         """The prediction, and the plug-in risk [B]."""
         self._require_ready()
-        self._require_same_inputs(outputs)
+        _inputs.require_as_calibrated(self, outputs)
         probs, mask, risk = self._sets(outputs)
         uncertainty = self._uncertainty(outputs, probs, mask, risk)
         accepted = ~risk.isnan()  # Only a row that was not checked can be NaN.
@@ -404,7 +378,7 @@ class SetClassifier(Fitted):
         return [part for part, needed in needs_rows.items() if needed]
 
     def _labelled(self, data: Data, required: bool, sniff: bool = True) -> Outputs:
-        outputs = self._checked_outputs(data if isinstance(data, Outputs) else self.collect(data), {}, sniff)
+        outputs = _inputs.checked(self, data if isinstance(data, Outputs) else self.collect(data), {}, sniff)
         _checks.some_rows("data", len(outputs))
         if required and outputs.labels is None:
             raise ValueError(
@@ -477,17 +451,4 @@ class SetClassifier(Fitted):
         for name, reason in self._stale_parts().items():
             raise NotCalibratedError(
                 f"the {name}'s threshold is out of date: {reason}; call calibrate on the classifier again"
-            )
-
-    def _require_same_inputs(self, outputs: Outputs) -> None:
-        if "classes" not in self._facts:
-            return
-        _checks.same_classes(outputs._values.shape[1], self._facts["classes"], "the calibration")
-        if outputs.classes is not None:
-            names = _names.as_names(self._facts["names"])
-            _names.check_order({"the calibration": names, "the outputs": outputs.classes})
-        if sorted(outputs.per_row) != self._facts["per_row"]:
-            raise ValueError(
-                f"the calibration had the values per row {self._facts['per_row']}, but these rows have "
-                f"{sorted(outputs.per_row)}; give the same ones, or calibrate again"
             )

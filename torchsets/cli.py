@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--name", help="which of the config's [predictors.NAME] to fit")
     fit.add_argument(
         "--set",
+        dest="overrides",
         action="append",
         default=[],
         metavar="KEY=VALUE",
@@ -79,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--labels", metavar="FILE", help="the labels, where they are in a file of their own"
         )
-    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    evaluate.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--report", metavar="FILE.html", help="also write a page with intervals and plots")
     return parser
 

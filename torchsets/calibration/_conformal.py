@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from torchsets import _checks
 from torchsets._arithmetic import widest
-from torchsets._devices import beside, refuse_onnx
+from torchsets._devices import beside
+from torchsets._ranking import count_up_to
 from torchsets._watch import bad_row
 from torchsets.calibration import _groups, _ranks
 from torchsets.calibration._rule import at_least
@@ -169,7 +170,7 @@ class Conformal(SplitConformal):
 
         def keys(groups: Tensor, scores: Tensor) -> Tensor:
             """Integers that order by group and then by score, so that one search serves every group."""
-            return groups * (len(kept) + 1) + torch.searchsorted(ranked, scores.contiguous(), right=True)
+            return groups * (len(kept) + 1) + count_up_to(ranked, scores)
 
         reached = torch.searchsorted(
             keys(torch.repeat_interleave(counts), kept), keys(groups, scores), right=True
@@ -181,9 +182,8 @@ class Conformal(SplitConformal):
         entries = beside(entries, like)
         if self.by != "group":
             return entries
-        refuse_onnx('Conformal(by="group")')
         ids, group = beside(self.group_ids, like), per_row["group"]
-        place = torch.searchsorted(ids, group.contiguous()).clamp(max=len(ids) - 1)
+        place = (count_up_to(ids, group) - 1).clamp(min=0)
         known = ids[place] == group
         if (row := bad_row(lambda: ~known & beside(self.threshold, like)[-1].isneginf())) is not None:
             warnings.warn(

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from torchsets import _checks
 from torchsets._arithmetic import widest
-from torchsets._devices import beside, like, refuse_onnx
+from torchsets._devices import beside, like
+from torchsets._ranking import count_up_to
 from torchsets.calibration import _ranks
 from torchsets.calibration._split import SplitConformal
 
@@ -86,13 +87,10 @@ class WeightedConformal(SplitConformal):
         return self._p_values(scores, version, **per_row) > self.alpha
 
     def _p_values(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
-        refuse_onnx("WeightedConformal")
         masses = beside(self.masses, scores)[version]
         own = per_row["weight"][:, None] if self._weights is None else like(self._weights, masses)
         own = own / self._facts["scale"]
-        reached = torch.searchsorted(
-            like(self.sorted_scores, scores)[version], scores.contiguous(), right=True
-        )
+        reached = count_up_to(like(self.sorted_scores, scores)[version], scores)
         return (own + masses[reached]) / (own + masses[-1])
 
     def _promise(self) -> list[str]:
