@@ -186,6 +186,7 @@ def test_mistakes(run, refused, rows, monkeypatch):
     for name in ("cut.npz", "cut.npy", "cut.pt", "cut.safetensors", "a.csv"):
         Path(name).write_bytes(before[:50])
     Path("c.toml").write_text('[rule]\ntype = "Conformal"\nalfa = 0.1')
+    Path("empty.toml").touch()
     Path("two.txt").write_text("a\nb\n")
     for command, message in [
         ("", "required"),
@@ -195,6 +196,7 @@ def test_mistakes(run, refused, rows, monkeypatch):
         ("fit rows.npz -o p --alpha nan", "alpha must lie in (0, 1)"),
         ("fit rows.npz -o p --config c.toml", "unknown key 'alfa'; the keys are score, alpha"),
         ("fit rows.npz -o p --classes two.txt", "got 6 classes, but two.txt has 2"),
+        ("fit rows.npz -o p --config empty.toml", "holds no settings"),
         ("fit rows.npz -o rows.npz", "also an input"),
         ("fit rows.npz -o nowhere/p", "the folder nowhere does not exist"),
         ("fit missing.npz -o p", "missing.npz: No such file"),

@@ -32,7 +32,10 @@ def fit(
     overrides: list[str],
 ) -> None:
     _check_target(output, heldout, labels, classes, config)
-    settings = _one_predictor({} if config is None else configs.read(config), name)
+    table = {} if config is None else configs.read(config)
+    if config is not None and not table:
+        raise ValueError(f"{config} holds no settings; leave out --config for the default rule")
+    settings = _one_predictor(table, name)
     named = configs._overridden(copy.deepcopy(settings), overrides).get("outputs")
     declared = None if named is None else Kind.named(named)
     outputs = _read(heldout, labels, declared)

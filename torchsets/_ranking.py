@@ -21,6 +21,16 @@ def falling_values(x: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(x.detach().numpy())).flip(1) if on_host(x) else falling(x)[0]
 
 
+def top_few(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The first `count` columns of `falling`, on a CPU, where NumPy's argmax outruns any partial sort."""
+    rest, rows = x.detach().clone(memory_format=torch.contiguous_format).numpy(), np.arange(len(x))
+    order = np.empty((len(x), count), np.int64)
+    for place in range(count):
+        order[:, place] = best = rest.argmax(1)
+        rest[rows, best] = -np.inf
+    return x.gather(1, torch.from_numpy(order)), torch.from_numpy(order)
+
+
 def count_up_to(rising: Tensor, x: Tensor) -> Tensor:
     """For each entry of `x`, how many of the values `rising` [n] are at most that."""
     if not torch.onnx.is_in_onnx_export():
@@ -32,10 +42,10 @@ def count_up_to(rising: Tensor, x: Tensor) -> Tensor:
     return count
 
 
-def prefixes(order: Tensor, sizes: Tensor) -> Tensor:
-    """The sets [B, N] of the first `sizes` [B] classes in each row's `order` [B, N]."""
+def prefixes(order: Tensor, sizes: Tensor, classes: int | None = None) -> Tensor:
+    """The sets [B, N] of the first `sizes` [B] classes in each row's `order`, of all or of some `classes`."""
     taken = torch.arange(order.shape[1], device=order.device) < sizes[:, None]
-    return torch.zeros_like(taken).scatter(1, order, taken)
+    return taken.new_zeros(order.shape[0], classes or order.shape[1]).scatter_(1, order, taken)
 
 
 def leading(
@@ -55,16 +65,10 @@ def leading(
     if not on_host(x):
         return plain(x)
     ranked = falling_values(x)
-    mask, split = reaching(x, ranked, sizes_of(ranked))
+    sizes = sizes_of(ranked)[:, None]
+    last = ranked.gather(1, (sizes - 1).clamp(min=0)).masked_fill(sizes == 0, torch.inf)
+    split = ((sizes < x.shape[1]) & (ranked.gather(1, sizes.clamp(max=x.shape[1] - 1)) == last))[:, 0]
+    mask = x >= last
     if split.any():
         mask[split] = plain(x[split])
     return mask
-
-
-def reaching(x: Tensor, ranked: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """The entries of `x` [B, N] that reach place `sizes` [B] of its falling values, and the rows [B] where
-    that is more than `sizes`, by a tie. `ranked` may be a prefix that is longer than every size."""
-    sizes, width = sizes[:, None], ranked.shape[1]
-    last = ranked.gather(1, (sizes - 1).clamp(min=0)).masked_fill(sizes == 0, torch.inf)
-    split = (sizes < width) & (ranked.gather(1, sizes.clamp(max=width - 1)) == last)
-    return x >= last, split[:, 0]

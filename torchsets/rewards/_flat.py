@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torchsets import _checks, _devices
 from torchsets._arithmetic import running_sum
-from torchsets._ranking import leading, reaching
+from torchsets._ranking import leading, prefixes, top_few
 from torchsets.rewards._base import Reward
 from torchsets.rewards._sizes import SizeTable, last_argmax
 
 _PREFIX = 8
-_MANY_CLASSES = 64 * (_PREFIX + 1)  # Below this, torch.topk is slower than sorting the values.
+_MANY_CLASSES = 256  # With fewer, sorting all values is as quick.
 
 
 class Flat(Reward):
@@ -49,12 +49,12 @@ class Flat(Reward):
         if not _devices.on_host(x) or x.shape[1] < _MANY_CLASSES:
             return among_all(x)
         # On a CPU, the top few classes settle each row in which no larger set can be as good.
-        top = x.topk(_PREFIX + 1).values
-        values = self._values(top[:, :_PREFIX], g)
-        mask, unsettled = reaching(x, top, last_argmax(values))
+        top, order = top_few(x, _PREFIX)
+        values = self._values(top, g)
+        mask = prefixes(order, last_argmax(values), x.shape[1])
         # No running sum exceeds this, whatever the order in which either is rounded.
         total = x.sum(1, keepdim=True) * (1 + 2 * x.shape[1] * torch.finfo(x.dtype).eps)
-        unsettled |= self._value(total, torch.stack(g[_PREFIX + 1 :].aminmax())).amax(1) >= values.amax(1)
+        unsettled = self._value(total, torch.stack(g[_PREFIX + 1 :].aminmax())).amax(1) >= values.amax(1)
         if unsettled.any():
             mask[unsettled] = among_all(x[unsettled])
         return mask
