@@ -67,13 +67,14 @@ def test_the_reference_has_every_name():
     assert {name for name in names if name.split(".")[-1] not in {*listed, "forward"}} == set()
 
 
+def positional(arguments):
+    return [argument.rstrip("=") for argument in arguments if argument[0] != "*"]
+
+
 def test_released_calls_keep_working():
     now = signatures()
     for line in (ROOT / "tests/stored/signatures.txt").read_text().splitlines():
         name, *then = line.split()
-        positional = [argument for argument in then if argument[0] != "*"]
-        assert [argument for argument in now[name] if argument[0] != "*"][: len(positional)] == positional, (
-            name
-        )
-        assert set(then) <= set(now[name]), name
+        assert positional(now[name])[: len(positional(then))] == positional(then), name
+        assert all(argument in now[name] or argument + "=" in now[name] for argument in then), name
         assert all(argument.endswith("=") for argument in set(now[name]) - set(then)), name
