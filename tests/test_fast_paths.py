@@ -192,3 +192,13 @@ def test_checks_name_the_row_and_can_be_turned_off(deferred, device, monkeypatch
     assert careless(logits).accepted.tolist() == [row != 4 for row in range(9)]
     with pytest.raises(ValueError, match="row 4 holds NaN"):
         careless.evaluate([(logits, torch.zeros(9, dtype=torch.long))])
+
+
+def test_nan_that_arises_after_the_check_of_the_input_is_refused():
+    rows = honest(5)
+    rows.logits[3, 0] = 3e38
+    with pytest.raises(ValueError, match="row 3 .*NaN"):
+        ts.SetClassifier(None, rewards.FBeta(1), temperature=0.01)(rows)
+    rows.logits[3, 0] = torch.nan
+    with pytest.raises(ValueError, match="row 3 .*NaN"):
+        ts.SetClassifier(None, rewards.Linear(0.1))(rows)

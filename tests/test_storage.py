@@ -263,6 +263,13 @@ def test_a_function_that_cannot_be_tabulated_is_asked_for(path, monkeypatch):
         assert_alike(classifier, ts.load(path, rule=rule), honest(9))
 
 
+def test_a_function_that_is_passed_anyway_must_fit_its_table(path):
+    ts.save(ts.SetClassifier(None, rewards.Additive(lambda m: 0.1 * m)).calibrate(honest(9)), path)
+    assert callable(ts.load(path, rule=rewards.Additive(lambda m: 0.1 * m)).rule.g)
+    with pytest.raises(ValueError, match="another g"):
+        ts.load(path, rule=rewards.Additive(lambda m: 0.2 * m))
+
+
 def test_threads_share_a_classifier():
     classifier, x = with_model(
         network(), head=heads.FromFeatures(nn.Linear(8, 1).requires_grad_(False)), features="2"

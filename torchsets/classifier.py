@@ -157,10 +157,9 @@ class SetClassifier(Fitted):
         self._name_sources = given | {"the model's id2label": self._model_names}
         _names.check_order(self._name_sources)
         self._description = abridged(describe(self))
-        # Probabilities are checked before they reach the rule.
-        self._rule_needs_no_checks = all(map(is_built_in, rule.modules())) and not getattr(
-            rule, "per_row", ()
-        )
+        # The outputs are checked before a rule sees them, and its sets' risk after.
+        needs_more = getattr(rule, "per_row", ()) or getattr(rule, "_loops", False)
+        self._rule_needs_no_checks = all(map(is_built_in, rule.modules())) and not needs_more
         self._stale_parts()  # Ties a selector that is already calibrated to the rule as it is now.
 
     def forward(self, x: Any = None, **per_row: Any) -> Prediction:
@@ -317,7 +316,13 @@ class SetClassifier(Fitted):
             mask = _watch.unchecked(rule) if self._rule_needs_no_checks else rule()
             mask = _checks.mask(mask, probs, f"the result of the rule {type(self.rule).__name__}")
             per_row = outputs._values_for(self.loss, probs)
-            return probs, mask, _losses.plug_in_risk(self.loss, self._kind.multilabel, mask, probs, **per_row)
+            risk = _losses.plug_in_risk(self.loss, self._kind.multilabel, mask, probs, **per_row)
+        if (row := _watch.bad_row(risk.isnan)) is not None:
+            raise ValueError(
+                f"row {row} has a plug-in risk of NaN; mend logits that are NaN or overflow under the "
+                "temperature, or a reward that is NaN for its set"
+            )
+        return probs, mask, risk
 
     def _evidence(
         self,

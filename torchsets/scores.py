@@ -114,7 +114,9 @@ class _Ranked(Score):
         """The scores [B] of the classes in `labels` [B]."""
         own = at_labels(probs, labels)[:, None]
         above = (probs > own).sum(1, dtype=torch.int32)
-        tied = ((probs == own) & (torch.arange(probs.shape[1]) < labels[:, None])).sum(1, dtype=torch.int32)
+        tied = ((probs == own) & (torch.arange(probs.shape[1], device=probs.device) < labels[:, None])).sum(
+            1, dtype=torch.int32
+        )
         return self._score(
             at_labels(self._masses(falling_values(probs)), above.long()), (1 + above + tied).to(probs)
         )

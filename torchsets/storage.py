@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torchsets import _checks, _description, _files, _names, _provenance, config
 from torchsets._modules import all_or_nothing, device_of
-from torchsets._part import OWN_FUNCTION, NotCalibratedError, describe, difference, read_record
+from torchsets._part import OWN_FUNCTION, NotCalibratedError, abridged, describe, difference, read_record
 from torchsets.calibration._rule import CalibratedRule
 from torchsets.classifier import SetClassifier
 from torchsets.selection import Selector
@@ -48,7 +48,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
             "calibrate again",
             stacklevel=2,
         )
-    classes = c._facts.get("profile", {}).get("classes") or len(c.classes or ())
+    classes = _classes(c)
     arguments = _description.arguments(c, classes)
     arguments["classes"] = describe(
         c.classes or _names.first_fitting(classes, c._model_names, c._facts.get("names"))
@@ -124,6 +124,8 @@ def load(
     c = SetClassifier(model, **built, **given)
     with all_or_nothing(rule, head, loss):
         _restore(c, record, tensors, path)
+        if changed := _other_table(c, {name: arguments[name] for name in ("rule", "loss") if name in given}):
+            raise ValueError(f"{path} was calibrated with another g: {changed}; leave that argument out")
     if (device := device_of(model)) is not None:
         _parts(c).to(device)
     return c
@@ -169,6 +171,18 @@ def _restore(c: SetClassifier, record: Mapping[str, Any], tensors: dict[str, Ten
     c._facts["weights"] = record["weights"]
     for name, generator in _generators(c).items():
         generator.set_state(tensors[name])
+
+
+def _other_table(c: SetClassifier, saved: dict[str, Any]) -> str | None:
+    """How the functions g that the user passed differ from the tables in their `saved` descriptions."""
+    if not saved:
+        return None
+    return difference(abridged(saved), abridged(_description.arguments(c, _classes(c))), "classifier")
+
+
+def _classes(c: SetClassifier) -> int:
+    """0 if it is not known."""
+    return c._facts.get("profile", {}).get("classes") or len(c.classes or ())
 
 
 def _check_model(
