@@ -4,7 +4,6 @@ TORCHSETS_DATA names a folder with real CIFAR-100 and ImageNet outputs. Without 
 """
 
 import argparse
-import os
 import random
 from collections.abc import Callable
 from functools import partial
@@ -16,8 +15,7 @@ from torch import Tensor, nn
 import torchsets as ts
 from timing import in_new_process, peak_megabytes, seconds
 from torchsets import multilabel, rewards
-
-DATA = os.environ.get("TORCHSETS_DATA")
+from workload import DATA
 
 
 def penalty(block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:

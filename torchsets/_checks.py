@@ -169,10 +169,15 @@ def _label_matrix(name: str, value: Any) -> Tensor:
     return x
 
 
+def in_unit_range(x: Tensor) -> Tensor:
+    """Which rows of `x` [B, N] lie wholly in [0, 1], as [B]."""
+    return (x.amin(1) >= 0) & (x.amax(1) <= 1)
+
+
 def label_probs(value: Any) -> Tensor:
     """Each label's own probability, [B, N] in at least float32."""
     x = _label_matrix("probs", value)
-    if (row := bad_row(lambda: ~((x.amin(1) >= 0) & (x.amax(1) <= 1)))) is not None:
+    if (row := bad_row(lambda: ~in_unit_range(x))) is not None:
         finite("probs", x.clamp(min=0))
         raise ValueError(
             f"probs must lie in [0, 1], but row {row} ranges from {x[row].min():.7g} to {x[row].max():.7g}. "

@@ -22,6 +22,7 @@ def arguments(c: SetClassifier, classes: int | None) -> dict[str, Any]:
     found = {
         name: describe(getattr(c, name))
         for name in (*c._settings, "features", "split", "seed", "check_values")
+        if name not in ("rule", "loss")
     }
     found["rule"] = _tabulated(c.rule, classes, searched=True)
     found["loss"] = None if c.loss is c.rule else _tabulated(c.loss, classes, searched=False)

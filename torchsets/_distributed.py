@@ -65,9 +65,8 @@ def shared_map(run: Callable[[Any], _T], loader: Iterable[Any], mark: Callable[[
             return
 
 
-def adopt_first(modules: Iterable[nn.Module]) -> None:
-    """Give the modules of every process the state that they have in the first."""
-    parts = nn.ModuleList(modules)
+def adopt_first(parts: nn.Module) -> None:
+    """Give the parts of every process the state that they have in the first."""
 
     def state() -> dict[str, Any]:
         own = {} if dist.get_rank() else parts.state_dict()

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torchsets import _drift, _intervals, _measuring, metrics
-from torchsets._arithmetic import at_labels
 from torchsets.classifier import SetClassifier
 from torchsets.outputs import Outputs
 
@@ -68,7 +67,7 @@ class Findings:
         assert self.measured is not None
         mask, labels = self.prediction.mask, self.labels
         shares = metrics.class_coverage(mask, labels)
-        rows = labels.sum(0) if labels.ndim == 2 else labels.bincount(minlength=mask.shape[1])
+        rows = metrics._class_rows(mask, labels)
         by_rows = rows.argsort(descending=True, stable=True)[: int((rows > 0).sum())]
         found = []
         for label in by_rows[shares[by_rows].argsort(stable=True)][:_WORST].tolist():
@@ -106,11 +105,11 @@ class Findings:
             self.prediction.accepted,
         )
         summary, selector = c.summary, c.selector
-        covered = (mask | ~labels).all(1) if labels.ndim == 2 else at_labels(mask, labels)
+        covered = metrics._covered(mask, labels).bool()
         promised = "" if summary.coverage is None else f"at least {summary.coverage:.2%}"
         lines = [_line("coverage", covered, ".2%", promised, at_least=summary.coverage)]
         if labels.ndim == 2:
-            missed = (labels & ~mask).sum(1) / labels.sum(1).clamp(min=1)
+            missed = metrics._missed_shares(mask, labels)
             bound = c.rule.alpha if getattr(c.rule, "control", None) == "share" else None
             promised = "" if bound is None else f"at most {bound:.2%}"
             lines.append(_line("labels missed", missed, ".2%", promised, at_most=bound))

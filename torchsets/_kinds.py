@@ -72,7 +72,7 @@ class Kind:
         if self.field == "probs":
             return
         if self.multilabel:
-            alike, sign, step = _in_unit_range, "all lie between 0 and 1", "sigmoid"
+            alike, sign, step = _checks.in_unit_range, "all lie between 0 and 1", "sigmoid"
         else:
             alike, sign, step = _checks.is_distribution, "none is negative and each row sums to 1", "softmax"
         # The first row clears nearly all logits. A few multi-label ones can lie in [0, 1] by chance.
@@ -87,10 +87,6 @@ class Kind:
                 f'outputs="{Kind("probs", self.multilabel).name}", or they will go through a second {step}',
                 stacklevel=5,
             )
-
-
-def _in_unit_range(x: Tensor) -> Tensor:
-    return (x.amin(1) >= 0) & (x.amax(1) <= 1)
 
 
 _KINDS = {

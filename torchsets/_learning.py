@@ -22,9 +22,9 @@ LEARNED = ("head", "temperature")
 @torch.no_grad()
 def learn(c: "SetClassifier", data: Outputs | Iterable[Any], parts: list[str]) -> None:
     """Change all of `parts` or, on any failure, none."""
-    modules, facts = [module for module in c.children() if module is not c.model], c._facts
+    modules, facts = c._parts(), c._facts
     try:
-        with all_or_nothing(*modules):
+        with all_or_nothing(modules):
             if not isinstance(data, Outputs) and _streams(c):
                 seen = _calibrate_in_passing(c, data)
             else:

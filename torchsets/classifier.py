@@ -291,6 +291,10 @@ class SetClassifier(Fitted):
                 stacklevel=2,
             )
 
+    def _parts(self) -> nn.ModuleDict:
+        """Every submodule but the model."""
+        return nn.ModuleDict({name: part for name, part in self.named_children() if name != "model"})
+
     def _has_peers(self) -> bool:
         return self.distributed and _distributed.has_peers()
 

@@ -80,9 +80,7 @@ def coverage_gap(mask: Any, labels: Any, alpha: float, taxonomy: Taxonomy | None
 
 def missed_share(mask: Any, labels: Any) -> Tensor:
     """The mean share of a row's multi-hot labels [B, N] that its set lacks. A row with none counts as 0."""
-    mask = _sets(mask)
-    labels = _checks.multi_hot(labels, mask)
-    return (widest((labels & ~mask).sum(1)) / labels.sum(1).clamp(min=1)).mean()
+    return _missed_shares(_sets(mask), labels).mean()
 
 
 def mean_size(mask: Any) -> Tensor:
@@ -173,6 +171,18 @@ def _covered(mask: Tensor, labels: Any) -> Tensor:
     if _is_multi_hot(labels, mask):
         return widest((mask | ~_checks.multi_hot(labels, mask)).all(1))
     return widest(at_labels(mask, _checks.labels(labels, mask)))
+
+
+def _missed_shares(mask: Tensor, labels: Any) -> Tensor:
+    labels = _checks.multi_hot(labels, mask)
+    return widest((labels & ~mask).sum(1)) / labels.sum(1).clamp(min=1)
+
+
+def _class_rows(mask: Tensor, labels: Any) -> Tensor:
+    """In how many rows each class is true, [N]."""
+    if _is_multi_hot(labels, mask):
+        return _checks.multi_hot(labels, mask).sum(0)
+    return _checks.labels(labels, mask).bincount(minlength=mask.shape[1])
 
 
 def _blocks(taxonomy: Taxonomy, mask: Tensor) -> Tensor:

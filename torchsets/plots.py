@@ -76,11 +76,10 @@ def class_coverage(
     Up to 25 classes are named, by `classes` or by number. Those without rows are left out.
     """
     ax, shares = _axis(ax), metrics.class_coverage(mask, labels).cpu().numpy()
-    labels, names = _checks.tensor("labels", labels).cpu(), _names.as_names(classes or range(len(shares)))
+    names = _names.as_names(classes or range(len(shares)))
     assert names is not None
     _checks.same_classes(len(shares), len(names), "the list `classes`")
-    multi_hot = labels.shape == _checks.mask(mask).shape
-    rows = (labels.sum(0) if multi_hot else labels.long().flatten().bincount(minlength=len(shares))).numpy()
+    rows = metrics._class_rows(_checks.mask(mask), labels).cpu().numpy()
     order = shares.argsort(kind="stable")[: np.count_nonzero(rows)]
     shares, rows, places = shares[order], rows[order], np.arange(1, len(order) + 1)
     low, high = _intervals.of_share((shares * rows).round(), rows)

@@ -59,7 +59,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
         "arguments": _description.without_tables(arguments, tensors, "table"),
         "weights": calibrated,
         "threshold": _provenance.threshold_of(c.rule),
-        "attributes": _description.attributes(_parts(c)),
+        "attributes": _description.attributes(c._parts()),
         "summary": c.summary.text,
     }
     text = json.dumps(record, allow_nan=False)
@@ -127,21 +127,17 @@ def load(
         if changed := _other_table(c, {name: arguments[name] for name in ("rule", "loss") if name in given}):
             raise ValueError(f"{path} was calibrated with another g: {changed}; leave that argument out")
     if (device := device_of(model)) is not None:
-        _parts(c).to(device)
+        c._parts().to(device)
     return c
 
 
-def _parts(c: SetClassifier) -> nn.Module:
-    return nn.ModuleDict({name: part for name, part in c.named_children() if name != "model"})
-
-
 def _generators(c: SetClassifier) -> dict[str, torch.Generator]:
-    found = {f"random.{name}": getattr(part, "_generator", None) for name, part in _parts(c).named_modules()}
+    found = {f"random.{name}": getattr(part, "_generator", None) for name, part in c._parts().named_modules()}
     return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
 
 
 def _state(c: SetClassifier) -> dict[str, Tensor]:
-    state = _parts(c).state_dict() | {"_extra_state": c.get_extra_state()}
+    state = c._parts().state_dict() | {"_extra_state": c.get_extra_state()}
     if odd := [name for name, value in state.items() if not isinstance(value, Tensor)]:
         raise TypeError(f"the state {odd[0]} is no tensor, so a file cannot hold it; keep it in a buffer")
     tensors = {
@@ -156,10 +152,10 @@ def _restore(c: SetClassifier, record: Mapping[str, Any], tensors: dict[str, Ten
     changed = difference(read_record(own)["settings"], c._description, "classifier")
     if not changed:
         try:
-            _parts(c).load_state_dict(state)
+            c._parts().load_state_dict(state)
         except RuntimeError as error:
             changed = " ".join(str(error).split()[5:])
-    found = _description.attributes(_parts(c))
+    found = _description.attributes(c._parts())
     for name, saved in record["attributes"].items():
         now = found.get(name, {"class": None})
         changed = changed or difference({key: saved[key] for key in saved if key in now}, now, name)
@@ -196,9 +192,10 @@ def _check_model(
             )
     elif stored_outputs:
         raise ValueError("stored_outputs=True does without the model; leave out one of them")
-    elif check_weights and weights not in (
-        None,
-        _provenance.weights_of(_checks.module("model", model, "a network")),
+    elif (
+        check_weights
+        and weights
+        and weights != _provenance.weights_of(_checks.module("model", model, "a network"))
     ):
         raise ValueError(
             f"the model's weights differ from those that {path} was calibrated with, so its guarantees do "
