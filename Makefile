@@ -1,16 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One thread for each worker: more would fight for the cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test install benchmark
+.PHONY: demo check test lint install benchmark
 
 demo: install
 	$(BIN)/python recipes/demo.py
 
-test: .venv/.dev
+check: lint
+	$(PYTEST) -m "not slow"
+
+test: lint
+	$(PYTEST)
+
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
 
 install: .venv/.recipes
 

@@ -28,7 +28,7 @@ def leave_one_out(x: Tensor, labels: Tensor, names: list[str]) -> Tensor:
         # Dropping a row takes a matrix of rank one off S, and moves the mean away from that row.
         stretch = count / (count - 1)
         left = 1 - stretch * distance[own]
-        # A factor's diagonal, over its row, is the share of a trait's spread that the earlier ones leave.
+        # A factor's diagonal, over its row, is the fraction of a trait's spread that the earlier ones leave.
         if failed or not (left.min() > 1e-9 and (factor.diagonal() / factor.norm(dim=1)).min() > 1e-6):
             raise ValueError(
                 f"within {name!r}, a trait is constant or follows from the others, at least once a row is "

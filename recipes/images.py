@@ -24,8 +24,8 @@ DOWNLOADS = {
 class Data:
     name: Literal["cifar10", "cifar100", "fashion_mnist", "folder"]
     root: str = "data"  # Where to download to; for "folder", the folder of class folders.
-    test_root: str | None = None  # For "folder". Without it, the share `test` of `root` is set aside.
-    heldout: float = 0.4  # The share of `root`, or of the official training set, that training never sees.
+    test_root: str | None = None  # For "folder". Without it, the fraction `test` of `root` is set aside.
+    heldout: float = 0.4  # The fraction of `root`, or of the official training set, that training never sees.
     test: float = 0.2
     size: int = 128  # Images are scaled and cropped to size × size pixels.
     batch_size: int = 64
@@ -75,7 +75,7 @@ class Splits:
                 v2.Normalize(mean, std),
             ]
         )
-        # For training, each process takes its own rows. torchsets shares out any other loader itself.
+        # For training, each process takes its own rows. torchsets divides any other loader itself.
         sampler: Any = DistributedSampler(part, seed=self.seed) if shuffle and dist.is_initialized() else None
         # Batch norm cannot train on a last batch of one image.
         drop_last = shuffle and len(sampler or part) % batch_size == 1

@@ -1,4 +1,4 @@
-"""Under `torchrun`, the processes share the model's work. The first alone prints and writes files."""
+"""Under `torchrun`, the processes divide the model's work. The first alone prints and writes files."""
 
 import os
 import sys

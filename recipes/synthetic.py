@@ -90,7 +90,7 @@ def curves(experiments: dict[str, Experiment]) -> Figure:
             rates, risks = metrics.risk_coverage(uncertainty, experiment.losses)
             shown = rates >= 0.01  # The first few rows are noise.
             axes.plot(rates[shown].numpy(), risks[shown].numpy(), label=f"{name}, AURC {risks.mean():.1%}")
-        axes.set(title=problem, xlabel="share accepted", ylabel="error among the accepted", ylim=(0, None))
+        axes.set(title=problem, xlabel="fraction accepted", ylabel="error among the accepted", ylim=(0, None))
         axes.legend(frameon=False)
     return figure
 
@@ -102,11 +102,11 @@ def contours(experiments: dict[str, Experiment]) -> Figure:
         grid = experiment.evidence(torch.cartesian_prod(steps, steps).flip(1))
         predicted = grid.logits.argmax(1).view(250, 250)
         for axes, (name, method) in zip(row, experiment.methods.items(), strict=True):
-            # Only the order of an uncertainty matters, so each is shown as the share of test rows below it.
+            # Only the order of an uncertainty matters, so each shows as the fraction of test rows below it.
             known = experiment.uncertainties[name].sort().values
-            shares = torch.searchsorted(known, method(grid)).view(250, 250) / len(known)
+            fractions = torch.searchsorted(known, method(grid)).view(250, 250) / len(known)
             filled = axes.contourf(
-                steps.numpy(), steps.numpy(), shares.numpy(), [k / 10 for k in range(11)], cmap="Blues"
+                steps.numpy(), steps.numpy(), fractions.numpy(), [k / 10 for k in range(11)], cmap="Blues"
             )
             for label in predicted.unique():
                 axes.contour(
@@ -119,7 +119,9 @@ def contours(experiments: dict[str, Experiment]) -> Figure:
                 )
             axes.scatter(*experiment.x[:400].T.numpy(), c=experiment.y[:400].numpy(), s=4, cmap="autumn")
             axes.set(title=f"{problem}: {name}", aspect="equal", xlim=(-7, 7), ylim=(-7, 7))
-    figure.colorbar(filled, ax=panels, label="share of rows that are more certain (lines: the SVM's classes)")
+    figure.colorbar(
+        filled, ax=panels, label="fraction of rows that are more certain (lines: the SVM's classes)"
+    )
     return figure
 
 

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch import distributed as dist
@@ -21,6 +22,19 @@ class Counting(nn.Linear):
     def forward(self, x):
         self.rows += len(x)
         return super().forward(x)
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        return ((2 * x, y) for x, y in super().__iter__())
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
 
 
 def problem():
@@ -75,11 +89,21 @@ def main():
         }
     found["own head"] = full(model, ts.heads.FromFeatures(nn.Linear(8, 1))).fit(plain).state_dict()
     found["wrapped"] = lone(nn.parallel.DistributedDataParallel(model)).collect(DataLoader(data, ROWS)).logits
+    found["own __iter__"] = [
+        lone(model).collect(Doubling(data, 100, sampler=sampler)).logits
+        for sampler in (None, DistributedSampler(data))
+    ]
+    wrapped = nn.parallel.DistributedDataParallel(problem()[0])
+    wrapped.module.config = SimpleNamespace(id2label=dict(enumerate("abcde")))
+    found["order"] = failure(lambda: lone(wrapped, classes=list("bacde")))
+    unlabelled = DataLoader(data.tensors[0], 100, sampler=DistributedSampler(data))
     shard = DataLoader(Subset(data, range(rank, ROWS - 1, 2)), 100)
     found["alone"] = len(lone(model, distributed=False).collect(shard))
     found["shards"] = [
         failure(lambda: lone(model).collect(shard)),
         failure(lambda: lone(model).collect(list(shard))),
+        failure(lambda: lone(model).collect(Wrapper(loaders["sampler"]))),
+        failure(lambda: lone(model).collect(Wrapper(unlabelled))),
     ]
     data.tensors[0][150] = torch.nan
     found["NaN"] = failure(lambda: lone(model).calibrate(plain))

@@ -1,10 +1,13 @@
 """Generated rows for the tests. All draw from the global generator, which each test seeds."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 
 import torchsets as ts
+from torchsets._parts.fitted import facts_of, set_facts
+from torchsets.selection._head import record_of
 
 
 def all_sets(n, device="cpu"):
@@ -53,6 +56,12 @@ def evidence_for(outputs):
     mask = ts.rewards.TopK(1)(probs)
     evidence = ts.Evidence(outputs.logits, probs, mask, (probs * ~mask).sum(1), outputs.features)
     return evidence, (probs.argmax(1) != outputs.labels).float()
+
+
+def keep_head(classifier):
+    """Use the trained head even if it did not beat the plug-in risk."""
+    record = record_of(classifier.head)
+    set_facts(record, replace(facts_of(record), kept=True))
 
 
 def same_state(one, other):

@@ -1,14 +1,19 @@
-"""The examples in the README and in docs/ run. Each page continues from the README's example."""
+"""The examples in the README, in docs/ and in docstrings run. Each page continues from the README's."""
 
+import doctest
 import re
 from pathlib import Path
 
 import pytest
+import torch
 
+import torchsets as ts
+from test_public import public
 from torchsets import cli, multilabel, rewards
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text("utf-8")]
+NAMES = dict(public(members=False))
 
 
 @pytest.fixture(autouse=True)
@@ -60,3 +65,12 @@ def test_readme():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
     run(page, run(ROOT / "README.md", {}))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_docstring_example(name):
+    example = doctest.DocTestParser().get_doctest(
+        NAMES[name].__doc__, {"torch": torch, "ts": ts}, name, None, 0
+    )
+    failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    assert attempted and not failed

@@ -13,6 +13,8 @@ import pytest
 import torchsets as ts
 from samples import honest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 EXTRAS = ["matplotlib", "sklearn", "timm", "transformers", "onnx", "onnxscript", "onnxruntime", "pytest"]
 
@@ -42,7 +44,7 @@ def installed(tmp_path_factory):
 def test_the_wheel_holds_the_package_alone(installed):
     names = zipfile.ZipFile(next(installed.glob("*.whl"))).namelist()
     assert {name.split("/")[0] for name in names} == {"torchsets", f"torchsets-{ts.__version__}.dist-info"}
-    assert {"torchsets/py.typed", "torchsets/report.html"} <= set(names)
+    assert {"torchsets/py.typed", "torchsets/report/page.html"} <= set(names)
 
 
 def test_the_library_and_the_commands_work_without_extras(installed, monkeypatch):

@@ -8,20 +8,20 @@ from pathlib import Path
 from torch import nn
 
 import torchsets as ts
-from torchsets import cli
+from torchsets.cli._main import _parser
 
 ROOT = Path(__file__).parents[1]
 
 
-def public(module=ts, prefix=""):
+def public(module=ts, prefix="", members=True):
     """Each public name, with its function or class, or None for an attribute."""
     for name in module.__all__:
         value = getattr(module, name)
         if inspect.ismodule(value):
-            yield from public(value, f"{name}.")
+            yield from public(value, f"{name}.", members)
             continue
         yield prefix + name, value
-        if inspect.isclass(value):
+        if members and inspect.isclass(value):
             own = {
                 key for kind in value.__mro__ if kind.__module__.startswith("torchsets") for key in vars(kind)
             }
@@ -50,7 +50,7 @@ def signatures():
             for p in parameters
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name != "self" and p.name[0] != "_"
         ]
-    for name, parser in cli._parser()._subparsers._group_actions[0].choices.items():
+    for name, parser in _parser()._subparsers._group_actions[0].choices.items():
         found[f"command.{name}"] = [
             "*" * bool(action.option_strings) + flag + "=" * (not action.required)
             for action in parser._actions

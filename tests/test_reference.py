@@ -6,6 +6,8 @@ import torch
 import torchsets as ts
 from torchsets import heads, metrics, rewards, scores
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cifar(data):

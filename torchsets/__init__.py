@@ -1,10 +1,11 @@
-"""Make a trained classifier say how sure it is: optimal sets, conformal thresholds and abstention."""
+"""Make a trained classifier say how sure it is: optimal sets, conformal thresholds and abstention.
+
+The examples in the docstrings assume `import torch` and `import torchsets as ts`.
+"""
 
 from torchsets import config, heads, metrics, multilabel, plots, report, rewards, scores, views
-from torchsets._drift import Drift
-from torchsets._part import NotCalibratedError
-from torchsets._prediction import Prediction
-from torchsets._summary import Evaluation, Summary
+from torchsets._core import __version__ as __version__
+from torchsets._core.errors import NotCalibratedError
 from torchsets.calibration import (
     AverageSize,
     BestCost,
@@ -15,12 +16,14 @@ from torchsets.calibration import (
     WeightedConformal,
 )
 from torchsets.classifier import SetClassifier
+from torchsets.classifier._drift import Drift
+from torchsets.classifier._evaluation import Evaluation
+from torchsets.classifier._prediction import Prediction
+from torchsets.classifier._summary import Summary
 from torchsets.outputs import Outputs
 from torchsets.selection import Evidence, Selector, SeleResult, SeleTrainer, sele_loss
 from torchsets.storage import load, save
 from torchsets.taxonomy import Taxonomy
-
-__version__ = "0.1.0"
 
 __all__ = [
     "AverageSize",

@@ -13,12 +13,13 @@ import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from torchsets import _checks, _files, heads, multilabel, rewards, scores, views
-from torchsets._part import describe
+from torchsets import heads, multilabel, rewards, scores, views
+from torchsets._core import checks, files
+from torchsets._parts.descriptions import describe
 from torchsets.calibration import AverageSize, Conformal, CovariateConformal, Tuned, WeightedConformal
 from torchsets.classifier import SetClassifier
 from torchsets.selection import Selector, SeleTrainer
-from torchsets.taxonomy import Taxonomy, checked
+from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
 __all__ = ["build", "describe", "read", "settings", "taxonomy"]
 
@@ -31,11 +32,11 @@ def _from_paths(paths: Any, blocks: Any = None) -> Taxonomy:
     taxonomy = Taxonomy.from_paths(paths)
     if blocks is None:
         return taxonomy
-    return Taxonomy(taxonomy.paths, _checks.integers("blocks", blocks, len(taxonomy)).tolist())
+    return Taxonomy(taxonomy.paths, checks.integers("blocks", blocks, len(taxonomy)).tolist())
 
 
 def _cut(taxonomy: Taxonomy, depth: int) -> Taxonomy:
-    return checked(taxonomy).cut(depth)
+    return require_taxonomy(taxonomy).cut(depth)
 
 
 _TYPES: dict[str, Callable[..., Any]] = {
@@ -57,17 +58,23 @@ def read(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> dict[st
     """Read a UTF-8 TOML file, then apply overrides such as `training.epochs=3`.
 
     The value of an override is read as TOML, and as a plain string where it is not valid TOML.
+
+    Example:
+        >>> import pathlib
+        >>> _ = pathlib.Path("run.toml").write_text("seed = 1")
+        >>> ts.config.read("run.toml", ["training.epochs=3"])
+        {'seed': 1, 'training': {'epochs': 3}}
     """
     try:
-        table = tomllib.loads(_files.read_text(path))
+        table = tomllib.loads(files.read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply; the limit is {_MAX_NESTING} levels") from None
-    return _overridden(table, overrides)
+    return overridden(table, overrides)
 
 
-def _overridden(table: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+def overridden(table: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     for override in overrides:
         key, equals, text = override.partition("=")
         *parents, name = (part.strip() for part in key.split("."))
@@ -90,6 +97,10 @@ def build(description: Any, where: str = "config", /, **defaults: Any) -> Any:
 
     `defaults`, such as `taxonomy=` or `model=`, go to every constructor that takes them and was not given
     them. `where` names the table in errors.
+
+    Example:
+        >>> ts.config.build({"type": "rewards.TopK", "k": 2})
+        TopK(k=2)
     """
     if where.count(".") > _MAX_NESTING:
         raise ValueError(f"{where:.60}… is nested too deeply; the limit is {_MAX_NESTING} levels")
@@ -109,6 +120,10 @@ def taxonomy(source: str | Mapping[str, list[str]], names: Sequence[str] | None 
     """The taxonomy of a config: the path of a class file, or a table with the classes of each block.
 
     Where the outputs have class `names`, in label order, it is matched to them by name.
+
+    Example:
+        >>> ts.config.taxonomy({"bird": ["owl"], "fish": ["cod", "eel"]}, ["cod", "owl", "eel"]).paths
+        [('fish', 'cod'), ('bird', 'owl'), ('fish', 'eel')]
     """
     if isinstance(source, str):
         found = Taxonomy.from_file(source)
@@ -124,7 +139,13 @@ def taxonomy(source: str | Mapping[str, list[str]], names: Sequence[str] | None 
 
 
 def settings(kind: type[_T], table: Mapping[str, Any], where: str = "config") -> _T:
-    """Fill the dataclass `kind`, and those nested in it, from `table`, with its keys and types checked."""
+    """Fill the dataclass `kind`, and those nested in it, from `table`, with its keys and types checked.
+
+    Example:
+        >>> import dataclasses
+        >>> ts.config.settings(dataclasses.make_dataclass("Run", [("epochs", int)]), {"epochs": 3})
+        Run(epochs=3)
+    """
     hints = typing.get_type_hints(kind)
     arguments = dict(table)
     for key in hints.keys() & table.keys():

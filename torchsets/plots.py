@@ -12,9 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from torchsets import _checks, _extras, _intervals, _names, metrics
-from torchsets._prediction import Prediction
+from torchsets import metrics
+from torchsets._core import checks, extras, intervals
+from torchsets._core.errors import TooFewRowsWarning
 from torchsets.calibration._split import SplitConformal
+from torchsets.classifier._prediction import Prediction
+from torchsets.metrics._sets import class_rows
+from torchsets.taxonomy import _names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,7 +31,7 @@ _NAMED_CLASSES, _BARS, _POINTS = 25, 40, 500
 
 
 def coverage_by_alpha(
-    rule: SplitConformal,
+    rule: SplitConformal[Any],
     probs: Any,
     labels: Any,
     *,
@@ -38,19 +42,24 @@ def coverage_by_alpha(
     """The coverage of a calibrated conformal `rule` on new rows at each of `alphas`, beside 1 − α.
 
     `probs` is [B, N] and `labels` [B]. The band is the 95% interval for those rows.
+
+    Example:
+        >>> probs, labels = torch.randn(400, 3).softmax(1), torch.randint(3, (400,))
+        >>> rule = ts.Conformal(ts.scores.LAC(), 0.1).calibrate(probs[:200], labels[:200])
+        >>> ts.plots.coverage_by_alpha(rule, probs[200:], labels[200:]).figure.savefig("coverage.png")
     """
     if not isinstance(rule, SplitConformal):
         raise TypeError(f"rule must be a conformal rule, such as classifier.rule; got {type(rule).__name__}")
     ax = _axis(ax)
     alphas = np.sort(np.append(np.linspace(0.01, 0.5, 15), rule.alpha) if alphas is None else alphas)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "alpha=.* needs")
-        shares = np.array(
+        warnings.simplefilter("ignore", TooFewRowsWarning)
+        fractions = np.array(
             [float(metrics.coverage(rule.with_alpha(a)(probs, **per_row), labels)) for a in alphas]
         )
     ax.plot(alphas, 1 - alphas, **_GUIDE, label="promised")
-    (line,) = ax.plot(alphas, shares, marker=".", label="measured")
-    band = _intervals.of_share((shares * len(probs)).round(), len(probs))
+    (line,) = ax.plot(alphas, fractions, marker=".", label="measured")
+    band = intervals.of_rate((fractions * len(probs)).round(), len(probs))
     ax.fill_between(alphas, *band, color=line.get_color(), alpha=0.2, linewidth=0)
     ax.set(xlabel="α", ylabel="coverage")
     ax.legend(frameon=False)
@@ -58,8 +67,12 @@ def coverage_by_alpha(
 
 
 def set_sizes(mask: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """The share of the sets [B, N] that have each size. Many sizes are drawn in up to 40 equal ranges."""
-    _draw_sizes(ax := _axis(ax), {None: metrics.size_distribution(mask).cpu().numpy()})
+    """The fraction of the sets [B, N] that have each size. Many sizes are drawn in up to 40 equal ranges.
+
+    Example:
+        >>> ts.plots.set_sizes([[1, 0], [1, 0], [1, 1]]).figure.savefig("sizes.png")
+    """
+    draw_sizes(ax := _axis(ax), {None: metrics.size_distribution(mask).cpu().numpy()})
     return ax
 
 
@@ -74,24 +87,28 @@ def class_coverage(
     """Each class's coverage with its 95% interval, from the worst to the best, and a line at `target`.
 
     Up to 25 classes are named, by `classes` or by number. Those without rows are left out.
+
+    Example:
+        >>> ax = ts.plots.class_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], target=0.9)
+        >>> ax.figure.savefig("classes.png")
     """
-    ax, shares = _axis(ax), metrics.class_coverage(mask, labels).cpu().numpy()
-    names = _names.as_names(classes or range(len(shares)))
+    ax, fractions = _axis(ax), metrics.class_coverage(mask, labels).cpu().numpy()
+    names = _names.as_names(classes or range(len(fractions)))
     assert names is not None
-    _checks.same_classes(len(shares), len(names), "the list `classes`")
-    rows = metrics._class_rows(_checks.mask(mask), labels).cpu().numpy()
-    order = shares.argsort(kind="stable")[: np.count_nonzero(rows)]
-    shares, rows, places = shares[order], rows[order], np.arange(1, len(order) + 1)
-    low, high = _intervals.of_share((shares * rows).round(), rows)
+    checks.same_classes(len(fractions), len(names), "the list `classes`")
+    rows = class_rows(checks.mask(mask), labels).cpu().numpy()
+    order = fractions.argsort(kind="stable")[: np.count_nonzero(rows)]
+    fractions, rows, places = fractions[order], rows[order], np.arange(1, len(order) + 1)
+    low, high = intervals.of_rate((fractions * rows).round(), rows)
     if len(order) <= _NAMED_CLASSES:
-        ax.errorbar(places, shares, [shares - low, high - shares], fmt="o", markersize=4)
+        ax.errorbar(places, fractions, [fractions - low, high - fractions], fmt="o", markersize=4)
         shown = [_clipped(names[label], 18) for label in order]
         slant: dict[str, Any] = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"}
         ax.set_xticks(places, shown, **_PLAIN, **(slant if max(map(len, shown), default=0) > 2 else {}))
         ax.set(xlabel="class")
     else:
         kept = _thinned(len(order))
-        (line,) = ax.plot(places[kept], shares[kept])
+        (line,) = ax.plot(places[kept], fractions[kept])
         ax.fill_between(places[kept], low[kept], high[kept], color=line.get_color(), alpha=0.2, linewidth=0)
         ax.set(xlabel="classes, from the worst to the best")
     if target is not None:
@@ -103,7 +120,11 @@ def class_coverage(
 def risk_by_acceptance(
     uncertainty: Any, losses: Any, *, label: str | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """The mean of `losses` [B] over the most certain rows, against their share. Call it again to compare."""
+    """The mean of `losses` [B] over the most certain rows, by acceptance rate. Call it again to compare.
+
+    Example:
+        >>> ts.plots.risk_by_acceptance([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1]).figure.savefig("risk.png")
+    """
     ax = _axis(ax)
     rates, risks = (x.cpu().numpy() for x in metrics.risk_coverage(uncertainty, losses))
     kept = _thinned(len(rates))
@@ -122,15 +143,19 @@ def images(
 
     Each is stretched to its own range, so normalised images will do. With the true `labels` [B], a set that
     misses is red and marked with the truth.
+
+    Example:
+        >>> prediction = ts.SetClassifier(None, ts.rewards.TopK(1))([[2.0, 0.0], [0.0, 1.0]])
+        >>> ts.plots.images(torch.rand(2, 3, 8, 8), prediction, [0, 0]).figure.savefig("images.png")
     """
-    x = _checks.per_row("images", images, prediction.mask).cpu().float()
+    x = checks.per_row("images", images, prediction.mask).cpu().float()
     if x.ndim != 4 or x.shape[1] not in (1, 3) or not 1 <= len(x) <= 100:
         raise ValueError(
             f"images must have shape [B, C, H, W], with B in 1..100 and C 1 or 3; got {list(x.shape)}"
         )
-    truths = [None] * len(x) if labels is None else _checks.labels(labels, prediction.mask).tolist()
+    truths = [None] * len(x) if labels is None else checks.labels(labels, prediction.mask).tolist()
     names = prediction.classes or tuple(map(str, range(prediction.mask.shape[1])))
-    ax, columns = _axis(ax), min(_checks.integer("columns", columns, 1), len(x))
+    ax, columns = _axis(ax), min(checks.integer("columns", columns, 1), len(x))
     rows = math.ceil(len(x) / columns)
     ax.set_axis_off()
     for index, (image, members, truth) in enumerate(zip(x, prediction.sets(), truths, strict=True)):
@@ -156,26 +181,26 @@ def images(
     return ax
 
 
-def _draw_sizes(ax: "Axes", shares: dict[str | None, Any]) -> None:
-    """Bars side by side, for each named list of the shares of the sizes 0…N."""
+def draw_sizes(ax: "Axes", fractions: dict[str | None, Any]) -> None:
+    """Bars side by side, for each named list of the fractions of the sizes 0…N."""
     from matplotlib.ticker import MaxNLocator
 
-    count = 1 + max(np.flatnonzero(each)[-1] for each in shares.values())
+    count = 1 + max(np.flatnonzero(each)[-1] for each in fractions.values())
     width = math.ceil(count / _BARS)
-    starts, part = np.arange(0, count, width), 0.9 * width / len(shares)
-    for index, (label, each) in enumerate(shares.items()):
+    starts, part = np.arange(0, count, width), 0.9 * width / len(fractions)
+    for index, (label, each) in enumerate(fractions.items()):
         heights = np.add.reduceat(each[:count], starts)
         ax.bar(starts - 0.5 + 0.05 * width + index * part, heights, part, align="edge", label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="set size", ylabel="share of the rows")
-    if len(shares) > 1:
+    ax.set(xlabel="set size", ylabel="fraction of the rows")
+    if len(fractions) > 1:
         ax.legend(frameon=False)
 
 
 def _axis(ax: "Axes | None") -> "Axes":
     if ax is not None:
         return ax
-    _extras.require("matplotlib")
+    extras.require("matplotlib")
     from matplotlib import pyplot
 
     return pyplot.gca()

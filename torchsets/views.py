@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchsets import _checks
-from torchsets._modules import without_autocast
-from torchsets._part import Part
+from torchsets._core import checks
+from torchsets._core.modules import without_autocast
+from torchsets._parts.part import Part
 
 __all__ = ["View", "images"]
 
@@ -24,8 +24,12 @@ class View(Part):
     Args:
         mirror: swap left and right.
         zoom: enlarge by this factor, and crop. Below 1, the border is filled by reflection.
-        right, down: move the centre of the crop by this share of the width and height.
+        right, down: move the centre of the crop by this fraction of the width and height.
         sharpen: add this multiple of the difference from a Gaussian blur over 3/128 of the shorter side.
+
+    Example:
+        >>> ts.views.View(mirror=True)(torch.tensor([[[[1.0, 2.0, 3.0]]]]))
+        tensor([[[[3., 2., 1.]]]])
     """
 
     _namespace = "views."
@@ -41,11 +45,11 @@ class View(Part):
         sharpen: float = 0.0,
     ) -> None:
         super().__init__()
-        self.mirror = _checks.flag("mirror", mirror)
-        self.zoom = _checks.number("zoom", zoom, 0, ends="()")
-        self.right = _checks.number("right", right, -0.5, 0.5, "[]")
-        self.down = _checks.number("down", down, -0.5, 0.5, "[]")
-        self.sharpen = _checks.number("sharpen", sharpen, 0)
+        self.mirror = checks.flag("mirror", mirror)
+        self.zoom = checks.number("zoom", zoom, 0, ends="()")
+        self.right = checks.number("right", right, -0.5, 0.5, "[]")
+        self.down = checks.number("down", down, -0.5, 0.5, "[]")
+        self.sharpen = checks.number("sharpen", sharpen, 0)
 
     def forward(self, x: Any) -> Any:
         if isinstance(x, Mapping) and "pixel_values" in x:
@@ -58,7 +62,7 @@ class View(Part):
                 f"a View takes float images [B, C, H, W], got {found}; write a function as the view"
             )
         with without_autocast(x.device):
-            y = _checks.floats("images", x)
+            y = checks.floats("images", x)
             if (self.zoom, self.right, self.down) != (1, 0, 0):
                 crop = y.new_tensor([[[1 / self.zoom, 0, 2 * self.right], [0, 1 / self.zoom, 2 * self.down]]])
                 grid = F.affine_grid(crop, [1, *y.shape[1:]], align_corners=False).expand(
@@ -74,6 +78,10 @@ def images(count: int = 4) -> list[View]:
     """The first `count` of six views for photos, the most useful first. Each costs one pass of the model.
 
     The first is the plain image. Half are mirrored, so they do not suit classes such as letters or arrows.
+
+    Example:
+        >>> ts.views.images(2)
+        [View(), View(mirror=True, zoom=1.125, sharpen=1.0)]
     """
     views = [
         View(),
@@ -83,7 +91,7 @@ def images(count: int = 4) -> list[View]:
         View(mirror=True, right=-0.0625, down=-0.0625),
         View(zoom=1.25, sharpen=1),
     ]
-    if _checks.integer("count", count, 1) > len(views):
+    if checks.integer("count", count, 1) > len(views):
         raise ValueError(f"count must be at most {len(views)}, got {count}; add your own View to the list")
     return views[:count]
 

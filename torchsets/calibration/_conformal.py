@@ -1,25 +1,35 @@
 """Split conformal prediction with the exact finite-sample rank, overall or within groups."""
 
 import math
-import warnings
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torchsets import _checks
-from torchsets._arithmetic import widest
-from torchsets._devices import beside
-from torchsets._ranking import count_up_to
-from torchsets._watch import bad_row
+from torchsets._core import checks
+from torchsets._core.arithmetic import to_float64
+from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.devices import on_device_of
+from torchsets._core.errors import TooFewRowsWarning, warn
+from torchsets._core.ranking import count_up_to
+from torchsets._parts.descriptions import digest
+from torchsets._parts.fitted import Promise
 from torchsets.calibration import _groups, _ranks
-from torchsets.calibration._rule import at_least
-from torchsets.calibration._split import SplitConformal
+from torchsets.calibration._split import SplitConformal, SplitFacts
+from torchsets.scores._score import at_least
 from torchsets.taxonomy import Taxonomy
 
 
-class Conformal(SplitConformal):
+@dataclass(frozen=True, kw_only=True)
+class ConformalFacts(SplitFacts):
+    """`too_few` is the warning about groups that have too few rows, if any has."""
+
+    too_few: str | None
+
+
+class Conformal(SplitConformal[ConformalFacts]):
     """Sets {i : score_i ≥ threshold} that hold the true class with probability at least 1 − `alpha`.
 
     From n calibration rows, the threshold is the j-th smallest true-class score, j = floor(α·(n+1)).
@@ -28,20 +38,27 @@ class Conformal(SplitConformal):
 
     Args:
         score: one of `torchsets.scores`, or `Tuned`.
-        delta: makes coverage at least 1 − α for all but a share δ of calibrations, and not only on average.
+        delta: makes coverage at least 1 − α for all but a fraction δ of calibrations, and not only on
+            average.
         by: gives the guarantee within each group: "class"; "cluster", for classes with similar scores; the
             blocks of a taxonomy; a group id for each class; or "group", for an integer `group=` with each
             row.
         non_empty: add the best-scoring class to an empty set.
-        min_rows: groups with fewer rows share one threshold and one guarantee. For clusters it counts a
+        min_rows: groups with fewer rows get one threshold and one guarantee. For clusters it counts a
             class's tuning rows, and the default is what α needs.
         clusters: the most clusters to form. The default is one for every 20/α rows, and from 2 to 10.
-        tuning: the share of the rows that chooses a `Tuned` score and the clusters, and sets no threshold.
-        seed: fixes that share, and the row of each unit.
+        tuning: the fraction of the rows that chooses a `Tuned` score and the clusters, and sets no threshold.
+        seed: fixes those rows, and the row of each unit.
 
     Attributes:
         threshold: a scalar, or [N] with `by`. With by="group" it has an entry for each id in `group_ids`,
             and a last one for any other id.
+
+    Example:
+        >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
+        >>> rule = ts.Conformal(ts.scores.LAC(), alpha=0.2).calibrate(probs, labels)
+        >>> rule([[0.55, 0.45], [0.9, 0.1]]).tolist()
+        [[True, True], [True, False]]
     """
 
     _settings: ClassVar[tuple[str, ...]] = (
@@ -55,6 +72,7 @@ class Conformal(SplitConformal):
         "tuning",
         "seed",
     )
+    _facts_type = ConformalFacts
     threshold: Tensor
     float32_threshold: Tensor
     sorted_scores: Tensor  # [V, rows], group after group, and rising within each.
@@ -76,10 +94,10 @@ class Conformal(SplitConformal):
         seed: int = 0,
     ) -> None:
         super().__init__(score, alpha, non_empty, tuning, seed)
-        self.delta = None if delta is None else _checks.number("delta", delta, 0, 1, "()")
-        self.by = _groups.checked(by)
-        self.min_rows = None if min_rows is None else _checks.integer("min_rows", min_rows, 1)
-        self.clusters = None if clusters is None else _checks.integer("clusters", clusters, 1)
+        self.delta = None if delta is None else checks.number("delta", delta, 0, 1, "()")
+        self.by = _groups.parse_by(by)
+        self.min_rows = None if min_rows is None else checks.integer("min_rows", min_rows, 1)
+        self.clusters = None if clusters is None else checks.integer("clusters", clusters, 1)
         if min_rows is not None and by is None:
             raise ValueError("min_rows pools small groups, so it needs by=, such as by='class'")
         if clusters is not None and self.by != "cluster":
@@ -98,34 +116,38 @@ class Conformal(SplitConformal):
     def _learns(self) -> bool:
         return super()._learns() or self.by == "cluster"
 
-    def _checked_value(self, value: Any, like: Tensor) -> Tensor:
-        return _checks.integers("group", value, like.shape[0]).to(like.device)
+    def _checked_value(self, value: Any, rows: Tensor, checker: Checker) -> Tensor:
+        return checks.integers("group", value, rows.shape[0]).to(rows.device)
 
-    def _store(self, scores: Tensor, labels: Tensor, tuning: Tensor, **per_row: Tensor) -> None:
+    def _store(
+        self, facts: SplitFacts, scores: Tensor, labels: Tensor, tuning: Tensor, **per_row: Tensor
+    ) -> ConformalFacts:
         if self.by is None:
             groups, group_of_row = labels.new_zeros(()), torch.zeros_like(labels[~tuning])
         elif self.by == "group":
             self.group_ids, group_of_row = per_row["group"][~tuning].unique(return_inverse=True)
             groups = torch.arange(len(self.group_ids) + 1, device=labels.device)
         else:
-            groups = self._groups_of_classes(scores[0, tuning], labels[tuning]).to(labels.device)
+            groups = self._groups_of_classes(facts, scores[0, tuning], labels[tuning]).to(labels.device)
             group_of_row = groups[labels[~tuning]]
         scores, count = scores[:, ~tuning], int(groups.max()) + 1
         if self.min_rows is not None and self.by != "cluster":
             rows, group_of_row, renumbered = _groups.pooled(group_of_row, count, self.min_rows)
             scores, groups, count = scores[:, rows], renumbered[groups], count + 1
         ranked, order = scores.sort(dim=1)
-        self.sorted_scores = ranked.gather(1, group_of_row[order].argsort(dim=1, stable=True))
+        by_group = ranked if count == 1 else ranked.gather(1, group_of_row[order].argsort(dim=1, stable=True))
+        self.sorted_scores = by_group.contiguous()
         self.groups, self.counts = groups, group_of_row.bincount(minlength=count)
+        return ConformalFacts(**vars(facts), too_few=None)
 
-    def _groups_of_classes(self, scores: Tensor, labels: Tensor) -> Tensor:
+    def _groups_of_classes(self, facts: SplitFacts, scores: Tensor, labels: Tensor) -> Tensor:
         if self.by != "cluster":
-            return _groups.of_classes(self.by, self._facts["classes"])
-        clusters = self.clusters or min(10, max(2, int(self._facts["rows"] * self.alpha / 20)))
+            return _groups.of_classes(self.by, facts.classes)
+        clusters = self.clusters or min(10, max(2, int(facts.rows * self.alpha / 20)))
         min_rows = self.min_rows or _ranks.rows_needed(self.alpha)
-        return _groups.clustered(scores, labels, self._facts["classes"], self.alpha, clusters, min_rows)
+        return _groups.clustered(scores, labels, facts.classes, self.alpha, clusters, min_rows)
 
-    def _set_thresholds(self) -> None:
+    def _set_thresholds(self, facts: ConformalFacts) -> None:
         sizes, size_of_group = self.counts.unique(return_inverse=True)
         ranks = sizes.new_tensor([_ranks.rank(size, self.alpha, self.delta) for size in sizes.tolist()])[
             size_of_group
@@ -133,15 +155,15 @@ class Conformal(SplitConformal):
         places = torch.where(ranks > 0, self.counts.cumsum(0) - self.counts + ranks, 0)
         thresholds = F.pad(self.sorted_scores, (1, 0), value=-math.inf)[:, places][:, self.groups]
         self.threshold, self.float32_threshold = thresholds[0].clone(), thresholds[-1].clone()
-        self._note_threshold()
-        self._facts["too_few"] = self._too_few((ranks == 0)[self.groups])
-        if self._facts["too_few"]:
-            warnings.warn(self._facts["too_few"], stacklevel=5)
+        too_few = self._too_few((ranks == 0)[self.groups], facts.rows)
+        self._facts = replace(facts, digest=digest(self.threshold), too_few=too_few)
+        if too_few:
+            warn(too_few, TooFewRowsWarning)
 
-    def _too_few(self, short: Tensor) -> str | None:
+    def _too_few(self, short: Tensor, rows: int) -> str | None:
         """A warning about the entries of `threshold` that are `short` of rows."""
         if self.by is None:
-            return _ranks.too_few(self._facts["rows"], self.alpha, self.delta) if short else None
+            return _ranks.too_few(rows, self.alpha, self.delta) if short else None
         names = (self.group_ids[short[:-1]] if self.by == "group" else short.nonzero()[:, 0]).tolist()
         if not names:
             return None
@@ -154,19 +176,17 @@ class Conformal(SplitConformal):
             'groups with min_rows, or use by="cluster"'
         )
 
-    def _sets(self, probs: Tensor, version: int, **per_row: Tensor) -> Tensor:
-        if self.by is not None or self.non_empty or per_row:
-            return super()._sets(probs, version, **per_row)
-        return at_least(self.chosen_score, probs, self.float32_threshold if version else self.threshold)
-
-    def _keeps(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
-        return scores >= self._for_rows(
-            self.float32_threshold if version else self.threshold, scores, per_row
-        )
+    def _sets(self, probs: Tensor, version: int, checker: Checker, **per_row: Tensor) -> Tensor:
+        threshold = self.float32_threshold if version else self.threshold
+        if self.by == "group":
+            threshold = self._of_groups(threshold, per_row["group"], checker)
+        return at_least(self.chosen_score, probs, threshold, checker)
 
     def _p_values(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
         kept, counts = self.sorted_scores[version].to(scores), self.counts.to(scores.device)
-        ranked, groups = kept.sort().values, self._for_rows(self.groups, scores, per_row)
+        ranked, groups = kept.sort().values, self.groups.to(scores.device)
+        if self.by == "group":
+            groups = self._of_groups(groups, per_row["group"], AT_ONCE)
 
         def keys(groups: Tensor, scores: Tensor) -> Tensor:
             """Integers that order by group and then by score, so that one search serves every group."""
@@ -175,37 +195,35 @@ class Conformal(SplitConformal):
         reached = torch.searchsorted(
             keys(torch.repeat_interleave(counts), kept), keys(groups, scores), right=True
         )
-        return widest(1 + reached - (counts.cumsum(0) - counts)[groups]) / (counts[groups] + 1)
+        return to_float64(1 + reached - (counts.cumsum(0) - counts)[groups]) / (counts[groups] + 1)
 
-    def _for_rows(self, entries: Tensor, like: Tensor, per_row: dict[str, Tensor]) -> Tensor:
-        """`entries`, in the shape of `threshold`, made to broadcast against `like` [B, N]."""
-        entries = beside(entries, like)
-        if self.by != "group":
-            return entries
-        ids, group = beside(self.group_ids, like), per_row["group"]
+    def _of_groups(self, entries: Tensor, group: Tensor, checker: Checker) -> Tensor:
+        """The one of `entries`, in the shape of `threshold`, for each row's `group` [B], as [B, 1]."""
+        entries, ids = on_device_of(entries, group), on_device_of(self.group_ids, group)
         place = (count_up_to(ids, group) - 1).clamp(min=0)
         known = ids[place] == group
-        if (row := bad_row(lambda: ~known & beside(self.threshold, like)[-1].isneginf())) is not None:
-            warnings.warn(
+        if (
+            row := checker.bad_row(lambda: ~known & on_device_of(self.threshold, group)[-1].isneginf())
+        ) is not None:
+            warn(
                 f"the group {int(group[row])} had no calibration rows, so its sets hold all classes; "
-                "calibrate with rows of it, or pool small groups with min_rows",
-                stacklevel=2,
+                "calibrate with rows of it, or pool small groups with min_rows"
             )
         return entries[torch.where(known, place, len(ids))][:, None]
 
-    def _promise(self) -> list[str]:
-        scope = ""
+    def _promise(self) -> Promise:
+        facts, scope = self._calibration(), ""
         if self.by is not None:
             group = (
                 self.by if isinstance(self.by, str) else "block" if isinstance(self.by, Taxonomy) else "group"
             )
             scope = f", within each {group}"
         confidence = "" if self.delta is None else f"with {100 * (1 - self.delta):.10g}% confidence, "
-        lines = [f"Guarantee{scope}: {confidence}for a new row like those, {self._holds()}."]
+        lines = [f"Guarantee{scope}: {confidence}for {facts.new_row} like those, {self._holds()}."]
         if self.min_rows is not None and self.by != "cluster":
             lines.append(
                 f"Those with fewer than {self.min_rows} rows have that guarantee together, and not each."
             )
-        if self._facts["too_few"]:
-            lines.append(f"There were too few rows: {self._facts['too_few']}.")
-        return lines + self._tuning_in_words()
+        if facts.too_few:
+            lines.append(f"There were too few rows: {facts.too_few}.")
+        return Promise(lines + self._tuning_in_words(), coverage=1 - self.alpha)

@@ -9,15 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchsets import _checks
-from torchsets._arithmetic import at_labels
-from torchsets.taxonomy import Taxonomy, checked
+from torchsets._core import checks
+from torchsets._core.arithmetic import at_labels
+from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
 _CRITERIA = ("only_class", "only_block", "has_class", "has_block")
 
 
 class BestCost(NamedTuple):
-    """Every cost in (low, high] has the least `failure_rate`, and `cost` is one of them."""
+    """Every cost in (low, high] has the least `failure_rate`, and `cost` is one of them.
+
+    Example:
+        >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
+        >>> ts.CostCurve(probs, labels, "only_class").best_cost().failure_rate
+        0.25
+    """
 
     cost: float
     low: float
@@ -26,7 +32,7 @@ class BestCost(NamedTuple):
 
 
 class CostCurve:
-    """The weighted share of rows whose set {i : score_i ≥ cost} fails a criterion, exactly, for every cost.
+    """The weighted fraction of rows whose set {i : score_i ≥ cost} fails a criterion, for every cost.
 
     It describes the rows that it was given, and guarantees nothing for new ones.
 
@@ -39,6 +45,11 @@ class CostCurve:
         weighting: the same weight for each "sample"; for each "class"; or for a class, 1/prior, "rarity".
             Classes without rows are left out.
         priors: [N], for "rarity".
+
+    Example:
+        >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
+        >>> ts.CostCurve(probs, labels, "has_class").failure_rate([0.3, 0.5, 0.85]).tolist()
+        [0.0, 0.25, 0.75]
     """
 
     def __init__(
@@ -51,13 +62,13 @@ class CostCurve:
         weighting: str = "sample",
         priors: Any = None,
     ) -> None:
-        scores = _checks.floats("scores", scores).detach().cpu()
+        scores = checks.floats("scores", scores).detach().cpu()
         if scores.ndim != 2 or scores.isnan().any():
             raise ValueError(
                 f"scores must have shape [n, N] and hold no NaN; got the shape {list(scores.shape)}"
             )
-        _checks.some_rows("scores", len(scores))
-        labels = _checks.labels(labels, scores)
+        checks.some_rows("scores", len(scores))
+        labels = checks.labels(labels, scores)
         low, high = _met_between(scores, labels, criterion, taxonomy)
         weights = _row_weights(labels.bincount(minlength=scores.shape[1]).tolist(), weighting, priors)
 
@@ -76,7 +87,7 @@ class CostCurve:
 
     def failure_rate(self, costs: Any) -> Tensor:
         """One minus Eq 90, in float64 and in the shape of `costs`."""
-        costs = _checks.tensor("costs", costs).detach().to(self._ends)
+        costs = checks.tensor("costs", costs).detach().to(self._ends)
         if costs.isnan().any():
             raise ValueError("costs holds NaN; give numbers")
         rates = torch.tensor([failed / self._total for failed in self._failed], dtype=torch.float64)
@@ -84,7 +95,7 @@ class CostCurve:
 
     def largest_cost(self, failure_rate: float) -> float:
         """Eq 91: the largest cost with at most this failure rate, the paper's δ. It may be inf."""
-        allowed = Fraction(str(_checks.number("failure_rate", failure_rate, 0, 1))) * self._total
+        allowed = Fraction(str(checks.number("failure_rate", failure_rate, 0, 1))) * self._total
         met = [place for place, failed in enumerate(self._failed) if failed <= allowed]
         if not met:
             raise ValueError(
@@ -106,8 +117,10 @@ def _met_between(scores: Tensor, labels: Tensor, criterion: str, taxonomy: Any) 
     """Each row meets the criterion at the costs in (low, high], both [n]."""
     if criterion not in _CRITERIA:
         raise ValueError(f"criterion must be one of {list(_CRITERIA)}, got {criterion!r}")
-    groups = checked(taxonomy).blocks if criterion.endswith("block") else torch.arange(scores.shape[1])
-    _checks.same_classes(scores.shape[1], len(groups), "the taxonomy")
+    groups = (
+        require_taxonomy(taxonomy).blocks if criterion.endswith("block") else torch.arange(scores.shape[1])
+    )
+    checks.same_classes(scores.shape[1], len(groups), "the taxonomy")
     own = groups == groups[labels, None]
     if criterion.startswith("only"):
         return scores.masked_fill(own, -math.inf).amax(1), at_labels(scores, labels)
@@ -118,12 +131,12 @@ def _row_weights(counts: list[int], weighting: str, priors: Any) -> list[int]:
     """For each class, the weight w_i/n_i of one of its rows, scaled to integers."""
     if weighting not in ("sample", "class", "rarity"):
         raise ValueError(f"weighting must be 'sample', 'class' or 'rarity', got {weighting!r}")
-    shares: list[float] = [*counts] if weighting == "sample" else [1] * len(counts)
+    totals: list[float] = [*counts] if weighting == "sample" else [1] * len(counts)
     if weighting == "rarity":
-        if priors is None or not (priors := _checks.per_class("priors", priors)).all():
+        if priors is None or not (priors := checks.per_class("priors", priors)).all():
             raise ValueError("weighting='rarity' needs priors, above 0 for each class")
-        _checks.same_classes(len(counts), len(priors), "priors")
-        shares = (1 / priors).tolist()
-    weights = [Fraction(share) / max(count, 1) for share, count in zip(shares, counts, strict=True)]
+        checks.same_classes(len(counts), len(priors), "priors")
+        totals = (1 / priors).tolist()
+    weights = [Fraction(total) / max(count, 1) for total, count in zip(totals, counts, strict=True)]
     scale = math.lcm(*(weight.denominator for weight in weights))
     return [int(weight * scale) for weight in weights]

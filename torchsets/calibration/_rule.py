@@ -1,41 +1,29 @@
 """What the rules with a calibrated threshold share."""
 
-from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from torchsets import _checks
-from torchsets._arithmetic import at_labels
-from torchsets._devices import beside
-from torchsets._modules import without_autocast
-from torchsets._part import Fitted, NotCalibratedError
-from torchsets._watch import bad_row
-from torchsets.scores import _Ranked
+from torchsets._core import checks
+from torchsets._parts.fitted import Calibrated, ThresholdFacts
 
 
-class CalibratedRule(Fitted, ABC):
-    """A rule whose `_facts` hold at least the `rows` and `classes` of its calibration, once it has one."""
-
-    _sized_by_data = True
-
-    @abstractmethod
-    def _promise(self) -> list[str]:
-        """What the calibration guarantees, in sentences for the summary."""
-
-    def _coverage(self) -> float | None:
-        """The guaranteed coverage, if there is one."""
-        return None
-
-    def _require_calibration(self) -> None:
-        if not self._facts:
-            raise NotCalibratedError(
-                f"{type(self).__name__} has no threshold yet; call calibrate on held-out rows first"
-            )
+@dataclass(frozen=True, kw_only=True)
+class RuleFacts(ThresholdFacts):
+    classes: int
 
 
-class ScoreRule(CalibratedRule):
+@dataclass(frozen=True, kw_only=True)
+class ScoreFacts(RuleFacts):
+    versions: int
+
+
+S = TypeVar("S", bound=ScoreFacts)
+
+
+class ScoreRule(Calibrated[S]):
     """A rule that compares scores with thresholds.
 
     Rounding a float64 threshold is not enough for float32 rows: their scores round at every step, and a
@@ -45,46 +33,20 @@ class ScoreRule(CalibratedRule):
 
     def __init__(self, score: nn.Module) -> None:
         super().__init__()
-        self.score = _checks.module("score", score, "scores.LAC()")
+        self.score = checks.module("score", score, "scores.LAC()")
 
-    def _matched(self, probs: Any) -> tuple[Tensor, int]:
+    def _checked_probs(self, probs: Any) -> Tensor:
+        self._calibration()
+        return checks.probs(probs)
+
+    def _matched(self, probs: Tensor) -> tuple[Tensor, int]:
         """Checked probabilities in a dtype that was calibrated, and the version to use for them."""
-        self._require_calibration()
-        probs = _checks.probs(probs)
-        _checks.same_classes(probs.shape[1], self._facts["classes"], "the calibration")
-        if self._facts["versions"] == 1:
-            return probs.float(), 0
-        return probs, int(probs.dtype == torch.float32)
+        facts, is_float32 = self._calibration(), probs.dtype == torch.float32
+        checks.same_classes(probs.shape[1], facts.classes, "the calibration")
+        if facts.versions == 1:
+            return probs if is_float32 else probs.float(), 0
+        return probs, int(is_float32)
 
 
 def versions(probs: Tensor) -> list[Tensor]:
     return [probs] if probs.dtype == torch.float32 else [probs, probs.float()]
-
-
-def scores_of(score: nn.Module, probs: Tensor) -> Tensor:
-    """`score(probs)`, [B, N], checked and in the dtype of `probs`."""
-    with without_autocast(probs.device):
-        scores = score(probs)
-    name = type(score).__name__
-    if scores.shape != probs.shape or not scores.is_floating_point():
-        raise TypeError(
-            f"score must return floats of shape {list(probs.shape)}, but {name} gave {scores.dtype} of "
-            f"shape {list(scores.shape)}; use one of torchsets.scores, not a reward"
-        )
-    if (row := bad_row(lambda: scores.amax(1).isnan())) is not None:
-        raise ValueError(f"the score {name} is NaN in row {row}; define it for every row")
-    return scores.to(probs.dtype)
-
-
-def scores_at(score: nn.Module, probs: Tensor, labels: Tensor) -> Tensor:
-    """The scores [B] of the classes in `labels` [B]."""
-    if isinstance(score, _Ranked) and score._has_shortcuts(probs):
-        return score._at_labels(probs, labels)
-    return at_labels(scores_of(score, probs), labels)
-
-
-def at_least(score: nn.Module, probs: Tensor, threshold: Tensor) -> Tensor:
-    """The sets [B, N] of the classes whose score reaches a scalar `threshold`."""
-    if isinstance(score, _Ranked) and score._has_shortcuts(probs):
-        return score._at_least(probs, beside(threshold, probs))
-    return scores_of(score, probs) >= beside(threshold, probs)

@@ -1,62 +1,63 @@
 """Temperature and class priors: what happens to the logits before they become probabilities."""
 
 import math
-import warnings
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from torchsets import _checks
-from torchsets._arithmetic import at_labels, weighted_sum, widest
-from torchsets._chunks import by_class_rows
-from torchsets._devices import like
-from torchsets._part import Fitted, NotCalibratedError
-from torchsets._watch import bad_row
+from torchsets._core import checks
+from torchsets._core.arithmetic import at_labels, to_float64, weighted_sum
+from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.chunks import by_class_rows
+from torchsets._core.devices import cast_to
+from torchsets._core.errors import RowError, warn
+from torchsets._parts.fitted import Facts, Fitted
 
 _LIMIT = 100
 
 
-class Scaling(Fitted):
+@dataclass(frozen=True, kw_only=True)
+class TemperatureFacts(Facts):
+    temperature: float
+    rows: int
+
+
+class Scaling(Fitted[TemperatureFacts]):
     """logits/T + log(priors/model_priors), where T is a number or "fit". The priors need not sum to 1."""
+
+    _facts_type = TemperatureFacts
 
     def __init__(self, temperature: Any, priors: Any, model_priors: Any) -> None:
         super().__init__()
         if isinstance(temperature, str) and temperature != "fit":
             raise ValueError(f"temperature must be a number or 'fit', got {temperature!r}")
         fit = isinstance(temperature, str)
-        self.setting: float | str = "fit" if fit else _checks.number("temperature", temperature, 0, ends="()")
+        self.setting: float | str = "fit" if fit else checks.number("temperature", temperature, 0, ends="()")
         if (priors is None) != (model_priors is None):
             raise ValueError(
-                "give both priors, the share of each class from now on, and model_priors, its share in the "
+                "give both priors, the frequency of each class from now on, and model_priors, that in the "
                 "model's training data. Counts will do, and [1] * N stands for balanced classes"
             )
         self.priors = self.model_priors = self._shift = None
         if priors is not None:
-            new, old = _checks.per_class("priors", priors), _checks.per_class("model_priors", model_priors)
-            _checks.same_classes(len(new), len(old), "model_priors")
+            new, old = checks.per_class("priors", priors), checks.per_class("model_priors", model_priors)
+            checks.same_classes(len(new), len(old), "model_priors")
             if not (old.all() and new.any()):
                 raise ValueError("model_priors must be above 0 for every class, and priors for at least one")
-            self.priors, self.model_priors = _checks.frozen(new), _checks.frozen(old)
+            self.priors, self.model_priors = checks.frozen(new), checks.frozen(old)
             self._shift = (new / new.sum()).log() - (old / old.sum()).log()
 
     @property
     def temperature(self) -> float | None:
         """T, or None while it is still to be fitted."""
-        return self._facts.get("temperature") if isinstance(self.setting, str) else self.setting
+        if not isinstance(self.setting, str):
+            return self.setting
+        return self._facts.temperature if self._facts else None
 
-    def require_temperature(self) -> float:
-        if self.temperature is None:
-            raise NotCalibratedError(
-                "the temperature is not fitted; call fit, which fits it and then calibrates"
-            )
-        return self.temperature
-
-    def changes_nothing(self) -> bool:
-        return self.temperature == 1 and self._shift is None
-
-    def forward(self, logits: Tensor) -> Tensor:
+    def forward(self, logits: Tensor, checker: Checker) -> Tensor:
         """The new logits, from logits [B, …, N]."""
-        return logits if self.changes_nothing() else self._shifted(logits / self.require_temperature())
+        return self._shifted(logits / (self.temperature or math.nan), checker)
 
     def fit(self, logits: Tensor, labels: Tensor) -> None:
         """Find the T of least cross-entropy for logits [n, N], and true classes [n] or multi-hot labels.
@@ -67,7 +68,7 @@ class Scaling(Fitted):
 
         def slope(log_temperature: float) -> float:
             def slopes(z: Tensor, y: Tensor) -> Tensor:
-                z = widest(z)
+                z = to_float64(z)
                 scaled = self._shifted(z / math.exp(log_temperature))
                 # A masked true class has an infinite loss at every temperature, and so says nothing.
                 if y.ndim == 2:
@@ -82,20 +83,19 @@ class Scaling(Fitted):
         if slope(-bound) > 0 > slope(bound):
             temperature = math.exp(brentq(slope, -bound, bound, xtol=1e-8))
         else:
-            warnings.warn(
+            warn(
                 f"no temperature from {1 / _LIMIT} to {_LIMIT} is best for its {len(labels)} rows, as when "
-                "the model makes no error on them, so it stays 1; give more rows",
-                stacklevel=2,
+                "the model makes no error on them, so it stays 1; give more rows"
             )
-        self._facts = {"temperature": temperature, "rows": len(labels)}
+        self._facts = TemperatureFacts(temperature=temperature, rows=len(labels))
 
-    def _shifted(self, logits: Tensor) -> Tensor:
+    def _shifted(self, logits: Tensor, checker: Checker = AT_ONCE) -> Tensor:
         if self._shift is None:
             return logits
-        _checks.same_classes(logits.shape[-1], len(self._shift), "priors")
-        logits = logits + like(self._shift, logits)
-        if (row := bad_row(lambda: logits.flatten(1).amax(1).isneginf())) is not None:
-            raise ValueError(
-                f"row {row} has all its probability on classes whose prior is 0; raise those priors"
+        checks.same_classes(logits.shape[-1], len(self._shift), "priors")
+        logits = logits + cast_to(self._shift, logits)
+        if (row := checker.bad_row(lambda: logits.flatten(1).amax(1).isneginf())) is not None:
+            raise RowError(
+                row, "row {row} has all its probability on classes whose prior is 0; raise those priors"
             )
         return logits

@@ -6,19 +6,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchsets import _checks, metrics
-from torchsets._arithmetic import at_labels
-from torchsets._part import Part
+from torchsets import metrics
+from torchsets._core import checks
+from torchsets._core.arithmetic import at_labels
+from torchsets._parts.part import Part
 from torchsets.calibration._ranks import rank
-from torchsets.calibration._rule import scores_of
 from torchsets.rewards import Reward
+from torchsets.scores._score import scores_of
 
 
 class Tuned(Part):
     """In place of a score: the one of `candidates` that gives the smallest sets, or the best mean `reward`.
 
-    A conformal rule compares them at its α on its share `tuning` of the rows, which then set no threshold.
+    A conformal rule compares them at its α on its fraction `tuning` of the rows, which then set no threshold.
     Its `chosen_score` is the winner, the first among ties.
+
+    Example:
+        >>> probs = (3 * torch.randn(1000, 10)).softmax(1)
+        >>> rule = ts.Conformal(ts.Tuned([ts.scores.APS(), ts.scores.LAC()]), alpha=0.1)
+        >>> rule.calibrate(probs, probs.multinomial(1)).chosen_score
+        LAC()
     """
 
     _settings = ("candidates", "reward")
@@ -32,9 +39,7 @@ class Tuned(Part):
             raise TypeError(
                 f"reward must be one of torchsets.rewards that has a method `reward`, got {reward!r}"
             )
-        self.candidates = tuple(
-            _checks.module("each candidate", one, "scores.RAPS(0.01, 2)") for one in found
-        )
+        self.candidates = tuple(checks.module("each candidate", one, "scores.RAPS(0.01, 2)") for one in found)
         self.reward = reward
         self._submodules = nn.ModuleList(found)
 
@@ -43,20 +48,21 @@ class Tuned(Part):
             "Tuned gives no scores itself; use it as the score of a conformal rule, which chooses"
         )
 
-    def _choose(self, probs: Tensor, labels: Tensor, alpha: float) -> int:
-        def worth(candidate: nn.Module) -> float:
-            scores = scores_of(candidate, probs)
-            mask = scores >= at_labels(scores, labels).kthvalue(max(1, rank(len(labels), alpha))).values
-            value = (
-                -metrics.mean_size(mask)
-                if self.reward is None
-                else metrics.mean_reward(mask, labels, self.reward)
-            )
-            if not math.isfinite(value):
-                raise ValueError(
-                    f"the reward of {type(candidate).__name__}'s sets is {value}; use a finite reward"
-                )
-            return float(value)
 
-        values = list(map(worth, self.candidates))
-        return values.index(max(values))
+def best_candidate(tuned: Tuned, probs: Tensor, labels: Tensor, alpha: float) -> int:
+    def worth(candidate: nn.Module) -> float:
+        scores = scores_of(candidate, probs)
+        mask = scores >= at_labels(scores, labels).kthvalue(max(1, rank(len(labels), alpha))).values
+        value = (
+            -metrics.mean_size(mask)
+            if tuned.reward is None
+            else metrics.mean_reward(mask, labels, tuned.reward)
+        )
+        if not math.isfinite(value):
+            raise ValueError(
+                f"the reward of {type(candidate).__name__}'s sets is {value}; use a finite reward"
+            )
+        return float(value)
+
+    values = list(map(worth, tuned.candidates))
+    return values.index(max(values))

@@ -1,13 +1,15 @@
 """Rewards of the form 1(i∈I) − g(m)."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchsets import _checks
-from torchsets._arithmetic import top_class
+from torchsets._core import checks
+from torchsets._core.arithmetic import top_class
+from torchsets._core.checker import Checker
 from torchsets.rewards._base import Reward
 from torchsets.rewards._flat import Flat
 from torchsets.rewards._sizes import penalties
@@ -18,6 +20,10 @@ class Additive(Flat):
 
     `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values. It need not be monotone or
     convex, and +inf forbids a size. `weights` [N] are the d_i, 1 by default.
+
+    Example:
+        >>> ts.rewards.Additive([0, 0, 0.1, 0.5])([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
     """
 
     _check_g = staticmethod(penalties)
@@ -29,7 +35,7 @@ class Additive(Flat):
         return self._weighted(members) - self._g.of_sets(members)
 
     def best_payoffs(self, like: Tensor) -> Tensor:
-        g = self._g.like(like)
+        g = self._g.cast_to(like)
         hit = self._weighted(like.new_ones(1, like.shape[1])) - g[1:].min()
         return torch.maximum(hit, -g[:-1].min())
 
@@ -40,17 +46,22 @@ class _PerClassCost(Reward):
 
     def __init__(self, cost: float) -> None:
         super().__init__()
-        self.cost = _checks.number("cost", cost, 0)
+        self.cost = checks.number("cost", cost, 0)
 
     @abstractmethod
     def _charged(self, size: Tensor) -> Tensor:
         """How many classes of a set are paid for."""
 
-    def _cost(self, like: Tensor, cost: Any) -> Tensor:
-        """The cost of each row of `like`, broadcastable to [B, 1]."""
+    def _checked_values(self, rows: Tensor, given: Mapping[str, Any], checker: Checker) -> Mapping[str, Any]:
+        if given.get("cost") is None:
+            return given
+        return {**given, "cost": checks.non_negative("cost", given["cost"], rows, checker)}
+
+    def _cost(self, reference: Tensor, cost: Any) -> Tensor:
+        """The cost of each row of `reference`, broadcastable to [B, 1]."""
         if cost is None:
-            return like.new_full((1, 1), self.cost)
-        return _checks.non_negative("cost", cost, like).to(like)[:, None]
+            return reference.new_full((1, 1), self.cost)
+        return checks.column("cost", cost, reference.shape[0]).to(reference)[:, None]
 
     def payoffs(self, members: Tensor, cost: Any = None) -> Tensor:
         return members - self._cost(members, cost) * self._charged(members.sum(1, keepdim=True))
@@ -63,6 +74,10 @@ class Linear(_PerClassCost):
     """R = 1(i∈I) − cost·m. The Bayes set is {i : p_i ≥ cost}, and may be empty.
 
     `rule(probs, cost=costs)` replaces the cost with one for each row, [B].
+
+    Example:
+        >>> ts.rewards.Linear(cost=0.25)([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
     """
 
     def _charged(self, size: Tensor) -> Tensor:
@@ -76,6 +91,10 @@ class Proportional(_PerClassCost):
     """R = 1(i∈I) − cost·max(m−1, 0). The Bayes set is the top class and {i : p_i ≥ cost}.
 
     `rule(probs, cost=costs)` replaces the cost with one for each row, [B].
+
+    Example:
+        >>> ts.rewards.Proportional(cost=0.6)([[0.5, 0.3, 0.2]])
+        tensor([[ True, False, False]])
     """
 
     def _charged(self, size: Tensor) -> Tensor:

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from torchsets import _checks
-from torchsets._arithmetic import at_labels, weighted_sum
-from torchsets._chunks import by_class_rows, in_cache
-from torchsets._part import Part
+from torchsets._core import checks
+from torchsets._core.arithmetic import at_labels, weighted_sum
+from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.chunks import by_class_rows, in_cache
+from torchsets._parts.part import Part, traceable
 
 _SEARCH_LIMIT = 12
 
@@ -21,6 +22,13 @@ class Reward(Part, ABC):
 
     A subclass defines `payoffs`. That is enough for up to 12 classes; for more it also defines `solve`.
     If it names values in `per_row`, those methods receive them as keyword arguments.
+
+    Example:
+        >>> class Precision(ts.rewards.Reward):
+        ...     def payoffs(self, members):
+        ...         return members / members.sum(1, keepdim=True).clamp(min=1)
+        >>> Precision()([[0.5, 0.3, 0.2]])
+        tensor([[ True, False, False]])
     """
 
     _namespace = "rewards."
@@ -65,8 +73,12 @@ class Reward(Part, ABC):
 
     def forward(self, probs: Any, **per_row: Any) -> Tensor:
         """The Bayes sets, a boolean [B, N], of probabilities [B, N]."""
-        chunked = self._traceable(by_class_rows if self._loops else in_cache)
-        return chunked(self.solve, _checks.probs(probs).detach(), **per_row)
+        probs = checks.probs(probs).detach()
+        chunked = traceable(self, by_class_rows if self._loops else in_cache)
+        return chunked(self.solve, probs, **self._checked_values(probs, per_row, AT_ONCE))
+
+    def _forward_checked(self, probs: Tensor, checker: Checker, /, **per_row: Any) -> Tensor:
+        return traceable(self, self.solve)(probs, **per_row)
 
     @property
     def _loops(self) -> bool:
@@ -74,16 +86,18 @@ class Reward(Part, ABC):
 
     def reward(self, mask: Any, labels: Any, **per_row: Any) -> Tensor:
         """R(I, i) as [B], for any sets [B, N] and true classes [B]."""
-        mask = _checks.mask(mask)
-        return by_class_rows(self._reward, mask, _checks.labels(labels, mask), **per_row)
+        mask = checks.mask(mask)
+        values = self._checked_values(mask, per_row, AT_ONCE)
+        return by_class_rows(self._reward, mask, checks.labels(labels, mask), **values)
 
     def expected_reward(self, mask: Any, probs: Any, **per_row: Any) -> Tensor:
         """V(I) = Σ_i p_i·R(I, i) as [B], for any sets [B, N] and probabilities [B, N]."""
-        probs = _checks.probs(probs)
-        return by_class_rows(self._expected_reward, _checks.mask(mask, probs), probs, **per_row)
+        probs = checks.probs(probs)
+        values = self._checked_values(probs, per_row, AT_ONCE)
+        return by_class_rows(self._expected_reward, checks.mask(mask, probs), probs, **values)
 
     def _reward(self, mask: Tensor, labels: Tensor, **per_row: Any) -> Tensor:
-        members = _checks.floats("mask", mask.to(torch.get_default_dtype()))
+        members = checks.floats("mask", mask.to(torch.get_default_dtype()))
         return at_labels(self.payoffs(members, **per_row), labels)
 
     def _expected_reward(self, mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:

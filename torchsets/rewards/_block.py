@@ -6,11 +6,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from torchsets import _checks
+from torchsets._core import checks
 from torchsets.rewards._base import Reward
 from torchsets.rewards._knapsack import Knapsack
 from torchsets.rewards._multiplicative import Multiplicative
-from torchsets.taxonomy import Taxonomy, checked
+from torchsets.rewards._sizes import WithG
+from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
+
+_MAX_TABLE = 2**22
 
 
 class _Solved(Reward):
@@ -30,43 +33,43 @@ class _Solved(Reward):
         return isinstance(self._solver, Knapsack)
 
 
-class _ByFunction(_Solved):
+class _ByFunction(_Solved, WithG):
     _settings = ("taxonomy", "g", "max_size")
     _arity: ClassVar[int] = 3
     _allows_negative: ClassVar[bool] = True
 
     def __init__(self, taxonomy: Taxonomy, g: Any, max_size: int | None = None) -> None:
         super().__init__()
-        self.taxonomy = checked(taxonomy)
+        self.taxonomy = require_taxonomy(taxonomy)
         self._table = None if callable(g) else self._checked_table(g)
-        self.g: Any = g if self._table is None else _checks.frozen(self._table)
-        self.max_size = None if max_size is None else _checks.integer("max_size", max_size, 1)
+        self.g: Any = g if self._table is None else checks.frozen(self._table)
+        self.max_size = None if max_size is None else checks.integer("max_size", max_size, 1)
         self._solver = Knapsack(taxonomy, self.max_size, self._hit, self._miss)
 
     def _hit(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
-        return 1 - self._g(block, inside, outside)
+        return 1 - self._g_at(block, inside, outside)
 
     def _miss(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
-        return -self._g(block, inside, outside)
+        return -self._g_at(block, inside, outside)
 
-    def _tabulated(self, limit: int) -> Tensor | None:
-        """g as a table with every entry that the search reads, or None if that has over `limit` entries."""
+    def _table_of_g(self, classes: int, searched: bool) -> Tensor | None:
+        """Every entry that the search reads, unless they are too many."""
         blocks, size = self.taxonomy.blocks, min(self.max_size or len(self.taxonomy), len(self.taxonomy))
         inside = min(int(blocks.unique(return_counts=True)[1].max()), size)
         shape = [int(blocks.max()) + 1, inside + 1, *[size + 1] * (self._arity - 2)]
-        if math.prod(shape) > limit:
+        if math.prod(shape) > _MAX_TABLE or not (searched or self.max_size is None):
             return None
         table = torch.zeros(shape, dtype=torch.float64)
 
         def noting(*arguments: Tensor) -> Tensor:
-            table[arguments] = values = self._g(*arguments)
+            table[arguments] = values = self._g_at(*arguments)
             return values
 
         type(self)(self.taxonomy, noting, self.max_size)
         return table
 
     def _checked_table(self, g: Any) -> Tensor:
-        table = _checks.table("g", g)
+        table = checks.table("g", g)
         blocks, classes = int(self.taxonomy.blocks.max()) + 1, len(self.taxonomy)
         if table.ndim != self._arity or len(table) != blocks or max(table.shape[1:]) > classes + 1:
             raise ValueError(
@@ -76,18 +79,18 @@ class _ByFunction(_Solved):
             )
         return table
 
-    def _g(self, *arguments: Tensor) -> Tensor:
+    def _g_at(self, *arguments: Tensor) -> Tensor:
         """g at the integers `arguments`, each [n], as float64 [n]."""
 
         def call(at: int) -> str:
             return f"g({', '.join(str(int(x[at])) for x in arguments)})"
 
         if self._table is None:
-            values = _checks.result_of_g(self.g, *(x.clone() for x in arguments))
+            values = checks.result_of_g(self.g, *(x.clone() for x in arguments))
         elif (short := (torch.stack(arguments, 1) >= torch.tensor(self._table.shape)).any(1)).any():
             raise ValueError(
                 f"the table g has the shape {list(self._table.shape)}, so it lacks "
-                f"{call(_checks.first(short))}; give it the counts 0..{len(self.taxonomy)}"
+                f"{call(checks.first(short))}; give it the counts 0..{len(self.taxonomy)}"
             )
         else:
             values = self._table[arguments]
@@ -99,7 +102,7 @@ class _ByFunction(_Solved):
         values = values.expand(arguments[0].shape)
         bad = ~values.isfinite() | ((values < 0) & (not self._allows_negative))
         if bad.any():
-            at = _checks.first(bad)
+            at = checks.first(bad)
             remedy = (
                 "; to rule a set out, give it a large cost" if self._allows_negative else " and not negative"
             )
@@ -112,16 +115,29 @@ class BlockAdditive(_ByFunction):
 
     `g` is an elementwise function of integer tensors, or a table indexed alike; k is as in `taxonomy.blocks`.
     Its values are finite. `max_size` limits the search, which takes O(N·max_size²) a row.
+
+    Example:
+        >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
+        >>> rule = ts.rewards.BlockAdditive(blocks, lambda k, inside, outside: 0.02 * inside + 0.4 * outside)
+        >>> rule([[0.5, 0.3, 0.1, 0.1]])
+        tensor([[ True,  True, False, False]])
     """
 
 
 class BlockMultiplicative(_ByFunction):
-    """R = 1(i∈I)·g(k, j, m−j), with the arguments of `BlockAdditive`. g is never negative."""
+    """R = 1(i∈I)·g(k, j, m−j), with the arguments of `BlockAdditive`. g is never negative.
+
+    Example:
+        >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
+        >>> rule = ts.rewards.BlockMultiplicative(blocks, lambda k, inside, outside: 0.5**outside)
+        >>> rule([[0.5, 0.3, 0.1, 0.1]])
+        tensor([[ True,  True, False, False]])
+    """
 
     _allows_negative = False
 
     def _hit(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
-        return self._g(block, inside, outside)
+        return self._g_at(block, inside, outside)
 
     def _miss(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
         return torch.zeros_like(block, dtype=torch.float64)
@@ -131,15 +147,21 @@ class BlockErrors(_ByFunction):
     """R = 1(i∈I) − g(k, w, m−j, m), where w counts the set's *wrong* classes in the true block.
 
     That is w = j−1 for a hit and w = j for a miss. The rest is as in `BlockAdditive`.
+
+    Example:
+        >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
+        >>> rule = ts.rewards.BlockErrors(blocks, lambda k, wrong, outside, m: 0.02 * wrong + 0.4 * outside)
+        >>> rule([[0.5, 0.3, 0.1, 0.1]])
+        tensor([[ True,  True, False, False]])
     """
 
     _arity = 4
 
     def _hit(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
-        return 1 - self._g(block, inside - 1, outside, inside + outside)
+        return 1 - self._g_at(block, inside - 1, outside, inside + outside)
 
     def _miss(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
-        return -self._g(block, inside, outside, inside + outside)
+        return -self._g_at(block, inside, outside, inside + outside)
 
 
 class Discounted(_Solved):
@@ -150,6 +172,10 @@ class Discounted(_Solved):
 
     With a `taxonomy`, a wrong class of the true block costs `within`, in [0, 1]. `max_size` then limits the
     search, which takes O(N·max_size²) a row.
+
+    Example:
+        >>> ts.rewards.Discounted(p=0.5)([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
     """
 
     _settings = ("p", "taxonomy", "within", "max_size")
@@ -169,10 +195,10 @@ class Discounted(_Solved):
                 "with a taxonomy, give within: the cost of a wrong class in the true block, from 0 to 1. "
                 "within=1 ignores the blocks"
             )
-        self.p = _checks.number("p", p, 0, 1, "(]")
-        self.taxonomy = None if taxonomy is None else checked(taxonomy)
-        self.within = None if within is None else _checks.number("within", within, 0, 1, "[]")
-        self.max_size = None if max_size is None else _checks.integer("max_size", max_size, 1)
+        self.p = checks.number("p", p, 0, 1, "(]")
+        self.taxonomy = None if taxonomy is None else require_taxonomy(taxonomy)
+        self.within = None if within is None else checks.number("within", within, 0, 1, "[]")
+        self.max_size = None if max_size is None else checks.integer("max_size", max_size, 1)
         if taxonomy is None or (within == 1 and max_size is None):
             self._solver = Multiplicative(self._discount)
         else:
@@ -180,7 +206,7 @@ class Discounted(_Solved):
 
     def _discount(self, sizes: Tensor) -> Tensor:
         if self.taxonomy is not None:
-            _checks.same_classes(len(sizes) - 1, len(self.taxonomy), "the taxonomy")
+            checks.same_classes(len(sizes) - 1, len(self.taxonomy), "the taxonomy")
         return self._worth(sizes - 1, sizes)
 
     def _hit(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchsets import _checks
-from torchsets._blocks import Blocks
+from torchsets._core import checks
 from torchsets.rewards._base import Reward
 from torchsets.taxonomy import Taxonomy
+from torchsets.taxonomy._blocks import Blocks
 
 
 class Composite(Reward):
@@ -14,6 +14,11 @@ class Composite(Reward):
 
     With P the mass of a block, its top class is in the Bayes set if p_i ≥ (1−P)·outside, and any other class
     if p_i ≥ P·within + (1−P)·outside.
+
+    Example:
+        >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
+        >>> ts.rewards.Composite(blocks, within=0.02, outside=0.5)([[0.7, 0.2, 0.05, 0.05]])
+        tensor([[ True,  True, False, False]])
     """
 
     _settings = ("taxonomy", "within", "outside")
@@ -22,8 +27,8 @@ class Composite(Reward):
         super().__init__()
         self._blocks = Blocks(taxonomy)
         self.taxonomy = taxonomy
-        self.within = _checks.number("within", within, 0)
-        self.outside = _checks.number("outside", outside, 0)
+        self.within = checks.number("within", within, 0)
+        self.outside = checks.number("outside", outside, 0)
 
     def payoffs(self, members: Tensor) -> Tensor:
         near = self._blocks.spread(self._blocks.sum(members))

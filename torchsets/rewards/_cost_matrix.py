@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsets import _checks, _devices
-from torchsets._arithmetic import top_class, widest
+from torchsets._core import checks, devices
+from torchsets._core.arithmetic import to_float64, top_class
 from torchsets.rewards._base import Reward
 
 
@@ -14,39 +14,43 @@ class CostMatrix(Reward):
     """Answering the one class j when the truth is i earns −costs[i, j]; any other set earns −inf.
 
     `costs` is [N, N] and finite. The Bayes set is argmin_j Σ_i p_i·costs[i, j], the lowest j among ties.
+
+    Example:
+        >>> ts.rewards.CostMatrix([[0, 1], [10, 0]])([[0.8, 0.2]])
+        tensor([[False,  True]])
     """
 
     _settings = ("costs",)
 
     def __init__(self, costs: Any) -> None:
         super().__init__()
-        table = _checks.table("costs", costs)
+        table = checks.table("costs", costs)
         if table.ndim != 2 or not 2 <= table.shape[0] == table.shape[1]:
             raise ValueError(
                 "costs must have shape [N, N] with N >= 2, a row for each true class and a column for each "
                 f"answer; got {list(table.shape)}"
             )
-        self._costs = _checks.finite("costs", table)
+        self._costs = checks.finite("costs", table)
         self._least, self._sizes = table.amin(1), table.abs()
-        self.costs = _checks.frozen(table)
+        self.costs = checks.frozen(table)
 
     def payoffs(self, members: Tensor) -> Tensor:
-        costs = self._like(members).T[members.argmax(1)]
+        costs = self._costs_for(members).T[members.argmax(1)]
         return torch.where(members.sum(1, keepdim=True) == 1, -costs, -torch.inf)
 
     def best_payoffs(self, like: Tensor) -> Tensor:
-        _checks.same_classes(like.shape[1], len(self._costs), "costs")
-        return -_devices.like(self._least, like)
+        checks.same_classes(like.shape[1], len(self._costs), "costs")
+        return -devices.cast_to(self._least, like)
 
     def solve(self, probs: Tensor) -> Tensor:
-        probs = widest(probs)
-        costs = self._like(probs)
+        probs = to_float64(probs)
+        costs = self._costs_for(probs)
         # A matrix product adds in an order that depends on the batch. So that this never decides a tie,
         # answers count as tied if their difference is within the bound on its rounding.
         expected = probs @ costs
-        rounding = (probs @ _devices.like(self._sizes, probs)) * (len(costs) * torch.finfo(probs.dtype).eps)
+        rounding = (probs @ devices.cast_to(self._sizes, probs)) * (len(costs) * torch.finfo(probs.dtype).eps)
         return top_class((expected - rounding <= (expected + rounding).amin(1, keepdim=True)).float())
 
-    def _like(self, x: Tensor) -> Tensor:
-        _checks.same_classes(x.shape[1], len(self._costs), "costs")
-        return _devices.like(self._costs, x)
+    def _costs_for(self, x: Tensor) -> Tensor:
+        checks.same_classes(x.shape[1], len(self._costs), "costs")
+        return devices.cast_to(self._costs, x)

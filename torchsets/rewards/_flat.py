@@ -7,17 +7,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from torchsets import _checks, _devices
-from torchsets._arithmetic import running_sum
-from torchsets._ranking import leading, prefixes, top_few
+from torchsets._core import checks, devices
+from torchsets._core.arithmetic import running_sum
+from torchsets._core.ranking import largest_entries, prefixes, top_few
 from torchsets.rewards._base import Reward
-from torchsets.rewards._sizes import SizeTable, last_argmax
+from torchsets.rewards._sizes import SizeTable, WithG, last_argmax
 
 _PREFIX = 8
 _MANY_CLASSES = 256  # With fewer, sorting all values is as quick.
 
 
-class Flat(Reward):
+class Flat(Reward, WithG):
     """A reward whose Bayes set is the m classes of the largest d_i·p_i, for the best m.
 
     `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values. `weights` are the d_i.
@@ -28,25 +28,25 @@ class Flat(Reward):
 
     def __init__(self, g: Any, weights: Any = None) -> None:
         super().__init__()
-        self._weights = None if weights is None else _checks.per_class("weights", weights)
-        self.weights = None if self._weights is None else _checks.frozen(self._weights)
+        self._weights = None if weights is None else checks.per_class("weights", weights)
+        self.weights = None if self._weights is None else checks.frozen(self._weights)
         self._g = SizeTable(g, self._check_g)
         self.g = self._g.setting
         if self.weights is not None and not callable(g):
-            _checks.same_classes(len(self.weights), len(self.g) - 1, f"g, with {len(self.g)} values,")
+            checks.same_classes(len(self.weights), len(self.g) - 1, f"g, with {len(self.g)} values,")
 
     @abstractmethod
     def _value(self, mass: Tensor, g: Tensor) -> Tensor:
         """The expected reward of each size, [B, N+1], from the mass v(m) [B, N+1] and g [N+1]."""
 
     def solve(self, probs: Tensor) -> Tensor:
-        g, x = self._g.like(probs), self._weighted(probs)
+        g, x = self._g.cast_to(probs), self._weighted(probs)
 
         def among_all(x: Tensor) -> Tensor:
             # The value can dip and rise again, so every size is tried.
-            return leading(x, lambda ranked: last_argmax(self._values(ranked, g)))
+            return largest_entries(x, lambda ranked: last_argmax(self._values(ranked, g)))
 
-        if not _devices.on_host(x) or x.shape[1] < _MANY_CLASSES:
+        if not devices.on_host(x) or x.shape[1] < _MANY_CLASSES:
             return among_all(x)
         # On a CPU, the top few classes settle each row in which no larger set can be as good.
         top, order = top_few(x, _PREFIX)
@@ -67,5 +67,5 @@ class Flat(Reward):
         """d_i·x_i for `x` [B, N]."""
         if self._weights is None:
             return x
-        _checks.same_classes(x.shape[1], len(self._weights), "weights")
-        return x * _devices.like(self._weights, x)
+        checks.same_classes(x.shape[1], len(self._weights), "weights")
+        return x * devices.cast_to(self._weights, x)

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from torchsets import _checks
-from torchsets._arithmetic import row_sum, top_class
-from torchsets._blocks import Blocks
+from torchsets._core import checks
+from torchsets._core.arithmetic import row_sum, top_class
 from torchsets.rewards._base import Reward
 from torchsets.taxonomy import Taxonomy
+from torchsets.taxonomy._blocks import Blocks
 
 
 class Hierarchical(Reward):
@@ -14,6 +14,11 @@ class Hierarchical(Reward):
 
     A set that is two of these earns the larger. The Bayes set is the best of max p, r1·max P and r2, where P
     is the mass of a block; ties go to the coarser answer. The best block need not hold the top class.
+
+    Example:
+        >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
+        >>> ts.rewards.Hierarchical(blocks, r1=0.8, r2=0.3)([[0.4, 0.0, 0.3, 0.3]])
+        tensor([[False, False,  True,  True]])
     """
 
     _settings = ("taxonomy", "r1", "r2")
@@ -22,8 +27,8 @@ class Hierarchical(Reward):
         super().__init__()
         self._blocks = Blocks(taxonomy)
         self.taxonomy = taxonomy
-        self.r1 = _checks.number("r1", r1, 0, 1, "[]")
-        self.r2 = _checks.number("r2", r2, 0, 1, "[]")
+        self.r1 = checks.number("r1", r1, 0, 1, "[]")
+        self.r2 = checks.number("r2", r2, 0, 1, "[]")
 
     def payoffs(self, members: Tensor) -> Tensor:
         size, counts = members.sum(1, keepdim=True), self._blocks.sum(members)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from torchsets import _checks, _devices
-from torchsets._arithmetic import widest
-from torchsets._blocks import Blocks
-from torchsets._chunks import by_rows
+from torchsets._core import checks, devices
+from torchsets._core.arithmetic import to_float64
+from torchsets._core.chunks import by_rows
 from torchsets.rewards._sizes import last_argmax
 from torchsets.taxonomy import Taxonomy
+from torchsets.taxonomy._blocks import Blocks
 
 Payoff = Callable[[Tensor, Tensor, Tensor], Tensor]
 """A reward as float64 [n], from the true block's id and the set's counts inside and outside it, all [n]."""
@@ -56,7 +56,7 @@ class Knapsack:
         counts, sizes = self._blocks.sum(members).long(), members.sum(1, keepdim=True).long()
         beyond = sizes[:, 0] > self._max_size
         options = self._first_option.to(counts) + counts.clamp(max=self._max_size)
-        values = _devices.like(self._tables, members)[:, options, sizes.clamp(max=self._max_size)]
+        values = devices.cast_to(self._tables, members)[:, options, sizes.clamp(max=self._max_size)]
         if beyond.any():
             blocks = torch.arange(len(self._sizes))
             values[:, beyond] = self._evaluate(blocks, counts[beyond].cpu(), sizes[beyond].cpu()).to(values)
@@ -84,7 +84,7 @@ class Knapsack:
 
     def _solve(self, probs: Tensor) -> Tensor:
         """Rows are the last dimension throughout, so that every step works on contiguous runs of them."""
-        probs, rows = widest(probs), len(probs)
+        probs, rows = to_float64(probs), len(probs)
         ids = self._blocks.ids(probs)
         order = probs.argsort(dim=1, descending=True, stable=True)
         order = order.gather(1, ids[order].argsort(dim=1, stable=True))
@@ -163,7 +163,7 @@ class Knapsack:
 
 
 def _practical_size(classes: int, max_size: int | None) -> int:
-    size = classes if max_size is None else min(_checks.integer("max_size", max_size, 1), classes)
+    size = classes if max_size is None else min(checks.integer("max_size", max_size, 1), classes)
     limit = min(math.isqrt(_MAX_STEPS // classes), _MAX_TABLE // classes)
     if size > limit:
         raise ValueError(

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchsets import _checks, _label_counts
-from torchsets._arithmetic import row_product, row_sum, running_min, running_product, widest
-from torchsets._chunks import by_class_rows
-from torchsets._part import Part
-from torchsets._ranking import falling, prefixes
-from torchsets.rewards._sizes import SizeTable, discounts, last_argmax, penalties
+from torchsets._core import checks
+from torchsets._core.arithmetic import row_product, row_sum, running_min, running_product, to_float64
+from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.chunks import by_class_rows
+from torchsets._core.ranking import prefixes, sort_descending
+from torchsets._parts.part import Part, traceable
+from torchsets.rewards import _label_counts
+from torchsets.rewards._sizes import SizeTable, WithG, discounts, last_argmax, penalties
 
 
 class LabelReward(Part, ABC):
@@ -47,45 +49,62 @@ class LabelReward(Part, ABC):
 
     def forward(self, probs: Any) -> Tensor:
         """The Bayes sets, a boolean [B, N], of each label's own probability [B, N]."""
-        return self._traceable(by_class_rows)(
-            lambda q: self._solve(widest(q)), _checks.label_probs(probs).detach()
-        )
+        probs = checks.label_probs(probs).detach()
+        return traceable(self, by_class_rows)(lambda q: self._forward_checked(q, AT_ONCE), probs)
+
+    def _forward_checked(self, probs: Tensor, checker: Checker, /) -> Tensor:
+        return traceable(self, self._solve)(to_float64(probs))
+
+    def _regret(self, mask: Tensor, truth: Tensor) -> Tensor:
+        if truth.dtype == torch.bool:
+            return self._best(truth) - self._reward(mask, truth)
+        return self._expected_best(truth) - self._expected(mask, truth)
 
     def reward(self, mask: Any, labels: Any) -> Tensor:
         """R(I, Y) as [B], for any sets [B, N] and multi-hot labels [B, N]."""
-        mask = _checks.mask(mask)
-        rewards = by_class_rows(self._reward, mask, _checks.multi_hot(labels, mask))
-        return _checks.floats("reward", rewards.to(torch.get_default_dtype()))
+        mask = checks.mask(mask)
+        rewards = by_class_rows(self._reward, mask, checks.multi_hot(labels, mask))
+        return checks.floats("reward", rewards.to(torch.get_default_dtype()))
 
     def expected_reward(self, mask: Any, probs: Any) -> Tensor:
         """E[R(I, Y)] as [B], for any sets [B, N] and label probabilities [B, N]."""
-        probs = _checks.label_probs(probs)
-        return by_class_rows(lambda m, q: self._expected(m, widest(q)), _checks.mask(mask, probs), probs).to(
-            probs
-        )
+        probs = checks.label_probs(probs)
+        return by_class_rows(
+            lambda m, q: self._expected(m, to_float64(q)), checks.mask(mask, probs), probs
+        ).to(probs)
 
 
 class ExactMatch(LabelReward):
-    """R = 1(I = Y). The Bayes set is {j : q_j ≥ ½}."""
+    """R = 1(I = Y). The Bayes set is {j : q_j ≥ ½}.
+
+    Example:
+        >>> ts.multilabel.ExactMatch()([[0.9, 0.6, 0.2]])
+        tensor([[ True,  True, False]])
+    """
 
     def _solve(self, q: Tensor) -> Tensor:
         return q >= 0.5
 
     def _reward(self, mask: Tensor, labels: Tensor) -> Tensor:
-        return widest((mask == labels).all(1))
+        return to_float64((mask == labels).all(1))
 
     def _expected(self, mask: Tensor, q: Tensor) -> Tensor:
         return row_product(torch.where(mask, q, 1 - q))
 
 
 class Hamming(LabelReward):
-    """R = the share of the N labels on which I and Y agree. The Bayes set is {j : q_j ≥ ½}."""
+    """R = the fraction of the N labels on which I and Y agree. The Bayes set is {j : q_j ≥ ½}.
+
+    Example:
+        >>> ts.multilabel.Hamming()([[0.9, 0.6, 0.2]])
+        tensor([[ True,  True, False]])
+    """
 
     def _solve(self, q: Tensor) -> Tensor:
         return q >= 0.5
 
     def _reward(self, mask: Tensor, labels: Tensor) -> Tensor:
-        return widest(mask == labels).mean(1)
+        return to_float64(mask == labels).mean(1)
 
     def _expected(self, mask: Tensor, q: Tensor) -> Tensor:
         return row_sum(torch.where(mask, q, 1 - q)) / q.shape[1]
@@ -95,6 +114,10 @@ class FMeasure(LabelReward):
     """R = 2·|I∩Y|/(m + |Y|), and 1 if both are empty.
 
     The Bayes set is the m most probable labels for the best m, found in O(N²) a row for up to 10000 labels.
+
+    Example:
+        >>> ts.multilabel.FMeasure()([[0.9, 0.45, 0.05]])
+        tensor([[ True,  True, False]])
     """
 
     @property
@@ -102,19 +125,19 @@ class FMeasure(LabelReward):
         return True
 
     def _solve(self, q: Tensor) -> Tensor:
-        ranked, order = falling(q)
+        ranked, order = sort_descending(q)
         values = torch.column_stack([row_product(1 - ranked), _label_counts.f_of_prefixes(ranked)])
         return prefixes(order, last_argmax(values))
 
     def _reward(self, mask: Tensor, labels: Tensor) -> Tensor:
         total = mask.sum(1) + labels.sum(1)
-        return torch.where(total > 0, widest(2 * (mask & labels).sum(1)) / total, 1)
+        return torch.where(total > 0, to_float64(2 * (mask & labels).sum(1)) / total, 1)
 
     def _expected(self, mask: Tensor, q: Tensor) -> Tensor:
         return torch.where(mask.any(1), _label_counts.f_of_sets(mask, q), row_product(1 - q))
 
 
-class _BySize(LabelReward):
+class _BySize(LabelReward, WithG):
     _settings = ("g",)
     _check_g: Callable[[Tensor], Tensor]
 
@@ -128,25 +151,25 @@ class _BySize(LabelReward):
         """The expected reward of a set with this g, which holds all true labels with the chance `held`."""
 
     def _solve(self, q: Tensor) -> Tensor:
-        ranked, order = falling(q)
+        ranked, order = sort_descending(q)
         held = F.pad(running_product(1 - ranked.flip(1)).flip(1), (0, 1), value=1)
-        return prefixes(order, last_argmax(self._value(held, self._g.like(q))))
+        return prefixes(order, last_argmax(self._value(held, self._g.cast_to(q))))
 
     def _reward(self, mask: Tensor, labels: Tensor) -> Tensor:
-        return self._expected(mask, widest(labels))
+        return self._expected(mask, to_float64(labels))
 
     def _expected(self, mask: Tensor, q: Tensor) -> Tensor:
-        return self._value(chance_of_holding_all(mask, q), self._g.like(q)[mask.sum(1)])
+        return self._value(chance_of_holding_all(mask, q), self._g.cast_to(q)[mask.sum(1)])
 
     def _best(self, labels: Tensor) -> Tensor:
-        return self._best_by_count(widest(labels[:0]))[labels.sum(1)]
+        return self._best_by_count(to_float64(labels[:0]))[labels.sum(1)]
 
     def _expected_best(self, q: Tensor) -> Tensor:
         return row_sum(_label_counts.distribution(q) * self._best_by_count(q))
 
-    def _best_by_count(self, like: Tensor) -> Tensor:
+    def _best_by_count(self, reference: Tensor) -> Tensor:
         """max_I R(I, Y) for |Y| = 0…N: the best size that holds Y or, unless Y is empty, misses it."""
-        g = self._g.like(like)
+        g = self._g.cast_to(reference)
         holding = -running_min(-self._value(torch.ones_like(g), g).flip(0)[None])[0].flip(0)
         missing = self._value(torch.zeros_like(g), g)[:-1].max()
         return torch.cat([holding[:1], holding[1:].maximum(missing)])
@@ -157,6 +180,10 @@ class Additive(_BySize):
 
     U(m) = Π_{j>m} (1−q_j). `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, and
     +inf forbids a size.
+
+    Example:
+        >>> ts.multilabel.Additive(lambda m: 0.25 * m)([[0.9, 0.6, 0.2]])
+        tensor([[ True,  True, False]])
     """
 
     _check_g = staticmethod(penalties)
@@ -169,12 +196,21 @@ class Multiplicative(_BySize):
     """R = 1(Y⊆I)·g(m). The Bayes set is the m most probable labels, with m maximising U(m)·g(m).
 
     `g` is as for `Additive`, but finite and never negative. g(0) counts: the empty set holds an empty Y.
+
+    Example:
+        >>> ts.multilabel.Multiplicative(lambda m: 0.7**m)([[0.9, 0.6, 0.2]])
+        tensor([[ True,  True, False]])
     """
 
     _check_g = staticmethod(discounts)
 
     def _value(self, held: Tensor, g: Tensor) -> Tensor:
         return held * g
+
+
+def label_regret(reward: LabelReward, mask: Tensor, truth: Tensor) -> Tensor:
+    """The best reward less that of the sets, [B]: at boolean labels `truth`, or expected under q."""
+    return reward._regret(mask, truth).clamp(min=0)
 
 
 def chance_of_holding_all(mask: Tensor, q: Tensor) -> Tensor:

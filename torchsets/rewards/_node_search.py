@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchsets._arithmetic import widest
-from torchsets._chunks import by_rows
-from torchsets._tree import Tree
+from torchsets._core.arithmetic import to_float64
+from torchsets._core.chunks import by_rows
 from torchsets.rewards._sizes import last_argmax
+from torchsets.taxonomy._tree import Tree
 
 _MAX_STEPS = 100_000_000
 
@@ -36,7 +36,7 @@ def best_union(tree: Tree, probs: Tensor, worth: Tensor) -> Tensor:
 
 
 def _best_union(tree: Tree, worth: Tensor, probs: Tensor) -> Tensor:
-    probs = widest(probs)
+    probs = to_float64(probs)
     small = tree.sizes <= len(worth)
     starts, sizes = tree.starts[small], tree.sizes[small]
     best, taken = _fill(starts.tolist(), sizes.tolist(), tree.masses(probs)[small], *worth.shape)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsets import _checks, _devices
+from torchsets._core import checks, devices
 
 
 class SizeTable:
@@ -26,26 +26,47 @@ class SizeTable:
             return self._tables[classes]
         sizes = torch.arange(classes + 1, dtype=torch.float64)
         g = self.setting
-        values = _checks.result_of_g(g, sizes) if callable(g) else sizes.new_tensor(g)
+        values = checks.result_of_g(g, sizes) if callable(g) else sizes.new_tensor(g)
         table = self._tabulate(values.expand_as(sizes) if values.ndim == 0 else values)
-        _checks.same_classes(classes, len(table) - 1, f"g, with {len(table)} values for the sizes 0..N,")
-        if not _devices.tracing():  # What a tracer makes holds no values.
+        checks.same_classes(classes, len(table) - 1, f"g, with {len(table)} values for the sizes 0..N,")
+        if not devices.tracing():  # What a tracer makes holds no values.
             self._tables[classes] = table
         return table
 
-    def like(self, x: Tensor) -> Tensor:
+    def known_values(self) -> Tensor | None:
+        """g for the first number of classes that it was used with, if it was."""
+        return next(iter(self._tables.values()), None)
+
+    def cast_to(self, x: Tensor) -> Tensor:
         """g(0)…g(N) in the dtype and on the device of `x` [B, N]."""
-        return _devices.like(self.values(x.shape[1]), x)
+        return devices.cast_to(self.values(x.shape[1]), x)
 
     def of_sets(self, members: Tensor) -> Tensor:
         """g(m) as [B, 1], for sets [B, N] held as floats."""
-        return self.like(members)[members.sum(1, keepdim=True).long()]
+        return self.cast_to(members)[members.sum(1, keepdim=True).long()]
 
     def _tabulate(self, values: Any) -> Tensor:
-        table = _checks.table("g", values)
+        table = checks.table("g", values)
         if table.ndim != 1 or len(table) <= self._least_classes:
             raise ValueError(f"g must give N+1 values, for the sizes 0..N; got the shape {list(table.shape)}")
         return self._check(table)
+
+
+class WithG:
+    """A reward with a setting `g`. A file holds the table of a function g in its place."""
+
+    _g: SizeTable
+
+    def _table_of_g(self, classes: int, searched: bool) -> Tensor | None:
+        return self._g.values(classes) if classes else self._g.known_values()
+
+
+def table_of_g(reward: WithG, classes: int, searched: bool) -> Tensor | None:
+    """None if there is no such table. `classes` is 0 if it is unknown.
+
+    A reward that is not `searched` meets another rule's sets, so its table must hold for any size.
+    """
+    return reward._table_of_g(classes, searched)
 
 
 def penalties(table: Tensor) -> Tensor:
@@ -72,6 +93,6 @@ def last_argmax(values: Tensor) -> Tensor:
 
 
 def _refuse(bad: Tensor, table: Tensor, requirement: str) -> None:
-    if not _devices.tracing() and bad.any():
-        size = _checks.first(bad)
+    if not devices.tracing() and bad.any():
+        size = checks.first(bad)
         raise ValueError(f"g must be {requirement}, got g({size}) = {table[size]:g}")

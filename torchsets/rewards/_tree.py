@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsets import _checks
-from torchsets._arithmetic import widest
+from torchsets._core import checks
+from torchsets._core.arithmetic import to_float64
 from torchsets.rewards._base import Reward
 from torchsets.rewards._node_search import best_union, check_practical
-from torchsets.rewards._sizes import SizeTable, discounts_of_hits, last_argmax
-from torchsets.taxonomy import Taxonomy, checked
+from torchsets.rewards._sizes import SizeTable, WithG, discounts_of_hits, last_argmax
+from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy, tree_of
 
 
 class _OnTree(Reward):
     def __init__(self, taxonomy: Taxonomy) -> None:
         super().__init__()
-        self.taxonomy = checked(taxonomy)
-        self._tree = taxonomy._tree
+        self.taxonomy = require_taxonomy(taxonomy)
+        self._tree = tree_of(taxonomy)
 
     @property
     def _loops(self) -> bool:
@@ -32,10 +32,15 @@ class _OnTree(Reward):
         return like.new_ones(())
 
 
-class Node(_OnTree):
+class Node(_OnTree, WithG):
     """R = 1(i∈I)·g(m) if the set is one node, and else 0. The Bayes set is the node of the largest mass·g(m).
 
     `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, as for `Multiplicative`.
+
+    Example:
+        >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
+        >>> ts.rewards.Node(tree, lambda m: m**-0.5)([[0.1, 0.1, 0.4, 0.4]])
+        tensor([[False, False,  True,  True]])
     """
 
     _settings = ("taxonomy", "g")
@@ -55,11 +60,11 @@ class Node(_OnTree):
         return members * (self._counts(members)[1] == 1) * self._g.of_sets(members)
 
     def best_payoffs(self, like: Tensor) -> Tensor:
-        _checks.same_classes(like.shape[1], len(self._best), "the taxonomy")
+        checks.same_classes(like.shape[1], len(self._best), "the taxonomy")
         return self._best.to(like)
 
     def solve(self, probs: Tensor) -> Tensor:
-        masses = self._tree.masses(widest(probs))
+        masses = self._tree.masses(to_float64(probs))
         choice = last_argmax((masses * self._worth.to(masses)[:, None])[self._by_size].T)
         starts, sizes = (x[self._by_size].to(choice)[choice] for x in (self._tree.starts, self._tree.sizes))
         return self._tree.members(starts, sizes)
@@ -70,14 +75,19 @@ class TreeDiscounted(_OnTree):
 
     Both lie in [0, 1]. A Bayes set has at most 1/(1−ab) nodes and 1 + ln(max p)/ln a classes, and the search
     takes N times their product a row.
+
+    Example:
+        >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
+        >>> ts.rewards.TreeDiscounted(tree, a=0.7, b=0.5)([[0.4, 0.0, 0.3, 0.3]])
+        tensor([[False, False,  True,  True]])
     """
 
     _settings = ("taxonomy", "a", "b")
 
     def __init__(self, taxonomy: Taxonomy, a: float, b: float) -> None:
         super().__init__(taxonomy)
-        self.a = _checks.number("a", a, 0, 1, "[]")
-        self.b = _checks.number("b", b, 0, 1, "[]")
+        self.a = checks.number("a", a, 0, 1, "[]")
+        self.b = checks.number("b", b, 0, 1, "[]")
         size = self._max_size(1 / len(taxonomy))
         # With a = 1 nothing beats the root.
         nodes = 1 if self.a == 1 else min(size, math.floor(1 / (1 - self.a * self.b)))
@@ -88,36 +98,41 @@ class TreeDiscounted(_OnTree):
         self._worth = self._discount(counts[:, None], counts[:nodes])
 
     def payoffs(self, members: Tensor) -> Tensor:
-        size, nodes = (x.clamp(min=1) for x in self._counts(widest(members)))
+        size, nodes = (x.clamp(min=1) for x in self._counts(to_float64(members)))
         return members * self._discount(size, nodes).to(members)
 
     def solve(self, probs: Tensor) -> Tensor:
-        share = float((probs.amax(1) / probs.sum(1)).min()) if len(probs) else 1
-        return best_union(self._tree, probs, self._worth[: self._max_size(share)])
+        fraction = float((probs.amax(1) / probs.sum(1)).min()) if len(probs) else 1
+        return best_union(self._tree, probs, self._worth[: self._max_size(fraction)])
 
     def _discount(self, size: Tensor, nodes: Tensor) -> Tensor:
         return self.a ** (size - 1) * self.b ** (nodes - 1)
 
-    def _max_size(self, share: float) -> int:
-        """A size beyond which every set is worse than the top class, if that has `share` of the mass."""
+    def _max_size(self, fraction: float) -> int:
+        """A size beyond which every set is worse than the top class, if that has `fraction` of the mass."""
         if self.a in (0, 1):
             return len(self.taxonomy) if self.a else 1
         # One more than the bound, so that its rounding cannot tie a set to the other rows.
-        return min(len(self.taxonomy), 2 + math.floor(math.log(share) / math.log(self.a)))
+        return min(len(self.taxonomy), 2 + math.floor(math.log(fraction) / math.log(self.a)))
 
 
 class TreeConstrained(_OnTree):
     """R = 1(i∈I) if m ≤ `max_size` and n(I) ≤ `max_nodes`, else 0: the likeliest set that is short to say.
 
     The search takes O(N·max_size·max_nodes) a row.
+
+    Example:
+        >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
+        >>> ts.rewards.TreeConstrained(tree, max_size=2, max_nodes=1)([[0.4, 0.0, 0.3, 0.3]])
+        tensor([[False, False,  True,  True]])
     """
 
     _settings = ("taxonomy", "max_size", "max_nodes")
 
     def __init__(self, taxonomy: Taxonomy, max_size: int, max_nodes: int) -> None:
         super().__init__(taxonomy)
-        self.max_size = _checks.integer("max_size", max_size, 1)
-        self.max_nodes = _checks.integer("max_nodes", max_nodes, 1)
+        self.max_size = checks.integer("max_size", max_size, 1)
+        self.max_nodes = checks.integer("max_nodes", max_nodes, 1)
         size = min(self.max_size, len(taxonomy))
         # Where the root is allowed, nothing beats it.
         nodes = 1 if size == len(taxonomy) else min(self.max_nodes, size)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchsets._ties import tie_groups
+from torchsets._core.ties import tie_groups
 
 _ROWS_FOR_GRID = 500
 _STARTS = (0.04, 0.1, 0.25, 0.6)
@@ -29,10 +29,12 @@ def certified(
     p_values = _p_values(rows, totals, torch.searchsorted(values, grid, right=True), risk, max_loss)
 
     # Each start brings a quarter of δ. A test that passes hands its level on, and one that fails loses it.
-    shares = np.bincount([int(start * len(spent)) for start in _STARTS], minlength=len(grid)) / len(_STARTS)
+    fractions = np.bincount([int(start * len(spent)) for start in _STARTS], minlength=len(grid)) / len(
+        _STARTS
+    )
     level, best = 0.0, None
-    for theta, p_value, share in zip(grid.tolist(), p_values, shares, strict=True):
-        level += share * delta
+    for theta, p_value, fraction in zip(grid.tolist(), p_values, fractions, strict=True):
+        level += fraction * delta
         if level and p_value <= level:
             best = theta, 1.0
         else:
@@ -42,8 +44,8 @@ def certified(
 
 def rows_needed(risk: float, delta: float, max_loss: float | None) -> int:
     """The fewest accepted rows that pass a test at the level δ, if none of them has a loss."""
-    share = risk / (max_loss or 1)
-    return 1 if share >= 1 else math.ceil(math.log(delta) / math.log1p(-share))
+    fraction = risk / (max_loss or 1)
+    return 1 if fraction >= 1 else math.ceil(math.log(delta) / math.log1p(-fraction))
 
 
 def _by_ranks(

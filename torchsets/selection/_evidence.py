@@ -1,7 +1,7 @@
 """What a head sees."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import torch
@@ -19,6 +19,12 @@ class Evidence:
         risk: [B], the plug-in risk: the expected loss of those sets if `probs` were right.
         features: [B, D], from the layers that `SetClassifier(features=…)` names, or None.
         view_logits: [B, V, N], the logits of each view after temperature and priors, or None.
+
+    Example:
+        >>> p = torch.tensor([[0.5, 0.3, 0.2]])
+        >>> evidence = ts.Evidence(logits=p.log(), probs=p, mask=p > 0.4, risk=torch.tensor([0.5]))
+        >>> ts.heads.Margin()(evidence)
+        tensor([0.8000])
     """
 
     logits: Tensor
@@ -27,8 +33,6 @@ class Evidence:
     risk: Tensor
     features: Tensor | None = None
     view_logits: Tensor | None = None
-    _encoded: Tensor | None = field(default=None, repr=False, kw_only=True)
-    """During training, what the head has computed from each row once and for all."""
 
     def __post_init__(self) -> None:
         if not all(isinstance(value, Tensor) for value in self._tensors().values()):

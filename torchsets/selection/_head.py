@@ -1,25 +1,41 @@
 """The contract of a head."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from torchsets._part import Fitted
+from torchsets._parts.fitted import Facts, Fitted
 from torchsets.selection._evidence import Evidence
 from torchsets.selection._record import TrainingRecord
 
 LOG_FLOOR = -20.0
 
 
-class Head(Fitted, ABC):
+@dataclass(frozen=True, kw_only=True)
+class HeadFacts(Facts):
+    """How many `features` a row had in training, or 0 if the head reads the logits."""
+
+    features: int
+
+
+class Head(Fitted[HeadFacts], ABC):
     """A subclass defines `forward`.
 
     Any module from `Evidence` to [B] works as a head. This base class adds two things: the head keeps its
     precision under `.half()`, and it carries the record of its training from one classifier to another.
+
+    Example:
+        >>> class Size(ts.heads.Head):
+        ...     def forward(self, evidence):
+        ...         return evidence.mask.sum(1)
+        >>> ts.SetClassifier(None, ts.rewards.Linear(0.2), head=Size())([[2.0, 1.0, 0.0]]).uncertainty
+        tensor([2.])
     """
 
     _namespace = "heads."
+    _facts_type = HeadFacts
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,6 +54,24 @@ class Head(Fitted, ABC):
         """Prepare on all but the first `held` rows, and return all rows as `forward` is to get them."""
         self.prepare(evidence[held:], generator)
         return evidence
+
+
+def record_of(head: nn.Module | None) -> TrainingRecord | None:
+    """A `Head` keeps its own record, and any other module none."""
+    return head._record if isinstance(head, Head) else None
+
+
+def prepared(
+    head: nn.Module,
+    evidence: Evidence,
+    held: int,
+    labels: Tensor | None,
+    units: Tensor,
+    generator: torch.Generator,
+) -> Evidence:
+    return (
+        head._for_training(evidence, held, labels, units, generator) if isinstance(head, Head) else evidence
+    )
 
 
 def log_risk(evidence: Evidence) -> Tensor:

@@ -1,27 +1,111 @@
 """The losses that a selector can control: what a set loses at the truth, and what it is expected to lose."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from torchsets._arithmetic import at_labels, members_of, top_class, weighted_sum, widest
-from torchsets._chunks import by_class_rows, in_cache
-from torchsets._part import title
-from torchsets.rewards import Reward
-from torchsets.rewards._multilabel import LabelReward, chance_of_holding_all
+from torchsets._core.arithmetic import as_floats, at_labels, sum_outside, to_float64, top_class, weighted_sum
+from torchsets._core.checker import Checker
+from torchsets._parts.part import checked_values, title, traceable
+from torchsets.rewards import Reward, TopK
+from torchsets.rewards._multilabel import LabelReward, chance_of_holding_all, label_regret
 
-Loss = str | Reward | LabelReward
-
-_NAMED = {
-    "miss": ("a miss: the set lacks the true class", "a miss: the set lacks a true label"),
-    "top1": (
-        "a top-1 error: the most probable class is wrong",
-        "a top-1 error: the most probable label is not true",
-    ),
-}
+LossSetting = str | Reward | LabelReward
+Values = Mapping[str, Any]
 
 
-def resolve(loss: Any, rule: nn.Module) -> Loss:
+class Loss:
+    """A miss, for one true class a row. The other losses are its subclasses.
+
+    The methods take sets [B, N], checked probabilities [B, N], and the values per row that a reward declares.
+    """
+
+    words = "a miss: the set lacks the true class"
+    is_top1 = False
+    """Whether it is the same as an error of the most probable class."""
+
+    def checked_values(self, probs: Tensor, values: Values, checker: Checker) -> Values:
+        return values
+
+    def by_class(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        """The loss of each row's set if the true class were i, as [B, N]."""
+        return as_floats(~mask, probs)
+
+    def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        """The plug-in risk [B]: the expected loss if `probs` were right."""
+        return sum_outside(probs, mask)
+
+    def observed(self, mask: Tensor, probs: Tensor, labels: Tensor, values: Values) -> Tensor:
+        """The loss [B] at the true classes [B], or at multi-hot labels [B, N]."""
+        return at_labels(self.by_class(mask, probs, values), labels)
+
+
+class _TopError(Loss):
+    words = "a top-1 error: the most probable class is wrong"
+    is_top1 = True
+
+    def by_class(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        return as_floats(~top_class(probs), probs)
+
+    def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        return sum_outside(probs, top_class(probs))
+
+
+class _Regret(Loss):
+    def __init__(self, reward: Reward) -> None:
+        self.reward, self.words = reward, _regret_in_words(reward)
+
+    def checked_values(self, probs: Tensor, values: Values, checker: Checker) -> Values:
+        return checked_values(self.reward, probs, values, checker)
+
+    def by_class(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        regret = self.reward.best_payoffs(probs, **values) - self.reward.payoffs(
+            as_floats(mask, probs), **values
+        )
+        return regret.clamp_(min=0)  # Equal rewards of two different sets may differ in the last bit.
+
+    def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        return weighted_sum(probs, traceable(self.reward, self.by_class)(mask, probs, values))
+
+
+class _LabelMiss(Loss):
+    words = "a miss: the set lacks a true label"
+
+    def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        return 1 - chance_of_holding_all(mask, to_float64(probs))
+
+    def observed(self, mask: Tensor, probs: Tensor, labels: Tensor, values: Values) -> Tensor:
+        return (labels & ~mask).any(1)
+
+
+class _LabelTopError(Loss):
+    words = "a top-1 error: the most probable label is not true"
+    is_top1 = True
+
+    def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        return 1 - probs.amax(1)
+
+    def observed(self, mask: Tensor, probs: Tensor, labels: Tensor, values: Values) -> Tensor:
+        return (top_class(probs) & ~labels).any(1)
+
+
+class _LabelRegret(Loss):
+    def __init__(self, reward: LabelReward) -> None:
+        self.reward, self.words = reward, _regret_in_words(reward)
+
+    def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        return traceable(self.reward, label_regret)(self.reward, mask, to_float64(probs))
+
+    def observed(self, mask: Tensor, probs: Tensor, labels: Tensor, values: Values) -> Tensor:
+        return label_regret(self.reward, mask, labels)
+
+
+_NAMED = {"miss": (Loss, _LabelMiss), "top1": (_TopError, _LabelTopError)}
+
+
+def loss_setting(loss: Any, rule: nn.Module) -> LossSetting:
+    """`SetClassifier(loss=…)`, checked and with its default."""
     if loss is None:
         return rule if isinstance(rule, Reward | LabelReward) else "miss"
     if not (isinstance(loss, Reward | LabelReward) or (isinstance(loss, str) and loss in _NAMED)):
@@ -29,45 +113,18 @@ def resolve(loss: Any, rule: nn.Module) -> Loss:
     return loss
 
 
-def in_words(loss: Loss, multilabel: bool) -> str:
-    if isinstance(loss, str):
-        return _NAMED[loss][multilabel]
-    return f"the regret from the best possible reward of {title(loss)}"
+def loss_of(setting: LossSetting, rule: nn.Module, multilabel: bool) -> Loss:
+    top_k = rule.k if type(rule) is TopK else None
+    if isinstance(setting, str):
+        loss = _NAMED[setting][multilabel]()
+    elif setting is rule and top_k:  # The regret of its own sets is a miss, which is quicker to compute.
+        loss = Loss()
+        loss.words = _regret_in_words(rule)
+    else:
+        return _LabelRegret(setting) if isinstance(setting, LabelReward) else _Regret(setting)
+    loss.is_top1 |= top_k == 1
+    return loss
 
 
-def plug_in_risk(loss: Loss, multilabel: bool, mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
-    """The expected loss [B] of the sets [B, N], if `probs` [B, N] were right."""
-
-    def risk(mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
-        if isinstance(loss, LabelReward):
-            return (loss._expected_best(widest(probs)) - loss._expected(mask, widest(probs))).clamp(min=0)
-        if multilabel:
-            return 1 - (chance_of_holding_all(mask, widest(probs)) if loss == "miss" else probs.amax(1))
-        return weighted_sum(probs, by_class(loss, mask, probs, **per_row))
-
-    chunked = by_class_rows if multilabel else in_cache
-    return (chunked if isinstance(loss, str) else loss._traceable(chunked))(risk, mask, probs, **per_row).to(
-        probs
-    )
-
-
-def observed(loss: Loss, mask: Tensor, probs: Tensor, labels: Tensor, **per_row: Any) -> Tensor:
-    """The loss [B] of the sets [B, N] at the true classes [B], or at multi-hot labels [B, N]."""
-
-    def losses(mask: Tensor, probs: Tensor, labels: Tensor, **per_row: Any) -> Tensor:
-        if isinstance(loss, LabelReward):
-            return (loss._best(labels) - loss._reward(mask, labels)).clamp(min=0)
-        if labels.ndim == 2:
-            return (labels & ~mask if loss == "miss" else top_class(probs) & ~labels).any(1)
-        return at_labels(by_class(loss, mask, probs, **per_row), labels)
-
-    return by_class_rows(losses, mask, probs, labels, **per_row).to(probs)
-
-
-def by_class(loss: Loss, mask: Tensor, probs: Tensor, **per_row: Any) -> Tensor:
-    """The loss of each row's set if the true class were i, as [B, N]."""
-    assert not isinstance(loss, LabelReward)
-    if isinstance(loss, str):
-        return members_of(~mask if loss == "miss" else ~top_class(probs), probs)
-    regret = loss.best_payoffs(probs, **per_row) - loss.payoffs(members_of(mask, probs), **per_row)
-    return regret.clamp(min=0)  # Equal rewards of two different sets may differ in the last bit.
+def _regret_in_words(reward: nn.Module) -> str:
+    return f"the regret from the best possible reward of {title(reward)}"

@@ -4,16 +4,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchsets._arithmetic import top_class, widest
-from torchsets._chunks import by_rows
-from torchsets._part import Fitted
+from torchsets._core.arithmetic import to_float64, top_class
+from torchsets._core.chunks import by_rows
+from torchsets._core.devices import cast_to, on_host
+from torchsets._parts.fitted import Facts, Fitted
 from torchsets.selection._head import inverse_spread
 
 _NEIGHBORS = 50
+_SHORTLIST = 80
 _MAX_WIDTH = 1024
+_SMALL_MEMORY = 2**20
 
 
-class Neighbors(Fitted):
+class Neighbors(Fitted[Facts]):
     """A memory of M labelled rows, compared by the cosine of vectors that are whitened within the classes.
 
     Attributes:
@@ -42,7 +45,7 @@ class Neighbors(Fitted):
         else:
             random = torch.randn(x.shape[1], _MAX_WIDTH, generator=generator, dtype=torch.float32).to(center)
             basis = inverse_spread(spread, center)[:, None] * random / x.shape[1] ** 0.5
-        scaled = widest((x.float() - center) @ basis)
+        scaled = to_float64((x.float() - center) @ basis)
         counts = labels.bincount().clamp(min=1)[:, None]
         within = (
             scaled
@@ -51,7 +54,7 @@ class Neighbors(Fitted):
         # Half of the covariance is taken to be the identity, since there are few rows for so many entries.
         covariance = within.T @ within / len(x) + torch.eye(within.shape[1]).to(within)
         whitened = torch.linalg.solve_triangular(
-            torch.linalg.cholesky(covariance), widest(basis).T, upper=False
+            torch.linalg.cholesky(covariance), to_float64(basis).T, upper=False
         )
         self.center, self.projection, self.labels = center, whitened.T.float().contiguous(), labels.clone()
         self.points = by_rows(lambda rows: self._embed(rows).float(), 32 * x.shape[1], x)
@@ -63,20 +66,22 @@ class Neighbors(Fitted):
 
         `units`, for these rows [B] and for the memory [M], hides from a row those of its own unit.
         """
-        points = widest(self.points)
+        # Training casts the memory for its own time alone.
+        points = None if units is None else to_float64(self.points)
 
         def statistics(x: Tensor, logits: Tensor, mask: Tensor, *own: Tensor) -> Tensor:
-            similarity = self._embed(x) @ points.T
-            if units is not None:
-                similarity.masked_fill_(own[0][:, None] == units[1], -1)
-            nearest, index = similarity.topk(min(_NEIGHBORS, len(points)))
+            if units is None or points is None:
+                nearest, index = self._nearest(self._embed(x))
+            else:
+                similarity = (self._embed(x) @ points.T).masked_fill_(own[0][:, None] == units[1], -1)
+                nearest, index = similarity.topk(min(_NEIGHBORS, len(points)))
             # The last neighbour has the weight 0, so it does not matter which of several tied rows that is.
             lead = nearest - nearest[:, -1:]
             closeness = lead / lead[:, :1].clamp(min=1e-4)
             columns = [nearest[:, :5].mean(1), lead[:, 0]]
             for weights in (closeness, closeness**4):
-                shares = weights / weights.sum(1, keepdim=True).clamp(min=1)
-                votes = torch.zeros_like(widest(logits)).scatter_add(1, self.labels[index], shares)
+                fractions = weights / weights.sum(1, keepdim=True).clamp(min=1)
+                votes = torch.zeros_like(to_float64(logits)).scatter_add(1, self.labels[index], fractions)
                 joint = ((votes + 0.01).log() + logits).softmax(1)
                 for inside in (top_class(logits), mask):
                     columns += [
@@ -86,8 +91,27 @@ class Neighbors(Fitted):
                     ]
             return torch.column_stack(columns)
 
-        size = 16 * (len(points) + x.shape[1]) + 64 * logits.shape[1]
+        size = 16 * (len(self.points) + x.shape[1]) + 64 * logits.shape[1]
         return by_rows(statistics, size, x, logits, mask, *(units or ())[:1])
 
+    def _nearest(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """The cosines and the indices [B, K] of the points nearest to `queries` [B, W], in float64.
+
+        On a CPU, a search in float32 shortlists the points of a large memory, which then needs no copy.
+        """
+        if on_host(queries) and self.points.numel() > _SMALL_MEMORY:
+            rough, index = (queries.float() @ self.points.T).topk(_SHORTLIST)
+            exact = by_rows(self._cosines, 64 * self.points.shape[1] * _SHORTLIST, queries, index)
+            nearest, places = exact.topk(_NEIGHBORS)
+            # The bound on float32's rounding, or more where torch is set to multiply at a lower precision.
+            error = (4 * (exact - rough).abs().amax(1)).clamp(min=self.points.shape[1] * 2**-23)
+            if (rough[:, -1] + error < nearest[:, -1]).all():
+                return nearest, index.gather(1, places)
+        return (queries @ cast_to(self.points, queries).T).topk(min(_NEIGHBORS, len(self.points)))
+
+    def _cosines(self, queries: Tensor, index: Tensor) -> Tensor:
+        return (self.points[index].double() @ queries[:, :, None])[:, :, 0]
+
     def _embed(self, x: Tensor) -> Tensor:
-        return F.normalize((widest(x) - self.center) @ widest(self.projection), dim=1)
+        x = to_float64(x) - self.center
+        return F.normalize(x @ cast_to(self.projection, x), dim=1)

@@ -50,7 +50,7 @@ def logistic(s: Tensor, w: Tensor) -> Sums:
 
 
 def _on_grid(s: Tensor, w: Tensor, cells: int) -> Sums:
-    """Share each row between its two cells, convolve with φ or φ', and interpolate back.
+    """Divide each row between its two cells, convolve with φ or φ', and interpolate back.
 
     Each of the two linear steps is off by at most h²/8 times a second derivative, which is 2e-6 for h =
     1/128.

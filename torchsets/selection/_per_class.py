@@ -5,12 +5,12 @@ from abc import abstractmethod
 import torch
 from torch import Tensor, nn
 
-from torchsets import _checks
-from torchsets._arithmetic import widest
-from torchsets._chunks import by_rows
-from torchsets._part import NotCalibratedError
+from torchsets._core import checks
+from torchsets._core.arithmetic import to_float64
+from torchsets._core.chunks import by_rows
+from torchsets._core.errors import NotCalibratedError
 from torchsets.selection._evidence import Evidence
-from torchsets.selection._head import Head, inverse_spread, vectors
+from torchsets.selection._head import Head, HeadFacts, inverse_spread, vectors
 
 _MAX_WEIGHTS = 2**22
 _GAIN = 10
@@ -50,22 +50,22 @@ class _PerClass(Head):
         self.scale = inverse_spread((x - self.center[predicted]).square().mean(0).sqrt(), x.mean(0))
         self.weight = nn.Parameter(x.new_zeros(classes, self._terms(x.shape[1])))
         self.bias = nn.Parameter(x.new_zeros(classes))
-        self._facts = {"features": 0 if evidence.features is None else x.shape[1]}
+        self._facts = HeadFacts(features=0 if evidence.features is None else x.shape[1])
 
     def forward(self, evidence: Evidence) -> Tensor:
-        if not self._facts:
+        if self._facts is None:
             raise NotCalibratedError(f"{type(self).__name__} is not trained; call fit on the classifier")
-        _checks.same_classes(evidence.probs.shape[1], len(self.bias), "the head's training data")
+        checks.same_classes(evidence.probs.shape[1], len(self.bias), "the head's training data")
 
         def uncertainty(x: Tensor, predicted: Tensor) -> Tensor:
-            terms = self._feature_map((widest(x) - self.center[predicted]) * self.scale)
+            terms = self._feature_map((to_float64(x) - self.center[predicted]) * self.scale)
             # The gain lets a few terms reach large weights at the trainer's rate, and keeps many from racing.
             return (
                 _GAIN
                 * ((terms * self.weight[predicted]).sum(1) / terms.shape[1] ** 0.5 + self.bias[predicted])
             ).float()
 
-        x = vectors(evidence, self._facts["features"])
+        x = vectors(evidence, self._facts.features)
         return by_rows(uncertainty, 48 * self.weight.shape[1], x, _predicted(evidence))
 
 
@@ -73,6 +73,12 @@ class Linear(_PerClass):
     """s = xᵀu_h + v_h, with one (u, v) for each predicted class h. x is the features, or else the logits.
 
     h is the set's most probable class. It starts from nothing, so it suits few features and many rows.
+
+    Example:
+        >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))
+        >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Linear())
+        >>> classifier.fit(ts.Outputs(logits=logits, features=features, labels=labels)).summary.rows
+        {'head': 200}
     """
 
     def _terms(self, width: int) -> int:
@@ -83,7 +89,14 @@ class Linear(_PerClass):
 
 
 class Quadratic(_PerClass):
-    """As `Linear`, on x and all products of two of its entries."""
+    """As `Linear`, on x and all products of two of its entries.
+
+    Example:
+        >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))
+        >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Quadratic())
+        >>> classifier.fit(ts.Outputs(logits=logits, features=features, labels=labels)).summary.rows
+        {'head': 200}
+    """
 
     def _terms(self, width: int) -> int:
         return width * (width + 3) // 2

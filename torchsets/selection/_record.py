@@ -1,22 +1,36 @@
 """What is remembered of a head's training."""
 
 import hashlib
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from torchsets._part import Fitted
+from torchsets._parts.fitted import Facts, Fitted
 
 
-class TrainingRecord(Fitted):
-    """The outcome of a training and, after `SetClassifier.fit`, a digest of each of the n rows that it saw.
+@dataclass(frozen=True, kw_only=True)
+class TrainingFacts(Facts):
+    """`kept` says that the head beat the plug-in risk. `digest`, of its weights, tells trainings apart."""
+
+    rows: int
+    kept: bool
+    aurc: float
+    baseline_aurc: float
+    digest: str
+
+
+class TrainingRecord(Fitted[TrainingFacts]):
+    """The outcome of a training and, after `SetClassifier.fit`, a sketch of each of the n rows that it saw.
 
     Attributes:
         labels: [n].
-        prints: [n, 2], two projections of each row's outputs and features.
-        used: [n], true for the rows that the head got.
+        prints: [n, S], the sketches: a few projections of each row's outputs and features. Stored files have
+            fixed that name.
+        used: [n], true for the rows that a learned step got.
     """
 
+    _facts_type = TrainingFacts
     _sized_by_data = True
     labels: Tensor
     prints: Tensor
@@ -28,18 +42,16 @@ class TrainingRecord(Fitted):
         self.register_buffer("prints", torch.empty(0, 2))
         self.register_buffer("used", torch.empty(0, dtype=torch.bool))
 
+    def note_rows(self, labels: Tensor, sketches: Tensor, used: Tensor) -> None:
+        self.labels, self.prints, self.used = labels.clone(), sketches.clone(), used.clone()
+
     def note(self, head: nn.Module, rows: int, kept: bool, aurc: float, baseline_aurc: float) -> None:
-        """Keep the outcome. A digest of the weights tells one training from another."""
         digest = hashlib.sha256()
         for parameter in head.parameters():
             digest.update(parameter.detach().cpu().double().numpy().tobytes())
-        self._facts = {
-            "rows": rows,
-            "kept": kept,
-            "aurc": aurc,
-            "baseline_aurc": baseline_aurc,
-            "digest": digest.hexdigest(),
-        }
+        self._facts = TrainingFacts(
+            rows=rows, kept=kept, aurc=aurc, baseline_aurc=baseline_aurc, digest=digest.hexdigest()
+        )
 
 
 def starting_weights(head: nn.Module) -> dict[str, Tensor]:

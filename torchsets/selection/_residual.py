@@ -1,20 +1,35 @@
 """The default head: a learned correction to the plug-in risk."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torchsets import _checks
-from torchsets._arithmetic import widest
-from torchsets._chunks import by_class_rows
-from torchsets._modules import without_autocast
+from torchsets._core import checks
+from torchsets._core.arithmetic import to_float64
+from torchsets._core.chunks import by_class_rows
+from torchsets._core.modules import without_autocast
 from torchsets.selection._evidence import Evidence
-from torchsets.selection._head import LOG_FLOOR, Head, finite_logits, inverse_spread, log_risk, vectors
+from torchsets.selection._head import (
+    LOG_FLOOR,
+    Head,
+    HeadFacts,
+    finite_logits,
+    inverse_spread,
+    log_risk,
+    vectors,
+)
 from torchsets.selection._neighbors import Neighbors
 
 _RANKS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class _Encoded(Evidence):
+    """For training: with the network's `inputs`, which are computed once."""
+
+    inputs: Tensor = field(kw_only=True)
 
 
 class Residual(Head):
@@ -28,6 +43,12 @@ class Residual(Head):
         hidden: the width of the network.
         memory: the most training rows to keep for that comparison, which is by features or else by logits.
             They become part of the head's state. 0 keeps none.
+
+    Example:
+        >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))
+        >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Residual())
+        >>> classifier.fit(ts.Outputs(logits=logits, features=features, labels=labels)).summary.rows
+        {'head': 200}
     """
 
     _settings = ("hidden", "memory")
@@ -37,8 +58,8 @@ class Residual(Head):
 
     def __init__(self, hidden: int = 64, memory: int = 20000) -> None:
         super().__init__()
-        self.hidden = _checks.integer("hidden", hidden, 1)
-        self.memory = _checks.integer("memory", memory, 0)
+        self.hidden = checks.integer("hidden", hidden, 1)
+        self.memory = checks.integer("memory", memory, 0)
         self.neighbors = Neighbors()
         self.register_buffer("center", torch.empty(0))
         self.register_buffer("scale", torch.empty(0))
@@ -53,12 +74,12 @@ class Residual(Head):
     def forward(self, evidence: Evidence) -> Tensor:
         if not len(self.center):
             return log_risk(evidence)
-        _checks.same_classes(evidence.probs.shape[1], len(self.class_bias), "the head's training data")
+        checks.same_classes(evidence.probs.shape[1], len(self.class_bias), "the head's training data")
         with without_autocast(evidence.risk.device):
-            x = self._encode(evidence) if evidence._encoded is None else evidence._encoded
+            x = evidence.inputs if isinstance(evidence, _Encoded) else self._encode(evidence)
             # The order of a matrix product depends on the batch. In float64, that is lost in the last
             # rounding, so equal rows stay tied.
-            x = x if self.training else widest(x)
+            x = x if self.training else to_float64(x)
             hidden = F.linear((x - self.center) * self.scale, self.input_weight.to(x), self.input_bias.to(x))
             # ONNX Runtime has no GELU in float64.
             hidden = F.gelu(hidden.float() if torch.onnx.is_in_onnx_export() else hidden).to(x)
@@ -70,7 +91,7 @@ class Residual(Head):
     ) -> Evidence:
         x, kept = vectors(evidence, None), slice(held, held + self.memory)
         width = 0 if evidence.features is None else x.shape[1]
-        self._facts = {"features": width}
+        self._facts = HeadFacts(features=width)
         if labels is not None and self.memory:
             self.neighbors.remember(x[kept], labels[kept], generator)
         else:
@@ -87,23 +108,24 @@ class Residual(Head):
         self.input_bias = nn.Parameter(inputs.new_zeros(self.hidden))
         self.output_weight = nn.Parameter(inputs.new_zeros(self.hidden))
         self.class_bias = nn.Parameter(inputs.new_zeros(evidence.probs.shape[1]))
-        return replace(evidence, _encoded=inputs)
+        return _Encoded(**vars(evidence), inputs=inputs)
 
     def _encode(self, evidence: Evidence, units: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """The network's inputs [B, …], the features last. Nothing here is trained."""
-        x = vectors(evidence, self._facts["features"])
+        width = self._facts.features if self._facts else 0
+        x = vectors(evidence, width)
         columns = [log_risk(evidence).clamp(min=LOG_FLOOR), evidence.mask.sum(1).float().log1p()]
         columns.append(by_class_rows(_statistics, evidence.logits, evidence.probs))
         if len(self.neighbors.points):
             columns.append(self.neighbors(x, finite_logits(evidence.logits), evidence.mask, units))
-        if self._facts["features"]:
+        if width:
             columns.append(x)
         return torch.column_stack([column.float() for column in columns])
 
 
 def _statistics(logits: Tensor, probs: Tensor) -> Tensor:
     """A few numbers for each row, [B, S], that are finite also for masked classes."""
-    logits, probs = finite_logits(widest(logits)), widest(probs)
+    logits, probs = finite_logits(to_float64(logits)), to_float64(probs)
     top, depth = logits.amax(1), logits.mean(1)
     return torch.column_stack(
         [

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from torchsets import _checks
-from torchsets._arithmetic import widest
+from torchsets._core import checks
+from torchsets._core.arithmetic import to_float64
 from torchsets.selection import _pair_sums
 
 _SURROGATES = {"logistic": _pair_sums.logistic, "hinge": _pair_sums.hinge, "step": _pair_sums.step}
@@ -21,20 +21,24 @@ def sele_loss(uncertainty: Any, losses: Any, surrogate: str = "logistic") -> Ten
 
     Memory is O(n). "hinge" and "step" are exact. For "logistic", value and gradient are within 1e-4 of the
     double sum, relative to their size. There is no second derivative.
+
+    Example:
+        >>> ts.sele_loss([0.1, 0.9], [0, 1], "step"), ts.sele_loss([0.9, 0.1], [0, 1], "step")
+        (tensor(0.2500, dtype=torch.float64), tensor(0.5000, dtype=torch.float64))
     """
     if surrogate not in _SURROGATES:
         raise ValueError(f"surrogate must be one of {list(_SURROGATES)}, got {surrogate!r}")
-    s = _checks.finite("uncertainty", _checks.uncertainty(uncertainty))
-    losses = _checks.non_negative("losses", losses, s).to(s)
-    _checks.some_rows("uncertainty", len(s))
+    s = checks.finite("uncertainty", checks.uncertainty(uncertainty))
+    losses = checks.non_negative("losses", losses, s).to(s)
+    checks.some_rows("uncertainty", len(s))
     return _Sele.apply(s.detach() if surrogate == "step" else s, losses, _SURROGATES[surrogate])
 
 
 class _Sele(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, s: Tensor, losses: Tensor, sums: Any) -> Tensor:
-        weights, pairs = widest(losses), len(s) ** 2
-        values, pushed_up, pushed_down = sums(widest(s), weights)
+        weights, pairs = to_float64(losses), len(s) ** 2
+        values, pushed_up, pushed_down = sums(to_float64(s), weights)
         ctx.save_for_backward(((pushed_down - weights * pushed_up) / pairs).to(s), (values / pairs).to(s))
         return (weights @ values / pairs).to(s)
 

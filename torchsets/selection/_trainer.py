@@ -1,7 +1,6 @@
 """Train a head by the SELE loss, and judge it against the plug-in risk."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from torchsets import _checks, _units
-from torchsets._modules import all_or_nothing, is_trainable
+from torchsets._core import checks
+from torchsets._core.errors import warn
+from torchsets._core.modules import all_or_nothing, is_trainable
+from torchsets._core.units import as_units, number_units
 from torchsets.metrics import aurc
 from torchsets.selection._evidence import Evidence
-from torchsets.selection._head import Head, log_risk
+from torchsets.selection._head import log_risk, prepared, record_of
 from torchsets.selection._sele import sele_loss
 
 _RESAMPLES = 100
@@ -34,6 +35,12 @@ class SeleResult:
         standard_error: of the difference between those two, by the bootstrap.
         weight_decay: the one that was chosen.
         rows: how many rows were given, for training and validation together.
+
+    Example:
+        >>> probs = torch.randn(300, 3).softmax(1)
+        >>> evidence = ts.Evidence(probs.log(), probs, probs > 0.3, 1 - probs.amax(1))
+        >>> ts.SeleTrainer(epochs=5).fit(ts.heads.Linear(), evidence, evidence.risk).beat_baseline
+        False
     """
 
     history: tuple[float, ...]
@@ -53,9 +60,15 @@ class SeleTrainer:
         epochs: the most passes over the training rows, for each weight decay.
         patience: stop after this many epochs without a better validation AURC.
         weight_decay: one value, or several to choose from.
-        validation: the share of the rows kept for those choices.
+        validation: the fraction of the rows kept for those choices.
         objective: from uncertainties [B] and losses [B] to the scalar to minimise.
         seed: fixes the result on one device. The global generator is left as it was.
+
+    Example:
+        >>> probs, losses = torch.randn(300, 3).softmax(1), torch.rand(300)
+        >>> evidence = ts.Evidence(probs.log(), probs, probs > 0.3, 1 - probs.amax(1))
+        >>> ts.SeleTrainer(epochs=5).fit(ts.heads.Linear(), evidence, losses).rows
+        300
     """
 
     epochs: int = 100
@@ -70,14 +83,14 @@ class SeleTrainer:
 
     def __post_init__(self) -> None:
         for name, low in {"epochs": 1, "patience": 1, "batch_size": 2, "seed": 0}.items():
-            _checks.integer(name, getattr(self, name), low)
-        _checks.number("lr", self.lr, 0, ends="()")
+            checks.integer(name, getattr(self, name), low)
+        checks.number("lr", self.lr, 0, ends="()")
         if not self._decays():
             raise ValueError("weight_decay is empty; give one number or several")
-        _checks.number("validation", self.validation, 0, 1, "()")
+        checks.number("validation", self.validation, 0, 1, "()")
         if not callable(self.objective):
             raise TypeError(f"objective must be a function such as sele_loss, got {self.objective!r}")
-        _checks.flag("progress", self.progress)
+        checks.flag("progress", self.progress)
 
     def fit(
         self, head: nn.Module, evidence: Evidence, losses: Any, *, labels: Any = None, units: Any = None
@@ -88,24 +101,24 @@ class SeleTrainer:
         `Residual` does much better with the true classes in `labels` [n]. Rows with one value in `units` [n]
         are kept together, in training or in validation.
         """
-        if not is_trainable(_checks.module("head", head, "heads.Residual()")):
+        if not is_trainable(checks.module("head", head, "heads.Residual()")):
             raise ValueError(f"head has no parameter to train; use {type(head).__name__} as it is")
         if not isinstance(evidence, Evidence):
             raise TypeError(f"evidence must be an Evidence, got {type(evidence).__name__}")
-        losses = _checks.non_negative("losses", losses, evidence.risk).detach()
-        labels = None if labels is None else _checks.labels(labels, evidence.probs)
+        losses = checks.non_negative("losses", losses, evidence.risk).detach()
+        labels = None if labels is None else checks.labels(labels, evidence.probs)
         device = evidence.risk.device
         with _training_context(device, self.seed), all_or_nothing(head):
             generator = torch.Generator().manual_seed(self.seed)
-            units = torch.arange(len(losses)) if units is None else _units.checked(units, losses).cpu()
+            units = torch.arange(len(losses)) if units is None else as_units(units, losses).cpu()
             order, held = self._split(units, generator)
             order, units = order.to(device), units[order].to(device)
-            evidence, losses = evidence[order]._map(Tensor.detach), losses[order]
+            with torch.no_grad():
+                evidence, losses = evidence[order], losses[order]
             head.to(device)
-            if isinstance(head, Head):
-                evidence = head._for_training(
-                    evidence, held, None if labels is None else labels[order], units, generator
-                )
+            evidence = prepared(
+                head, evidence, held, None if labels is None else labels[order], units, generator
+            )
             history, decay = self._best_run(head, evidence, losses, held, generator)
             own, plug_in = _uncertainty(head, evidence[:held]), log_risk(evidence[:held])
             baseline, error = (
@@ -114,17 +127,17 @@ class SeleTrainer:
             )
             won = len(history) > 1 and min(history) < baseline - 2 * error
             result = SeleResult(tuple(history), won, min(history), baseline, error, decay, len(losses))
-            if isinstance(head, Head):
-                head._record.note(head, result.rows, won, result.aurc, baseline)
+            if (record := record_of(head)) is not None:
+                record.note(head, result.rows, won, result.aurc, baseline)
         return result
 
     def _decays(self) -> list[float]:
         decays = self.weight_decay if isinstance(self.weight_decay, Sequence) else [self.weight_decay]
-        return [_checks.number("weight_decay", decay, 0) for decay in decays]
+        return [checks.number("weight_decay", decay, 0) for decay in decays]
 
     def _split(self, units: Tensor, generator: torch.Generator) -> tuple[Tensor, int]:
         """A random order [n] of the rows, unit by unit, and how many of the first are for validation."""
-        unit_of_row, first = _units.numbered(units)
+        unit_of_row, first = number_units(units)
         place = torch.randperm(len(first), generator=generator)[unit_of_row]
         held = max(1, round(self.validation * len(first)))
         if len(first) - held < 2:
@@ -143,10 +156,9 @@ class SeleTrainer:
 
         start, decays = validate(), self._decays()
         if losses[held:].min() == losses[held:].max():
-            warnings.warn(
+            warn(
                 f"the head's {len(losses) - held} training rows all have the loss {losses[held]:g}, as when "
-                "there are no errors, so it was not trained and the baseline is kept; give more rows",
-                stacklevel=3,
+                "there are no errors, so it was not trained and the baseline is kept; give more rows"
             )
             return [start], decays[0]
         first = best = copy.deepcopy(head.state_dict())
@@ -162,7 +174,7 @@ class SeleTrainer:
                 order = held + torch.randperm(len(losses) - held, generator=generator).to(losses.device)
                 for rows in order.tensor_split(batches):
                     optimizer.zero_grad()
-                    s = _checks.uncertainty(head(evidence[rows]), len(rows))
+                    s = checks.uncertainty(head(evidence[rows]), len(rows))
                     self.objective(s, losses[rows].to(s)).backward()
                     optimizer.step()
                 history.append(validate())
@@ -178,7 +190,7 @@ class SeleTrainer:
 
 @torch.no_grad()
 def _uncertainty(head: nn.Module, evidence: Evidence) -> Tensor:
-    return _checks.uncertainty(head.eval()(evidence), len(evidence))
+    return checks.uncertainty(head.eval()(evidence), len(evidence))
 
 
 def _standard_error(one: Tensor, other: Tensor, losses: Tensor, generator: torch.Generator) -> float:

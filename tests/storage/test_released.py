@@ -1,0 +1,100 @@
+"""What release f5ce5b4 stored opens whole, and the same rows still give the same calibration."""
+
+import ast
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import safetensors
+import torch
+from safetensors.torch import load_file
+
+import released
+import torchsets as ts
+
+FOLDER = Path(__file__).parents[1] / "stored/f5ce5b4"
+NAMES = sorted(path.name.split(".")[0] for path in FOLDER.glob("*.predictor.safetensors"))
+HELDOUT, NEW = (load_file(FOLDER / f"{name}.safetensors") for name in ("heldout", "new"))
+
+
+def stored_state(name):
+    tensors = load_file(FOLDER / f"{name}.expected.safetensors")
+    return {key.removeprefix("state."): x for key, x in tensors.items() if key.startswith("state.")}
+
+
+def assert_as_released(classifier, name, rows):
+    with safetensors.safe_open(FOLDER / f"{name}.expected.safetensors", "pt") as file:
+        expected = {field: file.get_tensor(field) for field in released.FIELDS}
+        *figures, temperature = ast.literal_eval(file.metadata()["summary"])
+    summary = classifier.summary
+    assert [summary.rows, summary.coverage, summary.risk, summary.head_kept] == figures
+    assert summary.temperature == pytest.approx(temperature)
+    found = released.predict(classifier, NEW, rows)
+    if name == "randomized_score":  # That release drew by a row's place, which could void the guarantee.
+        found, expected = found["probs"], expected["probs"]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_every_part_is_stored():
+    parts = {
+        getattr(module, name)
+        for module in (ts, ts.rewards, ts.multilabel, ts.scores, ts.heads, ts.views)
+        for name in module.__all__
+    }
+    parts = {kind for kind in parts if inspect.isclass(kind) and issubclass(kind, torch.nn.Module)}
+    built = [released.build(name)[0] for name in NAMES]
+    stored = {type(module) for c in built for module in (*c.modules(), *(c.views or ()))}
+    assert {kind for kind in parts - stored if not inspect.isabstract(kind)} == set()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_predictor_opens_and_can_be_saved_again(name, tmp_path):
+    _, rows, own = released.build(name)
+    ts.save(classifier := ts.load(FOLDER / f"{name}.predictor.safetensors", **own), tmp_path / "again")
+    assert_as_released(classifier, name, rows)
+    assert classifier.drift(released.data(NEW, rows)).rows == 24
+    assert_as_released(ts.load(tmp_path / "again", **released.build(name)[2]), name, rows)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_state_dict_loads(name):
+    classifier, rows, _ = released.build(name)
+    classifier.load_state_dict(stored_state(name))
+    assert_as_released(classifier, name, rows)
+
+
+def keys(record, prefix=""):
+    """The path of every entry in nested JSON."""
+    if not isinstance(record, dict):
+        return {prefix}
+    return {path for key, value in record.items() for path in keys(value, f"{prefix}/{key}")}
+
+
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"channels_last"}))
+def test_the_same_rows_give_the_same_fit_and_the_same_records(name):
+    classifier, rows, _ = released.build(name)
+    state = classifier.fit(released.data(HELDOUT, rows)).state_dict()
+    assert_as_released(classifier, name, rows)
+    assert state.keys() == stored_state(name).keys()
+    for key, x in stored_state(name).items():
+        if key.endswith("_extra_state"):
+            old, new = (json.loads(each.numpy().tobytes()) for each in (x, state[key]))
+            assert keys(old) <= keys(new) and old["settings"] == new["settings"]
+
+
+def test_a_selector_that_was_stored_out_of_date_stays_so():
+    other_rule = {key: x for key, x in stored_state("units").items() if key.startswith("rule.")}
+    classifier = ts.SetClassifier(None, released.lac(), selector=released.rate())
+    classifier.load_state_dict(stored_state("lac") | other_rule)
+    shared = ts.SetClassifier(None, classifier.rule, selector=classifier.selector)
+    with pytest.raises(ts.NotCalibratedError, match="selector's threshold"):
+        shared(NEW["logits"])
+
+
+def test_a_stored_head_still_knows_its_rows():
+    classifier = ts.load(FOLDER / "everything.predictor.safetensors")
+    rows = released.data(HELDOUT, "logits")
+    assert classifier.calibrate(rows).summary.rows["rule"] == 48
+    with pytest.raises(ValueError, match="was trained on"):
+        classifier.calibrate(rows[:200])

@@ -1,0 +1,56 @@
+"""The library's own errors, and warnings that point at the user's code."""
+
+import contextlib
+import inspect
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PACKAGES = Path(__file__).parents[1], Path(torch.__file__).parent
+_NOT_THE_USERS = (*(f"{folder}{os.sep}" for folder in _PACKAGES), contextlib.__file__)
+
+
+class NotCalibratedError(ValueError, RuntimeError):
+    """A threshold or a head was needed, and it is missing or out of date.
+
+    Example:
+        >>> ts.Conformal(ts.scores.LAC(), alpha=0.1)([[0.9, 0.1]])
+        Traceback (most recent call last):
+        torchsets._core.errors.NotCalibratedError: Conformal has no threshold yet; ...
+    """
+
+
+class TooFewRowsWarning(UserWarning):
+    """The calibration set is too small for α."""
+
+
+class RowError(ValueError):
+    """A refusal of one row. `{row}` in the `template` stands for its number."""
+
+    def __init__(self, row: int, template: str) -> None:
+        super().__init__(template.replace("{row}", str(row)))
+        self.row, self.template = row, template
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowError, (self.row, self.template)
+
+
+@contextlib.contextmanager
+def rows_from(start: int) -> Iterator[None]:
+    """Let a `RowError` within the block count rows from `start`, where the block sees a slice of the data."""
+    try:
+        yield
+    except RowError as error:
+        raise RowError(start + error.row, error.template).with_traceback(error.__traceback__) from None
+
+
+def warn(message: str, category: type[UserWarning] = UserWarning) -> None:
+    """Warn at the line of the user's code that called into the library."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,112 @@
+"""Read arrays and text without running code, and write a file whole or not at all."""
+
+import os
+import pickle
+import secrets
+import shutil
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+Name = str | os.PathLike[str]
+MAX_TEXT_BYTES = 64 * 2**20
+
+
+def writable(path: Name) -> Path:
+    """The file that `path` names, through any link, once it is clear that it can be replaced."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {Path(path).parent} does not exist")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot write {path}: it is a folder or a device; give the name of a file")
+    return target
+
+
+def write_whole(path: Name, write: Callable[[BinaryIO], object]) -> None:
+    """Let `write` fill a draft, which then takes the place of `path`, with its permissions.
+
+    Drafts that killed processes left for this path are removed. A writer whose draft went with them, because
+    another was quicker, writes again.
+    """
+    target = writable(path)
+    prefix = f".torchsets-{zlib.crc32(os.fsencode(target.name)):08x}-"
+    while True:
+        draft = target.with_name(prefix + secrets.token_hex(8))
+        try:
+            with draft.open("xb") as file:
+                with suppress(OSError):  # There is no earlier file, or the file system has no modes.
+                    shutil.copymode(target, draft)
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError):
+                draft.replace(target)
+                break
+        finally:
+            draft.unlink(missing_ok=True)
+    for litter in target.parent.glob(prefix + "*"):
+        with suppress(OSError):
+            litter.unlink()
+
+
+def read_text(path: Name) -> str:
+    """A UTF-8 file, with or without a byte-order mark."""
+    if (size := Path(path).stat().st_size) > MAX_TEXT_BYTES:
+        raise ValueError(
+            f"{path} has {size} bytes, above the limit of {MAX_TEXT_BYTES} for a class file or config"
+        )
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
+
+
+def read_npz(path: Name) -> dict[str, Any]:
+    with _reading(path, "an .npz archive of plain arrays", "Outputs.save or numpy.savez") as file:
+        return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+
+
+def read_arrays(path: Name) -> dict[str, Any]:
+    """The arrays in a file of the type that its suffix names. One without a name is under ""."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".npz":
+        return read_npz(path)
+    if suffix == ".npy":
+        with _reading(path, "an .npy file of numbers", "numpy.save") as file:
+            return {"": np.lib.format.read_array(file, allow_pickle=False)}
+    if suffix == ".safetensors":
+        with _reading(path, "a safetensors file", "safetensors.torch.save_file"):
+            return dict(load_file(path))
+    if suffix not in (".pt", ".pth"):
+        raise ValueError(
+            f"{path} must be an .npz, .npy, .pt or .safetensors file; convert it, as with numpy.save"
+        )
+    with _reading(
+        path, "a tensor or a dict of tensors", 'torch.save({"logits": …, "labels": …}, path)'
+    ) as file:
+        found = torch.load(file, "cpu", weights_only=True)
+        if not isinstance(found, Tensor | Mapping):
+            raise TypeError(f"it holds a {type(found).__name__}")
+    return {"": found} if isinstance(found, Tensor) else {str(name): x for name, x in found.items()}
+
+
+@contextmanager
+def _reading(path: Name, kind: str, writer: str) -> Iterator[BinaryIO]:
+    with Path(path).open("rb") as file:
+        try:
+            yield file
+        except MemoryError as error:
+            raise ValueError(f"{path} is too large for memory, or its header is damaged ({error})") from error
+        except Exception as error:  # Each reader fails on a damaged file in many ways of its own.
+            # torch's message advises turning its protection off.
+            cause = "" if isinstance(error, pickle.UnpicklingError) else f" ({error!s:.200})"
+            raise ValueError(
+                f"{path} is truncated, or is not {kind}{cause}; write it with {writer}"
+            ) from error

@@ -1,0 +1,34 @@
+"""95% intervals for what is measured on independent rows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def of_rate(hits: Any, rows: Any) -> tuple[Any, Any]:
+    """Clopper and Pearson's exact interval, for counts or for arrays of them."""
+    from scipy.stats import beta  # Slow to import.
+
+    low, high = beta.ppf(0.025, hits, rows - hits + 1), beta.ppf(0.975, hits + 1, rows - hits)
+    return np.where(hits > 0, low, 0), np.where(hits < rows, high, 1)
+
+
+def of_mean(values: Tensor, weights: Tensor) -> tuple[float, float] | None:
+    """For the weighted mean of `values` [n], as if there were as many rows as the `weights` [n] sum to.
+
+    It is exact for booleans, and else by Student's t. None for too few rows.
+    """
+    from scipy.stats import t  # Slow to import.
+
+    x, rows = values.cpu().double(), float(weights.sum())
+    total = float((x * weights).sum())
+    if values.dtype == torch.bool and rows:
+        low, high = of_rate(total, rows)
+        return float(low), float(high)
+    if rows < 2:
+        return None
+    mean = total / rows
+    half = float(t.ppf(0.975, rows - 1) * ((x - mean).square() @ weights / (rows - 1) / rows) ** 0.5)
+    return max(mean - half, 0), mean + half

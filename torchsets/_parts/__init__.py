@@ -1,0 +1,1 @@
+"""What rules, scores, heads and selectors share: settings, fitted state, descriptions, fingerprints."""

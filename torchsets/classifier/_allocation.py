@@ -1,0 +1,89 @@
+"""Give each step that learns a split of its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets._core import checks
+from torchsets._core.units import first_of_each_unit, number_units
+from torchsets.classifier._sketches import Order, sketches, without_used_rows
+from torchsets.classifier._step import Step
+from torchsets.outputs._batch import Batch
+
+
+def split_weights(split: Any, steps: Sequence[Step]) -> dict[str, float]:
+    """`SetClassifier(split=…)`, checked and with its default."""
+    default = {step.name: step.split_weight for step in steps if step.split_weight}
+    needed = [step.name for step in steps if step.takes_rows()]
+    if split is None:
+        return default
+    if not isinstance(split, Mapping):
+        raise TypeError(f"split must map parts to weights, as in {default}; got {split!r}")
+    if unknown := [part for part in split if part not in default]:
+        raise ValueError(f"split has the unknown part {unknown[0]!r}; the parts are {list(default)}")
+    if missing := [part for part in needed if part not in split]:
+        raise ValueError(f"split has no weight for {missing[0]!r}; give one to each of {needed}")
+    return {part: checks.number(f"split[{part!r}]", split[part], 0, ends="()") for part in split}
+
+
+def allocate(
+    batch: Batch, steps: Sequence[Step], weights: Mapping[str, float], seed: int
+) -> tuple[dict[str, Batch], Batch]:
+    """Disjoint splits for the steps named in `weights`, and the rows that no trained step has seen.
+
+    Trained steps are dealt to first, from the last to the first, and each records all the rows that any got.
+    A seed gives the same splits in every release, so that order is fixed.
+    """
+    records = {step.name: step.record for step in reversed(steps) if step.record is not None}
+    for name, record in records.items():
+        if name not in weights:
+            batch = without_used_rows(record, batch, name)
+    trained = {name: weights[name] for name in records if name in weights}
+    thresholds = {name: weight for name, weight in weights.items() if name not in trained}
+    splits = {}
+    if trained:
+        order = Order(batch.labels, sketches(batch, robust=True))
+        rest = {"thresholds": sum(thresholds.values())} if thresholds else {}
+        dealt = _deal(order, batch.units, trained | rest, seed)
+        used = torch.isin(order.rows, torch.cat([dealt[name] for name in trained]))
+        for name in trained:
+            splits[name] = batch[dealt[name]]
+            records[name].note_rows(order.labels, order.sketches, used)
+        batch = batch[order.without(used)]
+    if not thresholds or (batch.units is None and len(thresholds) == 1):
+        return splits | dict.fromkeys(thresholds, batch), batch
+    dealt = calibration_sets(Order(batch.labels, sketches(batch)), batch.units, thresholds, seed)
+    return splits | {name: batch[rows] for name, rows in dealt.items()}, batch
+
+
+def calibration_sets(
+    order: Order, units: Tensor | None, weights: Mapping[str, float], seed: int
+) -> dict[str, Tensor]:
+    """The indices of a split for each threshold, with one random row of each of its units."""
+    splits = _deal(order, units, weights, seed)
+    return (
+        splits if units is None else {name: first_of_each_unit(units, rows) for name, rows in splits.items()}
+    )
+
+
+def _deal(order: Order, units: Tensor | None, weights: Mapping[str, float], seed: int) -> dict[str, Tensor]:
+    """The indices of disjoint random splits in the proportions of `weights`. A unit goes to one step whole.
+
+    Each is in random order, and holds the same rows however a loader shuffled them.
+    """
+    generator = order.generator(seed)
+    rows = order.rows[torch.randperm(len(order.rows), generator=generator)]
+    unit_of_row, first = number_units(rows if units is None else units.cpu()[rows])
+    # Units are shuffled anew: in the order of their first rows, the large ones would come first.
+    place = torch.randperm(len(first), generator=generator)[first.argsort().argsort()][unit_of_row]
+
+    splits, start, so_far = {}, 0, 0.0
+    for step, weight in weights.items():
+        so_far += weight
+        stop = round(len(first) * so_far / sum(weights.values()))
+        if stop == start:
+            raise ValueError(f"{len(first)} independent rows leave none for the {step}; give more rows")
+        splits[step], start = rows[(start <= place) & (place < stop)], stop
+    return splits

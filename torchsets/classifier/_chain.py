@@ -1,0 +1,209 @@
+"""A source and a pipeline together: the door for rows, and what a calibration leaves behind."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+from torchsets._core import checks
+from torchsets._core.checker import AT_ONCE, NEVER, Checker, Deferred
+from torchsets._core.errors import NotCalibratedError
+from torchsets._parts.fingerprints import threshold_digest
+from torchsets._parts.fitted import Facts, facts_of
+from torchsets.classifier import _drift
+from torchsets.classifier._evaluation import Weighting
+from torchsets.classifier._pipeline import Pipeline
+from torchsets.classifier._prediction import Prediction
+from torchsets.classifier._readiness import Readiness
+from torchsets.classifier._step import Step
+from torchsets.classifier._summary import Summary, summarize
+from torchsets.outputs import Outputs
+from torchsets.outputs._batch import Batch
+from torchsets.outputs._kinds import Kind
+from torchsets.outputs._source import Source
+from torchsets.taxonomy._names import Names, as_names, check_order, first_fitting
+
+Data = Outputs | Iterable[Any]
+
+_PREDICTED = ("mask", "probs", "uncertainty", "accepted")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainFacts(Facts):
+    """What the classifier's last calibration was for.
+
+    Attributes:
+        names: of the classes, if the rows had any.
+        weights: a digest of the model's.
+        thresholds: a digest of each, by its step.
+        classes, per_row: how many classes the rows had, and which values per row, if anything was fitted on
+            them.
+        profile: of a sample of those rows.
+        finds_channels: False in older files, whose features were pooled along fixed axes.
+    """
+
+    names: Names | None
+    weights: str | None
+    thresholds: dict[str, str | None] | None = None
+    classes: int | None = None
+    per_row: list[str] | None = None
+    profile: _drift.Profile | None = None
+    finds_channels: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | ({"profile": self.profile.to_json()} if self.profile else {})
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        profile = _drift.Profile.from_json(record["profile"]) if "profile" in record else None
+        return super().from_json({**record, "names": as_names(record.get("names")), "profile": profile})
+
+
+class Chain:
+    """All that a `SetClassifier` does. It is derived from its settings and `facts`, and never stored."""
+
+    def __init__(self, source: Source, steps: list[Step], facts: ChainFacts | None) -> None:
+        self.source, self.pipeline = source, Pipeline(steps)
+        self._reads = {name for step in steps if step.active for name in step.needs}
+        self.set_facts(facts)
+
+    def set_facts(self, facts: ChainFacts | None) -> None:
+        self.facts, noted = facts, {}
+        if facts is not None:
+            noted = {f"{name}.threshold": x for name, x in (facts.thresholds or {}).items()}
+            noted["model.weights"] = facts.weights
+        self.readiness = Readiness(self.pipeline, {key: x for key, x in noted.items() if x})
+        if self.source.features is not None:
+            features = replace(
+                self.source.features, fixed_axes=facts is not None and not facts.finds_channels
+            )
+            self.source = replace(self.source, features=features)
+
+    def summary(self) -> Summary:
+        stale = {name: found.reason for name, found in self.readiness.stale().items()}
+        return summarize({step.name: step.status(stale.get(step.name)) for step in self.pipeline.steps})
+
+    def predict(self, x: Any, per_row: Mapping[str, Any], check_values: bool) -> Prediction:
+        in_graph = torch.compiler.is_dynamo_compiling()
+        if not in_graph:
+            self.readiness.require()
+        # A solver that loops waits for the device anyway, and must never see NaN.
+        checker = NEVER if not check_values else AT_ONCE if self.pipeline.loops or in_graph else Deferred()
+        batch = self._predicted(x, per_row, checker)
+        if isinstance(checker, Deferred) and checker.found_any():
+            batch = self._predicted(x, per_row, AT_ONCE)  # Once more, to name the row.
+        if in_graph:
+            batch.accepted = self.readiness.require_in_graph(batch.accepted)
+        return self.prediction(batch)
+
+    def _predicted(self, x: Any, per_row: Mapping[str, Any], checker: Checker) -> Batch:
+        stored = isinstance(x, Outputs)
+        batch = Batch.of(x) if stored else self.source.run(x, checker)
+        batch.checker = checker
+        self._admit(batch, per_row, sniff=stored)
+        self._require_as_calibrated(batch)
+        batch.labels = batch.units = None
+        return self.pipeline.run(batch, _PREDICTED)
+
+    def prediction(self, batch: Batch) -> Prediction:
+        names = [*self.source.names.values(), batch.classes, self.facts.names if self.facts else None]
+        classes = first_fitting(batch.class_count, *names)
+        return Prediction(batch.mask, batch.probs, batch.uncertainty, batch.accepted, classes)
+
+    def measured(self, data: Data, labels: bool | None) -> Batch:
+        """The rows after all steps. `labels` is True to require them, False to ignore them, or None."""
+        self.readiness.require()
+        batch = self.rows(data, bool(labels))
+        self._require_as_calibrated(batch)
+        if labels is False:
+            batch.labels = None
+        return self.pipeline.run(batch, (*_PREDICTED, "risk", "losses", "labels", "units"))
+
+    def weighting(self, batch: Batch) -> Weighting:
+        facts = (facts_of(step.threshold) for step in self.pipeline.steps if step.threshold is not None)
+        return Weighting(len(batch), batch.units if any(one and one.by_unit for one in facts) else None)
+
+    def drift(self, batch: Batch) -> _drift.Drift:
+        return _drift.compare(_drift.profile_of(batch, []), self.profile(), self.summary())
+
+    def profile(self) -> _drift.Profile:
+        """That of the calibration rows."""
+        if not (self.facts and self.facts.profile) or self.facts.profile.under != self.thresholds():
+            raise NotCalibratedError(
+                "the set sizes of the calibration rows are not known for these thresholds; call calibrate on "
+                "the classifier"
+            )
+        return self.facts.profile
+
+    def thresholds(self) -> list[str | None]:
+        steps = (step for step in self.pipeline.steps if step.split_weight and step.record is None)
+        return [threshold_digest(step.module) for step in steps]
+
+    def learners(self, train: bool) -> list[Step]:
+        """The steps that `fit` changes or, unless they `train`, those that `calibrate` does."""
+        return [step for step in self.pipeline.steps if step.takes_rows() and (train or step.record is None)]
+
+    # The door
+
+    def rows(self, data: Data, labelled: bool, sniff: bool = True) -> Batch:
+        batch = Batch.of(data if isinstance(data, Outputs) else self.source.collect(data))
+        self._admit(batch, {}, sniff)
+        checks.some_rows("data", len(batch))
+        if batch.labels is not None:
+            batch.labels = batch.kind.labels(batch.labels, batch.values)
+        elif labelled:
+            raise ValueError(
+                "data has no labels; give batches (x, y), mappings with 'labels', or Outputs(labels=…)"
+            )
+        return batch
+
+    def _admit(self, batch: Batch, per_row: Mapping[str, Any], sniff: bool) -> None:
+        """Refuse outputs that this classifier would not have made, and drop what it does not read."""
+        source, kind = self.source, batch.kind
+        if kind is not source.kind:
+            # Without labels, nothing need have said that outputs are multi-label.
+            multilabel = kind.multilabel or (source.kind.multilabel and batch.labels is None)
+            source.kind.check_outputs(Kind(kind.field, multilabel))
+            batch.kind = source.kind
+        views, own = 0 if batch.view_logits is None else batch.view_logits.shape[1], source.view_names
+        if views != len(own or ()) or batch.views not in (None, own):
+            found = f"{views} views" if views != len(own or ()) else f"the views {batch.views}"
+            raise ValueError(
+                f"the outputs have {found}, but the classifier has {len(own or ())}: {own or 'none'}; "
+                "collect them with the views that will be used for prediction"
+            )
+        if "features" in self._reads and source.features is not None and batch.features is None:
+            raise ValueError(
+                f"the head reads features={source.features.layers!r}, but the outputs have none; collect "
+                "them with this classifier, or give Outputs(features=…)"
+            )
+        if (classes := source.names["`classes`"]) is not None:
+            checks.same_classes(batch.class_count, len(classes), "the list of class names")
+        if batch.classes is not None:
+            check_order({**source.names, "the outputs": batch.classes})
+        if sniff:
+            source.kind.warn_if_probabilities(batch.values, batch.checker)
+        if per_row or batch.per_row:
+            given = {name: x for name, x in {**batch.per_row, **per_row}.items() if x is not None}
+            batch.per_row = {
+                name: checks.per_row(name, given[name], batch.values)
+                for name in source.per_row
+                if name in given
+            }
+        if "features" not in self._reads or (source.model is not None and source.features is None):
+            batch.features = None
+        if "view_logits" not in self._reads:
+            batch.view_logits = None
+
+    def _require_as_calibrated(self, batch: Batch) -> None:
+        if self.facts is None or self.facts.classes is None:
+            return
+        checks.same_classes(batch.class_count, self.facts.classes, "the calibration")
+        if batch.classes is not None:
+            check_order({"the calibration": self.facts.names, "the outputs": batch.classes})
+        if sorted(batch.per_row) != self.facts.per_row:
+            raise ValueError(
+                f"the calibration had the values per row {self.facts.per_row}, but these rows have "
+                f"{sorted(batch.per_row)}; give the same ones, or calibrate again"
+            )

@@ -1,0 +1,139 @@
+"""What the calibration rows' predictions looked like, and whether those of new rows still do."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchsets._core.chunks import by_class_rows
+from torchsets._parts.fitted import Facts
+from torchsets.classifier._summary import Figures, Summary
+from torchsets.outputs._batch import Batch
+
+_STANDARD_ERRORS = 3
+
+
+@dataclass(frozen=True, repr=False)
+class Drift(Figures):
+    """Predictions on new rows beside those on the calibration rows. It is also a mapping of its figures.
+
+    Attributes:
+        calibration_rows: how many of the calibration rows were measured.
+        drifted: whether the mean size or the acceptance rate moved by more than three standard errors. If
+            so, the rows are unlike the calibration's, and its guarantees do not hold. If not, they still may
+            be: only labels can tell.
+
+    Example:
+        >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
+        >>> ts.SetClassifier(None, ts.rewards.TopK(1)).calibrate(rows).drift(rows).drifted
+        False
+    """
+
+    rows: int
+    mean_size: float
+    accept_rate: float
+    calibration_rows: int
+    calibration_mean_size: float
+    calibration_accept_rate: float
+    drifted: bool
+    summary: Summary
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.summary}\n"
+            f"On {self.rows} rows: mean size {self.mean_size:.3f}, {self.accept_rate:.2%} accepted.\n"
+            f"On {self.calibration_rows} calibration rows: mean size {self.calibration_mean_size:.3f}, "
+            f"{self.calibration_accept_rate:.2%} accepted.\n{verdict_of(self)}"
+        )
+
+
+def verdict_of(drift: Drift) -> str:
+    if drift.drifted:
+        return "Drift: these rows are unlike the calibration's. Label a random sample, and calibrate again."
+    return "No drift shows in these figures. Only labels can confirm the guarantees."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile(Facts):
+    """Counts from the predictions for some rows.
+
+    Attributes:
+        sizes: a pair of a size and its rows, for each size that occurs.
+        under: the digests of the thresholds, in the order of the chain.
+    """
+
+    rows: int
+    classes: int
+    sizes: list[list[int]]
+    accepted: int
+    under: list[str | None]
+
+
+class Sample:
+    """A uniform sample of rows that come batch by batch: enough to measure, and few enough to cost little."""
+
+    def __init__(self, classes: int, loops: bool) -> None:
+        self.limit = 250 if loops else max(1000, 2**21 // classes)
+        self._columns: dict[str, Tensor] = {}
+        self._seen, self._random = 0, np.random.default_rng(0)
+
+    def add(self, batch: Mapping[str, Tensor]) -> None:
+        """Row i has the place i mod `limit`, and takes it with the chance 1/(1 + i div `limit`)."""
+        index = self._seen + np.arange(len(next(iter(batch.values()))))
+        rows = np.flatnonzero(self._random.random(len(index)) * (1 + index // self.limit) < 1)[::-1]
+        places, latest = np.unique(index[rows] % self.limit, return_index=True)
+        for name, x in batch.items():
+            if name not in self._columns:
+                self._columns[name] = torch.empty(self.limit, *x.shape[1:], dtype=x.dtype)
+            column = self._columns[name] = self._columns[name].to(
+                torch.promote_types(self._columns[name].dtype, x.dtype)
+            )
+            column[places] = x[rows[latest]].to(column)
+        self._seen += len(index)
+
+    def joined(self) -> dict[str, Tensor]:
+        return {name: column[: self._seen] for name, column in self._columns.items()}
+
+
+def sampled(batch: Batch, loops: bool) -> Batch:
+    sample = Sample(batch.class_count, loops)
+    if len(batch) <= sample.limit:
+        return batch
+    sample.add({"rows": torch.arange(len(batch))})
+    return batch[sample.joined()["rows"]]
+
+
+def profile_of(batch: Batch, under: list[str | None]) -> Profile:
+    """From a batch after all steps."""
+    sizes = by_class_rows(lambda mask: mask.view(torch.uint8).sum(1, dtype=torch.int32), batch.mask)
+    pairs = torch.column_stack(sizes.unique(return_counts=True)).tolist()
+    return Profile(
+        rows=len(sizes),
+        classes=batch.class_count,
+        sizes=pairs,
+        accepted=int(batch.accepted.sum()),
+        under=under,
+    )
+
+
+def compare(new: Profile, old: Profile, summary: Summary) -> Drift:
+    sizes = _means(new.sizes, old.sizes)
+    rates = _means(*([[1, p.accepted], [0, p.rows - p.accepted]] for p in (new, old)))
+    return Drift(new.rows, sizes[0], rates[0], old.rows, sizes[1], rates[1], sizes[2] or rates[2], summary)
+
+
+def _means(new: list[list[int]], old: list[list[int]]) -> tuple[float, float, bool]:
+    """The means of two lists of values with counts, and whether they differ by more than chance."""
+    (mean, rows), (old_mean, old_rows), (pooled, total) = (
+        (sum(x * n for x, n in pairs) / sum(n for _, n in pairs), sum(n for _, n in pairs))
+        for pairs in (new, old, new + old)
+    )
+    variance = sum((x - pooled) ** 2 * n for x, n in new + old) / total
+    return (
+        mean,
+        old_mean,
+        abs(mean - old_mean) > _STANDARD_ERRORS * math.sqrt(variance * (1 / rows + 1 / old_rows)),
+    )

@@ -1,0 +1,107 @@
+"""Measure a classifier on labelled rows."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from torchsets import metrics
+from torchsets._core.units import first_of_each_unit, number_units
+from torchsets.classifier._summary import Figures, Summary
+from torchsets.metrics._sets import covered, missed_fractions
+from torchsets.outputs._batch import Batch
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(Figures):
+    """Figures measured on labelled rows. It is also a mapping, so `dict(evaluation)` goes into JSON.
+
+    If the thresholds were set by unit and these rows have units, each unit has the same weight, as in the
+    guarantee. The AURCs are then those of one seeded row of each unit.
+
+    Attributes:
+        coverage: the fraction of all rows whose set holds the true class, or all the true labels.
+        missed_share: the mean fraction of a row's true labels that its set lacks; with one, 1 − coverage.
+        mean_size: over all rows.
+        mean_loss: over all rows.
+        accept_rate: the fraction of the rows that was accepted.
+        risk: the mean loss of the accepted rows, or None if there are none.
+        aurc: of the uncertainty, as a fraction.
+        baseline_aurc: of the plug-in risk.
+
+    Example:
+        >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
+        >>> round(ts.SetClassifier(None, ts.rewards.TopK(1)).evaluate(rows).coverage, 2)
+        0.67
+    """
+
+    rows: int
+    coverage: float
+    missed_share: float
+    mean_size: float
+    mean_loss: float
+    accept_rate: float
+    risk: float | None
+    aurc: float
+    baseline_aurc: float
+    summary: Summary
+    _units: int | None = field(default=None, kw_only=True)
+
+    def __repr__(self) -> str:
+        risk = "no risk to measure" if self.risk is None else f"a mean loss of {self.risk:.4f}"
+        missed = (
+            "" if self.missed_share == 1 - self.coverage else f", {self.missed_share:.2%} of labels missed"
+        )
+        units = "" if self._units is None else f", for a random row of each of their {self._units} units"
+        return (
+            f"{self.summary}\n"
+            f"Measured on {self.rows} rows{units}: coverage {self.coverage:.2%}, "
+            f"mean size {self.mean_size:.3f}, mean loss {self.mean_loss:.4f}{missed}.\n"
+            f"  {self.accept_rate:.2%} accepted, with {risk}. "
+            f"AURC {self.aurc:.2%}, against {self.baseline_aurc:.2%} for the plug-in risk."
+        )
+
+
+class Weighting:
+    """How much each of n rows counts: all the same, or each of the `units` [n] the same.
+
+    Attributes:
+        weights: [n], in float64 on the CPU. Those of a unit sum to 1.
+        sample: one seeded row of each unit, for the figures that take no weights.
+    """
+
+    def __init__(self, rows: int, units: Tensor | None) -> None:
+        self.weights, self.units = torch.ones(rows, dtype=torch.float64), None
+        self.sample: Tensor | slice = slice(None)
+        if units is not None:
+            unit_of_row, first = number_units(units.cpu())
+            self.weights, self.units = self.weights / unit_of_row.bincount()[unit_of_row], len(first)
+            self.sample = first_of_each_unit(
+                units, torch.randperm(rows, generator=torch.Generator().manual_seed(0))
+            )
+
+    def mean(self, values: Tensor, among: Tensor | None = None) -> float:
+        """Of `values` [n], over all rows or those marked in `among` [n]."""
+        weights = self.weights if among is None else self.weights * among.cpu()
+        return float((values.cpu() * weights).sum() / weights.sum())
+
+
+def evaluation_of(batch: Batch, weighting: Weighting, summary: Summary) -> Evaluation:
+    """From a labelled batch after all steps."""
+    mask, labels, losses, sample = batch.mask, batch.true_labels, batch.losses, weighting.sample
+    coverage = weighting.mean(covered(mask, labels))
+    return Evaluation(
+        rows=len(mask),
+        coverage=coverage,
+        missed_share=weighting.mean(missed_fractions(mask, labels))
+        if batch.kind.multilabel
+        else 1 - coverage,
+        mean_size=weighting.mean(mask.sum(1)),
+        mean_loss=weighting.mean(losses),
+        accept_rate=weighting.mean(batch.accepted),
+        risk=weighting.mean(losses, batch.accepted) if batch.accepted.any() else None,
+        aurc=float(metrics.aurc(batch.uncertainty[sample], losses[sample])),
+        baseline_aurc=float(metrics.aurc(batch.risk[sample], losses[sample])),
+        summary=summary,
+        _units=weighting.units,
+    )

@@ -1,0 +1,80 @@
+"""Fit the steps of a chain, and note what the calibration is for."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchsets._core import checks
+from torchsets._core.errors import rows_from
+from torchsets._core.modules import all_or_nothing
+from torchsets._parts.fingerprints import threshold_digest
+from torchsets.classifier import _drift
+from torchsets.classifier._allocation import allocate, calibration_sets
+from torchsets.classifier._chain import Chain, ChainFacts, Data
+from torchsets.classifier._sketches import Order, sketches
+from torchsets.classifier._step import Step
+from torchsets.outputs import Outputs
+from torchsets.outputs._batch import Batch, Rows
+from torchsets.outputs._distributed import adopt_first
+
+
+@torch.no_grad()
+def learn(
+    chain: Chain, data: Data, steps: list[Step], split: Mapping[str, float], seed: int, parts: nn.Module
+) -> None:
+    """Change all of `steps` or, on any failure, none. `parts` holds their modules."""
+    weights, from_loader = {step.name: split[step.name] for step in steps}, not isinstance(data, Outputs)
+    saw_rows = any(step.record is not None and len(step.record.used) for step in chain.pipeline.steps)
+    with all_or_nothing(parts):
+        if not isinstance(data, Outputs) and len(steps) == 1 and steps[0].streams and not saw_rows:
+            seen = _fit_in_passing(chain, steps[0], data, weights, seed)
+        else:
+            rows = chain.rows(data, any(step.needs_labels for step in steps))
+            splits, unseen = allocate(rows, chain.pipeline.steps, weights, seed) if steps else ({}, rows)
+            chain.pipeline.fit(splits)
+            last = splits.get(chain.pipeline.steps[-1].name)
+            seen = _drift.sampled(last or unseen or rows, chain.pipeline.loops)
+        if from_loader and chain.source.has_peers():
+            # Each has learned from the same rows, but training on a GPU does not repeat to the last bit.
+            adopt_first(parts)
+        seen.labels = None
+        profile = _drift.profile_of(chain.pipeline.run(seen, ("mask", "accepted")), chain.thresholds())
+        chain.pipeline.stamp()
+    thresholds = {step.name: threshold_digest(step.module) for step in steps if step.record is None}
+    facts = ChainFacts(
+        names=seen.classes,
+        weights=chain.pipeline.steps[0].state()["weights"],
+        profile=profile,
+        finds_channels=chain.facts is None or chain.facts.finds_channels,
+    )
+    if steps:
+        facts = replace(facts, thresholds=thresholds, classes=seen.class_count, per_row=sorted(seen.per_row))
+    chain.set_facts(facts)
+
+
+def _fit_in_passing(
+    chain: Chain, step: Step, loader: Iterable[Any], weights: Mapping[str, float], seed: int
+) -> Batch:
+    """Fit as from the loader's `Outputs`, but keep only what the step needs. Returns a sample of rows."""
+    kept, sample = Rows(), None
+    for outputs, units in chain.source.read(loader):
+        with rows_from(len(kept)):
+            batch = chain.rows(outputs, True, sniff=sample is None)
+            if sample is None:
+                classes, sample = batch.class_count, _drift.Sample(batch.class_count, chain.pipeline.loops)
+            checks.same_classes(batch.class_count, classes, "the first batch")
+            prepared = chain.pipeline.prepare(step, batch)
+        needed = prepared.only((*step.needs, "labels"))
+        kept.add(needed | ({"sketches": sketches(batch)} if units else {}), units)
+        sample.add(batch.columns())
+    columns, device = kept.joined(), prepared.true_labels.device
+    if "units" in columns:
+        order = Order(columns["labels"], columns.pop("sketches"))
+        rows = calibration_sets(order, columns["units"], weights, seed)[step.name]
+        columns = {name: x[rows] for name, x in columns.items()}
+    chain.pipeline.fit_prepared(step, prepared.with_columns(columns).to(device))
+    assert sample is not None
+    return batch.with_columns(sample.joined())

@@ -1,0 +1,71 @@
+"""Whether a pipeline may predict. Every batch asks, so the answer is kept until something changes."""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from torchsets._core.devices import tracing
+from torchsets._core.errors import NotCalibratedError, warn
+from torchsets.classifier._pipeline import Pipeline, Stale
+
+_BY_ID: "weakref.WeakValueDictionary[int, Readiness]" = weakref.WeakValueDictionary()
+
+
+class Readiness:
+    """For one calibration of a pipeline. `noted` is the state that the classifier saw then."""
+
+    def __init__(self, pipeline: Pipeline, noted: Mapping[str, str]) -> None:
+        self._pipeline, self._noted, self._warned = pipeline, noted, False
+        self._passed: object = None
+        self._id = id(self)
+        _BY_ID[self._id] = self
+
+    def stale(self) -> dict[str, Stale]:
+        return self._pipeline.stale(self._noted)
+
+    def require_trained(self) -> None:
+        for step in self._pipeline.steps:
+            if refusal := step.not_ready():
+                raise NotCalibratedError(refusal)
+
+    def require(self, quiet: bool = False) -> None:
+        """Refuse if a threshold is stale, or warn once where that is all that it calls for."""
+        snapshots = None if tracing() else [watch.snapshot() for watch in self._pipeline.watches]
+        if snapshots is not None and snapshots == self._passed:
+            return
+        self.require_trained()
+        for name, stale in sorted(self.stale().items(), key=lambda item: not item[1].refuse):
+            message = f"the {name}'s threshold is out of date: {stale.reason}"
+            if stale.refuse:
+                raise NotCalibratedError(f"{message}; call calibrate on the classifier again")
+            if not (quiet or self._warned):
+                self._warned = True
+                warn(f"{message}, so nothing is promised; call calibrate on the classifier again")
+        if not quiet:
+            self._passed = snapshots
+
+    def require_in_graph(self, accepted: Tensor) -> Tensor:
+        """Dynamo cannot read tensors, so `require` at each run of a compiled graph, or once for an export."""
+        if torch.compiler.is_exporting():
+            _require_while_tracing(self._id)
+            return accepted
+        return _require_at_run_time(accepted, self._id)
+
+
+def _require_while_tracing(readiness: int) -> None:
+    _BY_ID[readiness].require()
+
+
+# What torch.compiler.assume_constant_result does, without its slow import of Dynamo.
+_require_while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@torch.library.custom_op("torchsets::require_ready", mutates_args=())
+def _require_at_run_time(accepted: Tensor, readiness: int) -> Tensor:
+    _BY_ID[readiness].require()
+    return accepted.clone()
+
+
+_require_at_run_time.register_fake(lambda accepted, _: torch.empty_like(accepted))

@@ -1,0 +1,178 @@
+"""The links from the sets to the decision to accept them, in their order."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchsets._core import checks
+from torchsets._core.errors import RowError
+from torchsets._core.modules import device_of, evaluating, is_trainable, without_autocast
+from torchsets._parts.descriptions import digest
+from torchsets._parts.fitted import facts_of
+from torchsets._parts.part import call_checked, title
+from torchsets.calibration._weighted import WeightedConformal
+from torchsets.classifier._step import Status, Step, described, threshold_status
+from torchsets.outputs._batch import Batch
+from torchsets.outputs._features import layer_names
+from torchsets.outputs._source import Source
+from torchsets.selection import Evidence, Selector, SeleTrainer
+from torchsets.selection._losses import Loss, LossSetting
+from torchsets.selection._record import TrainingRecord
+from torchsets.selection._selector import check_losses, needs_rows
+
+
+class LossStep(Step):
+    """The plug-in risk, which is the uncertainty until a head replaces it; and with labels, the losses."""
+
+    name = "loss"
+
+    def __init__(self, loss: Loss, setting: LossSetting, rule: nn.Module) -> None:
+        super().__init__(None if setting is rule or isinstance(setting, str) else setting)
+        self.loss, self.setting = loss, setting
+
+    def apply(self, batch: Batch) -> None:
+        mask, probs = batch.mask, batch.probs
+        values = self.loss.checked_values(probs, batch.values_for(self.setting), batch.checker)
+        risk = self.loss.expected(mask, probs, values)
+        batch.risk = batch.uncertainty = risk = risk if risk.dtype == probs.dtype else risk.to(probs)
+        batch.accepted = risk == risk  # False for NaN, which only a row that is not checked can keep.
+        if (row := batch.checker.nan_row(risk)) is not None:
+            raise RowError(
+                row,
+                "row {row} has a plug-in risk of NaN; mend logits that are NaN or overflow under the "
+                "temperature, or a reward that is NaN for its set",
+            )
+        if batch.labels is not None:
+            losses = self.loss.observed(mask, probs, batch.labels, values)
+            batch.losses = checks.finite("the loss", losses.to(probs))
+
+    def settings(self) -> dict[str, Any]:
+        return {"loss": described(self.setting)}
+
+    def status(self, stale: str | None) -> Status:
+        return Status((f"Loss: {self.loss.words}.",), loss=self.loss.words)
+
+
+class HeadStep(Step):
+    """`start` holds the weights from which every training begins."""
+
+    name, split_weight = "head", 4.0
+    needs = ("values", "probs", "mask", "risk", "losses", "features", "view_logits")
+    record: TrainingRecord
+
+    def __init__(
+        self,
+        head: nn.Module | None,
+        record: TrainingRecord,
+        start: Mapping[str, Tensor],
+        trainer: SeleTrainer,
+        source: Source,
+    ) -> None:
+        super().__init__(head)
+        self.head: Any = head
+        self.record, self.start, self.trainer, self.source = record, start, trainer, source
+        self.active = self.alters = head is not None
+
+    def apply(self, batch: Batch) -> None:
+        if (training := facts_of(self.record)) and not training.kept:
+            return
+        device = device_of(self.head) or batch.risk.device
+        with without_autocast(device), evaluating(self.head):
+            uncertainty = self.head(_evidence(batch).to(device))
+        uncertainty = checks.uncertainty(uncertainty, batch.risk.shape[0], batch.checker)
+        batch.uncertainty = uncertainty.to(batch.risk.device)
+
+    def takes_rows(self) -> bool:
+        return self.head is not None and is_trainable(self.head)
+
+    def fit(self, batch: Batch) -> None:
+        # Weights from an earlier fit may have seen rows that now set a threshold.
+        self.head.load_state_dict(self.start, strict=False)
+        labels = None if batch.kind.multilabel else batch.labels
+        result = self.trainer.fit(self.head, _evidence(batch), batch.losses, labels=labels, units=batch.units)
+        self.record.note(self.head, result.rows, result.beat_baseline, result.aurc, result.baseline_aurc)
+
+    def not_ready(self) -> str | None:
+        if facts_of(self.record) or not self.takes_rows():
+            return None
+        return (
+            "the head is not trained; call fit, which trains it and then calibrates. For a head that was "
+            "trained elsewhere, call head.requires_grad_(False)"
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return {"head": described(self.head)}
+
+    def state(self) -> dict[str, str | None]:
+        training, features, layers = facts_of(self.record), self.source.features, None
+        if self.head is not None and self.source.model is not None and features is not None:
+            # A wrapper such as DataParallel changes the layers' names, and not the layers.
+            layers = digest([name.removeprefix("module.") for name in layer_names(features.layers)])
+        return {"training": training.digest if training else None, "features": layers} | super().state()
+
+    def status(self, stale: str | None) -> Status:
+        name = "none, so the uncertainty is the plug-in risk" if self.head is None else title(self.head)
+        heading = f"Head: {name}."
+        if not (training := facts_of(self.record)):
+            return Status((heading, *["  Not trained yet."] * self.takes_rows()))
+        verdict = (
+            "The head was kept" if training.kept else "It was not clearly better, so the baseline was kept"
+        )
+        line = (
+            f"  Trained on {training.rows} rows. {verdict}: validation AURC {training.aurc:.2%}, against "
+            f"{training.baseline_aurc:.2%} for the plug-in risk."
+        )
+        return Status((heading, line), rows=training.rows, head_kept=training.kept)
+
+
+class SelectorStep(Step):
+    name, split_weight, needs = "selector", 1.0, ("uncertainty", "losses")
+
+    def __init__(self, selector: Selector | None, loss: LossStep, rule: nn.Module) -> None:
+        super().__init__(selector)
+        self.selector: Any = selector
+        self.loss_step, self.rule, self.active = loss, rule, selector is not None
+        self.threshold = selector if self.takes_rows() else None
+        self.needs_labels = selector is not None and not selector.true_risk
+
+    def apply(self, batch: Batch) -> None:
+        accepted = call_checked(self.selector, batch.uncertainty, batch.checker, {}, probs=batch.probs)
+        batch.accepted = batch.accepted & accepted
+
+    def takes_rows(self) -> bool:
+        return self.selector is not None and needs_rows(self.selector)
+
+    def prepare(self, batch: Batch) -> None:
+        if self.selector.delta is not None and not batch.kind.multilabel:
+            # A rare large loss that these rows happen to lack would void the certificate.
+            values = batch.values_for(self.loss_step.setting)
+            possible = self.loss_step.loss.by_class(batch.mask, batch.probs, values)
+            check_losses(self.selector, possible, "could have")
+
+    def fit(self, batch: Batch) -> None:
+        self.selector.calibrate(batch.uncertainty, batch.losses if self.needs_labels else None)
+
+    def status(self, stale: str | None) -> Status:
+        selector, loss = self.selector, self.loss_step.loss
+        if selector is None:
+            return Status(("Selector: none, so every row is accepted.",))
+        caveat = headline = None
+        if isinstance(self.rule, WeightedConformal) and self.takes_rows():
+            caveat = (
+                "The selector ignores the rule's weights: that holds for rows like the calibration rows, "
+                "and not for those from the shifted source."
+            )
+        if selector.risk is not None and not loss.is_top1:
+            headline = (
+                f"The selector's risk={selector.risk:g} is for {loss.words}. It does not bound how often "
+                'the top class is wrong; for that, use loss="top1".'
+            )
+        status = threshold_status(f"Selector: {title(selector)}.", selector, stale, caveat)
+        return replace(status, headline=headline)
+
+
+def _evidence(batch: Batch) -> Evidence:
+    features = None if batch.features is None else checks.floats("features", batch.features)
+    return Evidence(batch.logits, batch.probs, batch.mask, batch.risk, features, batch.view_logits)

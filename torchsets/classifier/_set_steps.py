@@ -1,0 +1,153 @@
+"""The links from the model's outputs to the sets, in their order."""
+
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from torchsets._core import checks
+from torchsets._core.errors import RowError
+from torchsets._core.modules import evaluating
+from torchsets._parts.fingerprints import Watch
+from torchsets._parts.fitted import Calibrated, facts_of
+from torchsets._parts.part import call_checked, checked_values, is_built_in, title
+from torchsets.calibration import AverageSize
+from torchsets.calibration._scaling import Scaling
+from torchsets.calibration._split import calibrate_on_scores, calibrates_on_scores, true_scores
+from torchsets.classifier._step import Status, Step, described, threshold_status
+from torchsets.outputs._batch import Batch
+from torchsets.outputs._source import Source
+from torchsets.scores import Score
+from torchsets.selection._record import TrainingRecord
+
+
+class ModelStep(Step):
+    """Stands for the model, which the `Source` has run. It gives the outputs at least float32's precision."""
+
+    name = "model"
+    tolerates_change = True  # A model may be rounded or moved for deployment, as by .half().
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.module, self.alters = source, source.model, source.views is not None
+        self.watch = None if source.model is None else Watch(source.model, is_model=True)
+
+    def apply(self, batch: Batch) -> None:
+        batch.values = checks.floats("outputs", batch.values)
+        if batch.view_logits is not None:
+            batch.view_logits = checks.floats("view_logits", batch.view_logits)
+
+    def settings(self) -> dict[str, Any]:
+        return {"outputs": self.source.kind.name, "views": described(self.source.views)}
+
+    def state(self) -> dict[str, str | None]:
+        return {"weights": self.watch.weights() if self.watch else None}
+
+
+class ScalingStep(Step):
+    """Temperature and priors."""
+
+    name, split_weight, needs = "temperature", 0.25, ("values",)
+
+    def __init__(self, scaling: Scaling, record: TrainingRecord) -> None:
+        self.active = self.alters = scaling.setting != 1 or scaling.priors is not None
+        super().__init__(scaling if scaling.setting == "fit" else None)
+        self.scaling, self.record = scaling, record
+
+    def apply(self, batch: Batch) -> None:
+        if self.scaling.temperature != 1 or self.scaling.priors is not None:
+            batch.change_logits(lambda logits: self.scaling(logits, batch.checker))
+
+    def takes_rows(self) -> bool:
+        return self.scaling.setting == "fit"
+
+    def fit(self, batch: Batch) -> None:
+        self.scaling.fit(batch.logits, batch.true_labels)
+
+    def not_ready(self) -> str | None:
+        refusal = "the temperature is not fitted; call fit, which fits it and then calibrates"
+        return refusal if self.scaling.temperature is None else None
+
+    def settings(self) -> dict[str, Any]:
+        names = "temperature", "priors", "model_priors"
+        return {name: described(getattr(self.scaling, name)) for name in names}
+
+    def status(self, stale: str | None) -> Status:
+        if facts := facts_of(self.scaling):
+            line = f"Temperature: {facts.temperature:.4g}, fitted on {facts.rows} rows."
+            return Status((line,), rows=facts.rows, temperature=facts.temperature)
+        lines = ("Temperature: not fitted yet.",) * self.takes_rows()
+        return Status(lines, temperature=self.scaling.temperature)
+
+
+class ProbabilityStep(Step):
+    name = "probabilities"
+
+    def apply(self, batch: Batch) -> None:
+        values, kind = batch.values, batch.kind
+        batch.probs = values if kind.field == "probs" else kind.probs(values, batch.room.get("probs"))
+
+
+class RuleStep(Step):
+    name, split_weight = "rule", 1.0
+
+    def __init__(self, rule: nn.Module, has_selector: bool) -> None:
+        super().__init__(rule)
+        self.rule: Any = rule
+        self.has_selector = has_selector
+        self.is_trusted = all(map(is_built_in, rule.modules())) and not isinstance(rule, Score)
+        self.threshold = rule if isinstance(rule, Calibrated) else None
+        self.alters, self.needs_labels = self.takes_rows(), not isinstance(rule, AverageSize)
+
+    @property
+    def streams(self) -> bool:  # type: ignore[override]
+        return calibrates_on_scores(self.rule)
+
+    @property
+    def needs(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("true_scores",) if self.streams else ("probs",)
+
+    def apply(self, batch: Batch) -> None:
+        rule, probs = self.rule, batch.probs
+        if self.is_trusted:
+            batch.mask = call_checked(rule, probs, batch.checker, batch.values_for(rule))
+            return
+        with evaluating(rule):
+            mask = call_checked(rule, probs, batch.checker, batch.values_for(rule))
+        batch.mask = checks.mask(mask, probs, f"the result of the rule {type(rule).__name__}", batch.checker)
+
+    def takes_rows(self) -> bool:
+        return hasattr(self.rule, "calibrate")
+
+    def prepare(self, batch: Batch) -> None:
+        # Logits can overflow under a temperature. A softmax then spreads NaN over the whole row.
+        is_softmax = batch.kind.field == "logits" and not batch.kind.multilabel
+        witness = batch.probs[:, 0] if is_softmax else batch.probs.sum(1)
+        if (row := batch.checker.nan_row(witness)) is not None:
+            raise RowError(row, "row {row} holds NaN, or overflows under the temperature; mend or drop it")
+        if self.streams:
+            checked_values(self.rule, batch.probs, batch.values_for(self.rule), batch.checker)
+            with nullcontext() if self.is_trusted else evaluating(self.rule):
+                batch.true_scores = true_scores(self.rule.score, batch.probs, batch.true_labels)
+
+    def fit(self, batch: Batch) -> None:
+        values = batch.values_for(self.rule)
+        if self.streams:
+            calibrate_on_scores(self.rule, batch.true_scores, batch.true_labels, batch.class_count, values)
+            return
+        with evaluating(self.rule):
+            self.rule.calibrate(batch.probs, batch.labels, **values)
+
+    @cached_property
+    def description(self) -> Any:
+        return described(self.rule)
+
+    def settings(self) -> dict[str, Any]:
+        return {"rule": self.description}
+
+    def status(self, stale: str | None) -> Status:
+        heading = f"Rule: {title(self.rule)}."
+        if self.threshold is None:
+            return Status((heading, "  No coverage is guaranteed."))
+        caveat = "That covers all rows, and does not carry over to the accepted ones."
+        return threshold_status(heading, self.threshold, stale, caveat if self.has_selector else None)

@@ -1,0 +1,64 @@
+"""What was fitted and promised, in figures and in plain words."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torchsets.classifier._step import Status
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """The state of a `SetClassifier`. Printing it gives `text`.
+
+    Attributes:
+        rows: how many rows each of "temperature", "rule", "head" and "selector" was fitted on, if it was.
+        loss: in words.
+        coverage: the guaranteed coverage, or None if there is no guarantee.
+        risk: the certified bound on the accepted rows' expected loss, or None if there is none.
+        head_kept: whether a trained head beat the plug-in risk, or None if none was trained.
+        temperature: the one in use, or None until it is fitted.
+
+    Example:
+        >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
+        >>> summary = ts.SetClassifier(None, ts.Conformal(ts.scores.LAC(), 0.25)).calibrate(rows).summary
+        >>> summary.rows, summary.coverage
+        ({'rule': 3}, 0.75)
+    """
+
+    rows: dict[str, int]
+    loss: str
+    coverage: float | None
+    risk: float | None
+    head_kept: bool | None
+    temperature: float | None
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, repr=False)
+class Figures(Mapping[str, Any]):
+    """A dataclass that is a mapping of its fields, but for `summary` and private ones."""
+
+    def __iter__(self) -> Iterator[str]:
+        return (field.name for field in fields(self) if field.name != "summary" and field.name[0] != "_")
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def __getitem__(self, name: str) -> Any:
+        return {key: getattr(self, key) for key in self}[name]
+
+
+def summarize(statuses: Mapping[str, Status]) -> Summary:
+    """From the status of each step, by its name. A figure comes from the step that has it."""
+    figures: dict[str, Any] = {
+        name: next((x for status in statuses.values() if (x := getattr(status, name)) is not None), None)
+        for name in ("loss", "coverage", "risk", "head_kept", "temperature")
+    }
+    lines = [status.headline for status in statuses.values() if status.headline]
+    lines += [line for status in statuses.values() for line in status.lines]
+    rows = {name: status.rows for name, status in statuses.items() if status.rows}
+    return Summary(rows=rows, text="\n".join(lines), **figures)

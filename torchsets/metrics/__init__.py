@@ -1,0 +1,46 @@
+"""Measures of sets [B, N] and of uncertainties. Each returns a float64 tensor on its input's device.
+
+A mean per class, block, group or size is NaN where there are no rows, so `nanmean` leaves those out.
+"""
+
+from torchsets.metrics._sets import (
+    block_coverage,
+    class_coverage,
+    coverage,
+    coverage_gap,
+    group_coverage,
+    mean_reward,
+    mean_size,
+    missed_share,
+    size_coverage,
+    size_distribution,
+    wrong_block,
+)
+from torchsets.metrics._uncertainties import (
+    accept_rate_at,
+    aurc,
+    class_risk,
+    excess_aurc,
+    risk_at,
+    risk_coverage,
+)
+
+__all__ = [
+    "accept_rate_at",
+    "aurc",
+    "block_coverage",
+    "class_coverage",
+    "class_risk",
+    "coverage",
+    "coverage_gap",
+    "excess_aurc",
+    "group_coverage",
+    "mean_reward",
+    "mean_size",
+    "missed_share",
+    "risk_at",
+    "risk_coverage",
+    "size_coverage",
+    "size_distribution",
+    "wrong_block",
+]

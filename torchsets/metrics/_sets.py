@@ -1,0 +1,176 @@
+"""Measures of sets [B, N]."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchsets._core import checks
+from torchsets._core.arithmetic import at_labels, to_float64
+from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
+
+
+def coverage(mask: Any, labels: Any) -> Tensor:
+    """The fraction of the sets that hold their true class [B], or all their multi-hot labels [B, N].
+
+    Example:
+        >>> ts.metrics.coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
+        tensor(0.6667, dtype=torch.float64)
+    """
+    return covered(_sets(mask), labels).mean()
+
+
+def class_coverage(mask: Any, labels: Any) -> Tensor:
+    """For each class, the fraction of the rows where it is true whose set holds it: [N].
+
+    Example:
+        >>> ts.metrics.class_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
+        tensor([1.0000, 0.5000], dtype=torch.float64)
+    """
+    mask = _sets(mask)
+    if _is_multi_hot(labels, mask):
+        labels = checks.multi_hot(labels, mask)
+        return to_float64((mask & labels).sum(0)) / labels.sum(0)
+    return group_means(covered(mask, labels), checks.labels(labels, mask), mask.shape[1])
+
+
+def block_coverage(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
+    """The coverage of the rows whose true class [B] is in each block: [K], as in `taxonomy.blocks`.
+
+    Example:
+        >>> ts.metrics.block_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], ts.Taxonomy.from_blocks([0, 1]))
+        tensor([1.0000, 0.5000], dtype=torch.float64)
+    """
+    mask = _sets(mask)
+    blocks, labels = _blocks(taxonomy, mask), checks.labels(labels, mask)
+    return group_means(covered(mask, labels), blocks[labels], int(blocks.max()) + 1)
+
+
+def group_coverage(mask: Any, labels: Any, groups: Any) -> Tensor:
+    """The coverage of the rows with each id 0…G−1 in `groups` [B]: [G].
+
+    Example:
+        >>> ts.metrics.group_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], groups=[0, 0, 1])
+        tensor([0.5000, 1.0000], dtype=torch.float64)
+    """
+    mask = _sets(mask)
+    groups = checks.integers("groups", groups, len(mask)).to(mask.device)
+    if groups.min() < 0 or groups.max() >= 10**7:
+        raise ValueError(
+            f"groups must be numbered from 0, got {int(groups.min())}..{int(groups.max())}; "
+            "use groups.unique(return_inverse=True)[1]"
+        )
+    return group_means(covered(mask, labels), groups, int(groups.max()) + 1)
+
+
+def size_coverage(mask: Any, labels: Any) -> Tensor:
+    """The coverage of the sets of each size 0…N: [N+1].
+
+    Example:
+        >>> ts.metrics.size_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
+        tensor([   nan, 0.5000, 1.0000], dtype=torch.float64)
+    """
+    mask = _sets(mask)
+    return group_means(covered(mask, labels), mask.sum(1), mask.shape[1] + 1)
+
+
+def coverage_gap(mask: Any, labels: Any, alpha: float, taxonomy: Taxonomy | None = None) -> Tensor:
+    """The mean of |coverage − (1 − α)| over the classes that have rows, or over the blocks of `taxonomy`.
+
+    Example:
+        >>> ts.metrics.coverage_gap([[1, 0], [1, 0], [1, 1]], [0, 1, 1], alpha=0.1)
+        tensor(0.2500, dtype=torch.float64)
+    """
+    each = class_coverage(mask, labels) if taxonomy is None else block_coverage(mask, labels, taxonomy)
+    return (each - (1 - checks.number("alpha", alpha, 0, 1, "()"))).abs().nanmean()
+
+
+def missed_share(mask: Any, labels: Any) -> Tensor:
+    """The mean fraction of a row's multi-hot labels [B, N] that its set lacks. A row with none gives 0.
+
+    Example:
+        >>> ts.metrics.missed_share([[1, 0, 0]], [[1, 1, 0]])
+        tensor(0.5000, dtype=torch.float64)
+    """
+    return missed_fractions(_sets(mask), labels).mean()
+
+
+def mean_size(mask: Any) -> Tensor:
+    """The mean number of classes in the sets.
+
+    Example:
+        >>> ts.metrics.mean_size([[1, 0], [1, 0], [1, 1]])
+        tensor(1.3333, dtype=torch.float64)
+    """
+    return to_float64(_sets(mask).sum(1)).mean()
+
+
+def size_distribution(mask: Any) -> Tensor:
+    """The fraction of the sets that have each size 0…N: [N+1].
+
+    Example:
+        >>> ts.metrics.size_distribution([[1, 0], [1, 0], [1, 1]])
+        tensor([0.0000, 0.6667, 0.3333], dtype=torch.float64)
+    """
+    mask = _sets(mask)
+    return to_float64(mask.sum(1).bincount(minlength=mask.shape[1] + 1)) / len(mask)
+
+
+def wrong_block(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
+    """The mean number of a set's classes that lie outside the block of its true class [B].
+
+    Example:
+        >>> ts.metrics.wrong_block([[1, 0], [1, 0], [1, 1]], [0, 1, 1], ts.Taxonomy.from_blocks([0, 1]))
+        tensor(0.6667, dtype=torch.float64)
+    """
+    mask = _sets(mask)
+    blocks = _blocks(taxonomy, mask)
+    return mean_size(mask & (blocks != blocks[checks.labels(labels, mask), None]))
+
+
+def mean_reward(mask: Any, labels: Any, reward: Any, **per_row: Any) -> Tensor:
+    """The mean of `reward.reward(mask, labels)`, for one of `rewards` or `multilabel`.
+
+    Example:
+        >>> ts.metrics.mean_reward([[1, 0], [1, 0], [1, 1]], [0, 1, 1], ts.rewards.Linear(0.1))
+        tensor(0.5333, dtype=torch.float64)
+    """
+    if not callable(getattr(reward, "reward", None)):
+        raise TypeError(f"reward must have a method `reward`, as rewards.FBeta(1) has; got {reward!r}")
+    return to_float64(reward.reward(_sets(mask), labels, **per_row)).mean()
+
+
+def _sets(mask: Any) -> Tensor:
+    mask = checks.mask(mask)
+    checks.some_rows("mask", len(mask))
+    return mask
+
+
+def _is_multi_hot(labels: Any, mask: Tensor) -> bool:
+    return checks.tensor("labels", labels).shape == mask.shape
+
+
+def covered(mask: Tensor, labels: Any) -> Tensor:
+    if _is_multi_hot(labels, mask):
+        return to_float64((mask | ~checks.multi_hot(labels, mask)).all(1))
+    return to_float64(at_labels(mask, checks.labels(labels, mask)))
+
+
+def missed_fractions(mask: Tensor, labels: Any) -> Tensor:
+    labels = checks.multi_hot(labels, mask)
+    return to_float64((labels & ~mask).sum(1)) / labels.sum(1).clamp(min=1)
+
+
+def class_rows(mask: Tensor, labels: Any) -> Tensor:
+    """In how many rows each class is true, [N]."""
+    if _is_multi_hot(labels, mask):
+        return checks.multi_hot(labels, mask).sum(0)
+    return checks.labels(labels, mask).bincount(minlength=mask.shape[1])
+
+
+def _blocks(taxonomy: Taxonomy, mask: Tensor) -> Tensor:
+    checks.same_classes(mask.shape[1], len(require_taxonomy(taxonomy)), "the taxonomy")
+    return taxonomy.blocks.to(mask.device)
+
+
+def group_means(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    return values.new_zeros(count).index_add(0, groups, values) / groups.bincount(minlength=count)

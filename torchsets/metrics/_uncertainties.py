@@ -1,0 +1,87 @@
+"""Measures of uncertainties [B], by the losses [B] of their rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets._core import checks, ties
+from torchsets._core.arithmetic import to_float64
+from torchsets.metrics._sets import group_means
+
+
+def risk_coverage(uncertainty: Any, losses: Any) -> tuple[Tensor, Tensor]:
+    """The risk–coverage curve of `uncertainty` and `losses`: acceptance rates k/B and risks, all [B].
+
+    The risk is the mean loss of the k most certain rows. Tied rows each get their mean loss, so the order of
+    the rows does not matter.
+
+    Example:
+        >>> ts.metrics.risk_coverage([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])[1]
+        tensor([0.0000, 0.0000, 0.3333, 0.5000], dtype=torch.float64)
+    """
+    _, rows, totals = ties.tie_groups(uncertainty, losses)
+    counts = ties.within_groups(rows)
+    means = (ties.within_groups(totals) / counts).repeat_interleave(counts)
+    accepted = torch.arange(1, len(means) + 1, device=means.device).to(means)
+    return accepted / len(means), means.cumsum(0) / accepted
+
+
+def aurc(uncertainty: Any, losses: Any) -> Tensor:
+    """The area under the risk–coverage curve, as a fraction: the mean of its B risks.
+
+    Example:
+        >>> ts.metrics.aurc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
+        tensor(0.2083, dtype=torch.float64)
+    """
+    return risk_coverage(uncertainty, losses)[1].mean()
+
+
+def excess_aurc(uncertainty: Any, losses: Any) -> Tensor:
+    """`aurc` minus that of a perfect ranking of the same losses.
+
+    Example:
+        >>> ts.metrics.excess_aurc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
+        tensor(0., dtype=torch.float64)
+    """
+    area = aurc(uncertainty, losses)
+    return area - aurc(losses, losses).to(area)
+
+
+def risk_at(uncertainty: Any, losses: Any, accept_rate: float) -> Tensor:
+    """The mean loss of the most certain fraction `accept_rate`. A tie or a row at the cut counts in part.
+
+    Example:
+        >>> ts.metrics.risk_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], accept_rate=0.75)
+        tensor(0.3333, dtype=torch.float64)
+    """
+    _, rows, totals = ties.tie_groups(uncertainty, losses)
+    cut = ties.cut_for_rate(rows, checks.number("accept_rate", accept_rate, 0, 1, "(]"))
+    return totals.new_tensor(ties.up_to(totals, *cut) / ties.up_to(rows, *cut))
+
+
+def accept_rate_at(uncertainty: Any, losses: Any, risk: float) -> Tensor:
+    """The largest fraction of the most certain rows with a mean loss of at most `risk`, as in `risk_at`.
+
+    Example:
+        >>> ts.metrics.accept_rate_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], risk=0)
+        tensor(0.5000, dtype=torch.float64)
+    """
+    _, rows, totals = ties.tie_groups(uncertainty, losses)
+    cut = ties.cut_for_risk(rows, totals, checks.number("risk", risk, 0))
+    return totals.new_tensor(ties.up_to(rows, *cut) / int(rows[-1]))
+
+
+def class_risk(accepted: Any, losses: Any, labels: Any, classes: int) -> Tensor:
+    """The mean of `losses` [B] over the `accepted` [B] rows of each class in `labels` [B]: [classes].
+
+    A bound on all accepted rows can hide a bad class. `labels` may be the true or the predicted classes.
+
+    Example:
+        >>> ts.metrics.class_risk([True, True, True], losses=[0, 1, 0], labels=[0, 1, 1], classes=2)
+        tensor([0.0000, 0.5000], dtype=torch.float64)
+    """
+    accepted = checks.mask(checks.column("accepted", accepted)[:, None], name="accepted")[:, 0]
+    losses = to_float64(checks.non_negative("losses", losses, accepted))
+    labels = checks.labels(labels, accepted[:, None].expand(-1, checks.integer("classes", classes, 1)))
+    return group_means(losses[accepted], labels[accepted], classes)

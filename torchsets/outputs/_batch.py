@@ -1,0 +1,162 @@
+"""Rows on their way through the classifier."""
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.units import as_units
+from torchsets.outputs._kinds import Kind
+from torchsets.outputs._outputs import PER_ROW, Outputs, values_of
+
+
+class Batch:
+    """The tensors of some rows, checked once where they came in. Each step reads some, and adds its own.
+
+    Every attribute that is a tensor is a *column*, with an entry for each row.
+
+    Attributes:
+        values: [B, N], the model's outputs as the steps so far have left them. `kind` says what they are.
+        class_count: N.
+        checker: looks at the values that arise on the way, such as those of the user's own score.
+        room: in a chunk, where some columns will be copied to. A step may write one there at once.
+    """
+
+    labels: Tensor | None = None
+    features: Tensor | None = None
+    view_logits: Tensor | None = None
+    units: Tensor | None = None
+    per_row: Mapping[str, Tensor] = {}
+    classes: tuple[str, ...] | None = None
+    views: tuple[str, ...] | None = None
+    checker: Checker = AT_ONCE
+    room: Mapping[str, Tensor] = {}
+
+    probs: Tensor
+    true_scores: Tensor
+    mask: Tensor
+    risk: Tensor
+    losses: Tensor
+    uncertainty: Tensor
+    accepted: Tensor
+
+    def __init__(self, values: Tensor, kind: Kind, **more: Any) -> None:
+        self.values, self.kind, self.class_count = values, kind, values.shape[1]
+        for name, value in more.items():
+            setattr(self, name, value)
+
+    @classmethod
+    def of(cls, outputs: Outputs) -> "Batch":
+        """The rows of `outputs`, without a copy."""
+        values = values_of(outputs)
+        return cls(
+            values,
+            Kind(outputs.kind, outputs.multilabel),
+            labels=outputs.labels,
+            features=outputs.features,
+            view_logits=outputs.view_logits,
+            units=None if outputs.units is None else as_units(outputs.units, values),
+            per_row=outputs.per_row,
+            classes=outputs.classes,
+            views=outputs.views,
+        )
+
+    @property
+    def logits(self) -> Tensor:
+        return self.kind.logits(self.values)
+
+    @property
+    def true_labels(self) -> Tensor:
+        """`labels`, for a step that `needs_labels`."""
+        assert self.labels is not None
+        return self.labels
+
+    def change_logits(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Apply `change` to the logits [B, N], and to those of the views [B, V, N]."""
+        self.values, self.kind = change(self.logits), Kind("logits", self.kind.multilabel)
+        if self.view_logits is not None:
+            self.view_logits = change(self.view_logits)
+
+    def values_for(self, part: object) -> dict[str, Tensor]:
+        """The values per row that `part` declares."""
+        if not self.per_row:
+            return {}
+        return {name: x for name, x in self.per_row.items() if name in getattr(part, "per_row", ())}
+
+    def columns(self) -> dict[str, Tensor]:
+        own = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return own | {PER_ROW + name: x for name, x in self.per_row.items()}
+
+    def only(self, names: Container[str]) -> dict[str, Tensor]:
+        """The columns of these names, and the values per row."""
+        return {name: x for name, x in self.columns().items() if name in names or name.startswith(PER_ROW)}
+
+    def with_columns(self, columns: Mapping[str, Tensor]) -> "Batch":
+        """A batch of the same kind with these columns alone. Missing `values` get the width 0."""
+        own = {name: x for name, x in columns.items() if not name.startswith(PER_ROW)}
+        per_row = {name.removeprefix(PER_ROW): x for name, x in columns.items() if name not in own}
+        rest = {name: x for name, x in vars(self).items() if not isinstance(x, Tensor)}
+        no_values = torch.empty(len(next(iter(columns.values()))), 0)
+        return Batch(**{"values": no_values, **rest, **own, "per_row": per_row})
+
+    def copy(self) -> "Batch":
+        return Batch(**vars(self))
+
+    def to(self, device: torch.device | None) -> "Batch":
+        """This batch if it is on `device` or that is None, and else a copy there."""
+        if device is None or device == self.values.device:
+            return self
+        return self.with_columns({name: x.to(device) for name, x in self.columns().items()})
+
+    def __len__(self) -> int:
+        return self.values.shape[0]
+
+    def __getitem__(self, rows: Tensor | slice) -> "Batch":
+        def taken(x: Tensor) -> Tensor:
+            return x[rows] if isinstance(rows, slice) else x.index_select(0, rows.to(x.device))
+
+        return self.with_columns({name: taken(x) for name, x in self.columns().items()})
+
+
+class Rows:
+    """Columns [n, …] on the CPU that grow batch by batch.
+
+    Each is one buffer that doubles. Many small tensors, kept between a model's large ones, would fragment the
+    heap. The rows are copies, since a loader or a compiled model may reuse its memory for the next batch.
+    """
+
+    def __init__(self) -> None:
+        self._columns: dict[str, Tensor] = {}
+        self._rows = 0
+        self.units: list[Any] = []
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def add(self, batch: Mapping[str, Tensor], units: list[Any]) -> None:
+        """`units` are as the loader gave them, since they can be numbered only when all are known."""
+        self.units += units
+        shapes, expected = (
+            {name: list(x.shape[1:]) for name, x in d.items()} for d in (batch, self._columns)
+        )
+        if self._rows and shapes != expected:
+            raise ValueError(
+                f"a batch gave rows of the shapes {shapes}, but the first gave {expected}; all must agree "
+                "after the first dimension. For stored outputs, pass Outputs(logits=…, labels=…)"
+            )
+        start = self._rows
+        for name, x in batch.items():
+            self._rows = start + len(x)
+            column = self._columns.get(name, x[:0].cpu())
+            dtype = torch.promote_types(column.dtype, x.dtype)
+            if self._rows > len(column) or dtype != column.dtype:
+                column, old = torch.empty(2 * self._rows, *x.shape[1:], dtype=dtype, device="cpu"), column
+                column[:start] = old[:start]
+            column[start : self._rows] = x
+            self._columns[name] = column
+
+    def joined(self) -> dict[str, Tensor]:
+        columns = {name: column[: self._rows].clone() for name, column in self._columns.items()}
+        return columns | ({"units": as_units(self.units, torch.empty(self._rows, 0))} if self.units else {})

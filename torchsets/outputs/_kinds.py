@@ -1,0 +1,113 @@
+"""What a model's outputs mean, and the way from them to probabilities."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets._core import checks
+from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.chunks import by_class_rows, check_rows
+from torchsets._core.devices import small_array
+from torchsets._core.errors import warn
+from torchsets._parts.part import Part, is_multilabel
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`field` is "logits" or "probs". `multilabel` says that each class has a probability of its own."""
+
+    field: str
+    multilabel: bool
+
+    @classmethod
+    def named(cls, name: Any) -> "Kind":
+        if not isinstance(name, str) or name not in _KINDS:
+            raise ValueError(f"outputs must be one of {list(_KINDS)}, got {name!r}")
+        return _KINDS[name]
+
+    @property
+    def name(self) -> str:
+        """As in `SetClassifier(outputs=…)`."""
+        return next(name for name, kind in _KINDS.items() if kind == self)
+
+    def check_values(self, values: Tensor, checker: Checker = AT_ONCE, sniff: bool = False) -> None:
+        """Refuse `values` [B, N] that are no outputs of this kind. `sniff` adds `warn_if_probabilities`."""
+        if self.field == "logits" and _are_plain_logits(values):
+            return
+        if self.multilabel:
+            check = checks.label_logits if self.field == "logits" else checks.label_probs
+        else:
+            check = checks.logits if self.field == "logits" else checks.probs
+        check_rows(lambda rows: check(rows, checker), values)
+        if sniff:
+            self.warn_if_probabilities(values, checker)
+
+    def labels(self, labels: Any, reference: Tensor) -> Tensor:
+        """Class indices [B], or multi-hot labels [B, N], for the rows of `reference` [B, N]."""
+        return (checks.multi_hot if self.multilabel else checks.labels)(labels, reference)
+
+    def logits(self, values: Tensor) -> Tensor:
+        if self.field == "logits":
+            return values
+        return values.log() - (-values).log1p() if self.multilabel else values.log()
+
+    def probs(self, logits: Tensor, out: Tensor | None = None) -> Tensor:
+        if self.multilabel:  # The last bit of torch.sigmoid depends on where in the batch a value stands.
+            return (1 + (-logits).exp()).reciprocal()
+        return logits.softmax(1) if out is None else torch.softmax(logits, 1, out=out)
+
+    def check_outputs(self, found: "Kind") -> None:
+        if found != self:
+            labels = "multi-hot labels [n, N]" if self.multilabel else "class indices [n] as labels"
+            held, taken = ("multi-label " * kind.multilabel + kind.field for kind in (found, self))
+            raise ValueError(
+                f"the Outputs hold {held}, but the classifier takes {taken}; build it with "
+                f'outputs="{found.name}", or give Outputs({self.field}=…) with {labels}'
+            )
+
+    def check_part(self, name: str, part: object) -> None:
+        """Refuse a rule or loss of this library that is made for the other kind of labels."""
+        if isinstance(part, Part) and is_multilabel(part) != self.multilabel:
+            needs = "any number of true labels" if is_multilabel(part) else "one true class"
+            raise ValueError(
+                f"the {name} {type(part).__name__} is for {needs} a row, but outputs is {self.name!r}; use "
+                f"outputs={Kind(self.field, not self.multilabel).name!r}, or a {name} that is "
+                f"{'not ' if is_multilabel(part) else ''}from torchsets.multilabel"
+            )
+
+    def warn_if_probabilities(self, values: Tensor, checker: Checker) -> None:
+        if self.field == "probs":
+            return
+        if self.multilabel:
+            alike, sign, step = checks.in_unit_range, "all lie between 0 and 1", "sigmoid"
+        else:
+            alike, sign, step = checks.is_distribution, "none is negative and each row sums to 1", "softmax"
+        # The first row clears nearly all logits. A few multi-label ones can lie in [0, 1] by chance.
+        suspect = (
+            checker.bad_row(lambda: alike(values[:1].float())) is not None
+            and (values.numel() >= 16 or not self.multilabel)
+            and by_class_rows(lambda rows: alike(rows.float()), values).all()
+        )
+        if suspect:
+            warn(
+                f"these logits look like probabilities: {sign}. If they are, use "
+                f'outputs="{Kind("probs", self.multilabel).name}", or they will go through a second {step}'
+            )
+
+
+def _are_plain_logits(values: Tensor) -> bool:
+    """A quick look that clears most small batches: all are finite, and one is negative."""
+    if (x := small_array(values)) is None or x.ndim != 2 or x.shape[1] < 2:
+        return False
+    return -math.inf < x.item(x.argmin()) < 0 and x.item(x.argmax()) < math.inf
+
+
+_KINDS = {
+    "logits": Kind("logits", False),
+    "probs": Kind("probs", False),
+    "multilabel": Kind("logits", True),
+    "multilabel_probs": Kind("probs", True),
+}

@@ -1,0 +1,139 @@
+"""What a loader and its batches tell: their parts, the names of the classes, and rows that repeat."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+from torch import Tensor
+from torch.utils import data
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from torchsets._core.errors import warn
+from torchsets.taxonomy._names import Names, as_names
+
+_REPEATS = (
+    "the loader repeats rows, as when it draws with replacement, and no guarantee holds for repeated rows; "
+    "use a loader that gives each row once"
+)
+
+
+def require_loader(loader: object) -> None:
+    lone_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+    if (
+        lone_dataset
+        or isinstance(loader, Tensor | np.ndarray | Mapping | str)
+        or not isinstance(loader, Iterable)
+    ):
+        raise TypeError(
+            f"expected a loader of batches, got a {type(loader).__name__}; put a data set in a DataLoader, "
+            "and stored outputs in Outputs(logits=…, labels=…)"
+        )
+    if (
+        isinstance(loader, list | tuple)
+        and len({x.ndim for x in loader if isinstance(x, Tensor | np.ndarray)}) > 1
+    ):
+        raise ValueError(
+            "expected a loader of batches, got arrays of different dimensions; for stored outputs, pass "
+            "Outputs(logits=…, labels=…), and for one batch, [(x, y)]"
+        )
+
+
+def split_batch(batch: Any, wanted: Sequence[str]) -> tuple[Any, Any, dict[str, Any]]:
+    """A batch as the model's input, the labels or None, and the `wanted` values per row."""
+    x: Any
+    extras: Any
+    if isinstance(batch, Mapping):
+        x = {key: value for key, value in batch.items() if key != "labels" and key not in wanted}
+        labels, extras = batch.get("labels"), batch
+    elif isinstance(batch, list | tuple) and batch:
+        x, labels, extras = (*batch, None, None)[:3]
+    elif isinstance(batch, Tensor | np.ndarray):
+        x, labels, extras = batch, None, None
+    else:
+        raise TypeError(
+            f"a batch must be (x, y, …) or a mapping with 'labels', got a {type(batch).__name__}; "
+            "give SetClassifier(unpack=…) a function from a batch to (x, y)"
+        )
+    return x, labels, {key: extras[key] for key in wanted if isinstance(extras, Mapping) and key in extras}
+
+
+def dataset_names(loader: object) -> dict[str, Names]:
+    """The class names of the loader's data set, or of each of those that it is joined from."""
+    found: dict[str, Names] = {}
+    for dataset in _datasets(getattr(loader, "dataset", None), stop_at_names=True):
+        classes = getattr(dataset, "classes", None)
+        labels = getattr(getattr(dataset, "reader", dataset), "class_to_idx", None)  # timm has a reader.
+        if (
+            classes is None
+            and isinstance(labels, Mapping)
+            and set(labels.values()) == set(range(len(labels)))
+        ):
+            classes = sorted(labels, key=labels.__getitem__)
+        names = as_names(classes) if isinstance(classes, Sequence) or hasattr(classes, "tolist") else None
+        if names and names not in found.values():
+            found[f"data set {len(found) + 1} of the loader" if found else "the data set"] = names
+    return found
+
+
+def watching_for_repeats(loader: Iterable[Any]) -> Iterable[Any]:
+    """Warn if the loader repeats rows. Where its settings cannot tell, return a copy that watches."""
+    sampler: Any = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader, "sampler", None) if sampler is None else sampler
+    while hasattr(sampler, "sampler"):
+        sampler = sampler.sampler
+    too_many = isinstance(sampler, data.RandomSampler) and len(sampler) > len(sampler.data_source)
+    subsets = (x.indices for x in _datasets(getattr(loader, "dataset", None)) if isinstance(x, data.Subset))
+    if getattr(sampler, "replacement", False) or too_many or any(map(_has_repeats, subsets)):
+        warn(_REPEATS)
+    elif is_indexed(loader) and iterates_plainly(loader) and not _is_standard(loader.batch_sampler):
+        return with_batches(loader, _warning_of_repeats(loader.batch_sampler or ()))
+    return loader
+
+
+def is_indexed(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """Whether it is a `DataLoader` that reads batches of indices."""
+    is_loader = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return is_loader and getattr(loader, "batch_sampler", None) is not None
+
+
+def iterates_plainly(loader: DataLoader[Any]) -> bool:
+    return type(loader).__iter__ is DataLoader.__iter__
+
+
+def with_batches(loader: DataLoader[Any], batches: Iterable[Any]) -> DataLoader[Any]:
+    """A copy of the loader, of its own class, that reads these batches of indices."""
+    other = copy.copy(loader)
+    vars(other).update(batch_sampler=batches, persistent_workers=False)
+    return other
+
+
+def _datasets(dataset: object, stop_at_names: bool = False) -> Iterator[Any]:
+    """The data set, and those within it."""
+    yield dataset
+    if stop_at_names and hasattr(dataset, "classes"):
+        return
+    if isinstance(dataset, data.Subset | data.ConcatDataset | data.ChainDataset):
+        for inner in [dataset.dataset] if isinstance(dataset, data.Subset) else dataset.datasets:
+            yield from _datasets(inner, stop_at_names)
+
+
+def _is_standard(batch_sampler: Any) -> bool:
+    plain = (data.SequentialSampler, data.RandomSampler)
+    return type(batch_sampler) is data.BatchSampler and type(batch_sampler.sampler) in plain
+
+
+def _has_repeats(indices: Sequence[int]) -> bool:
+    return len(np.unique(np.asarray(indices), axis=0)) < len(indices)
+
+
+def _warning_of_repeats(batches: Iterable[Any]) -> Iterator[Any]:
+    seen: set[str] = set()
+    rows = 0
+    for batch in map(list, batches):
+        if len(seen) == rows:  # So far, none has come twice.
+            seen.update(map(str, batch))
+            rows += len(batch)
+            if len(seen) < rows:
+                warn(_REPEATS)
+        yield batch

@@ -1,0 +1,60 @@
+"""Run the user's model on one batch, and read what it says of itself."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchsets._core.errors import warn
+from torchsets._core.modules import within_wrappers
+from torchsets.outputs._features import Features
+from torchsets.outputs._kinds import Kind
+from torchsets.taxonomy._names import Names, as_names
+
+View = Callable[[Any], Any]
+
+
+def run_once(model: nn.Module, x: Any, field: str, features: Features | None) -> dict[str, Tensor]:
+    """The model's outputs under the name `field`, and maybe its "features"."""
+    if features is None:
+        return {field: _call(model, x)}
+    values, found = features.read(model, x, _call)
+    return {field: values, "features": found}
+
+
+def model_names(model: nn.Module | None) -> Names | None:
+    id2label = _configured(model, "id2label")
+    return as_names([id2label[key] for key in sorted(id2label, key=int)]) if id2label else None
+
+
+def warn_if_multilabel(model: nn.Module | None, kind: Kind) -> None:
+    if _configured(model, "problem_type") == "multi_label_classification" and not kind.multilabel:
+        warn(
+            "the model's problem_type is multi-label, but its outputs will be read as those of one true "
+            'class a row, with a softmax; use outputs="multilabel", with a rule from torchsets.multilabel'
+        )
+
+
+def moved(x: Any, device: torch.device | None) -> Any:
+    if isinstance(x, Mapping):
+        return {key: moved(value, device) for key, value in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(moved(item, device) for item in x)
+    return x.to(device) if isinstance(x, Tensor) and device is not None else x
+
+
+def _configured(model: nn.Module | None, name: str) -> Any:
+    """An entry of a Hugging Face model's config, or None."""
+    return None if model is None else getattr(getattr(within_wrappers(model)[-1], "config", None), name, None)
+
+
+def _call(model: nn.Module, x: Any) -> Tensor:
+    result = model(**x) if isinstance(x, Mapping) else model(x)
+    values = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
+    if not isinstance(values, Tensor):
+        raise TypeError(
+            f"the model must return a tensor or an object with .logits, got a {type(result).__name__}; "
+            "wrap it in a module that picks the logits"
+        )
+    return values.detach()

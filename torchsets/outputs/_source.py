@@ -1,0 +1,136 @@
+"""Where rows come from: a model on one input, or on each batch of a loader."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from torchsets._core import checks
+from torchsets._core.checker import Checker
+from torchsets._core.errors import rows_from, warn
+from torchsets._core.modules import device_of, evaluating
+from torchsets._parts.fingerprints import weights_digest
+from torchsets.outputs import _distributed, _loaders
+from torchsets.outputs._batch import Batch, Rows
+from torchsets.outputs._features import Features
+from torchsets.outputs._kinds import Kind
+from torchsets.outputs._model import View, moved, run_once
+from torchsets.outputs._outputs import Outputs, as_features, as_view_logits, columns_of, with_columns
+from torchsets.taxonomy._names import Names, check_order, first_fitting
+
+Unpack = Callable[[Any], tuple[Any, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A model, and how to run it. With no model, the input is the outputs themselves.
+
+    Attributes:
+        view_names: by which stored outputs are recognised.
+        per_row: the names of the values per row to take from a loader's batches.
+        names: the lists of class names that are known, by where each is from, the most trusted first.
+        distributed: whether the processes of an initialised `torch.distributed` divide a loader's batches.
+    """
+
+    model: nn.Module | None
+    kind: Kind
+    features: Features | None = None
+    views: Sequence[View] | None = None
+    view_names: tuple[str, ...] | None = None
+    per_row: tuple[str, ...] = ()
+    names: Mapping[str, Names | None]
+    unpack: Unpack | None = None
+    progress: bool = True
+    distributed: bool = True
+
+    def has_peers(self) -> bool:
+        return self.distributed and _distributed.has_peers()
+
+    def run(self, x: Any, checker: Checker) -> Batch:
+        """The checked outputs for one input, on the model's device."""
+        fields = self._fields(x)
+        values = fields[self.kind.field]
+        self.kind.check_values(values, checker, sniff=True)
+        batch = Batch(values, self.kind)
+        if "features" in fields:
+            batch.features = as_features(fields["features"], values, checker)
+        if "view_logits" in fields:
+            batch.view_logits = as_view_logits(fields["view_logits"], values, self.kind.multilabel, checker)
+        return batch
+
+    def collect(self, loader: Iterable[Any]) -> Outputs:
+        """All the rows of a loader, on the CPU."""
+        rows = Rows()
+        for outputs, units in self.read(loader):
+            rows.add(columns_of(outputs), units)
+        return with_columns(outputs, rows.joined())
+
+    def read(self, loader: Iterable[Any]) -> Iterator[tuple[Outputs, list[Any]]]:
+        """The outputs of each batch that has rows, and its units, which are not yet numbered."""
+        _loaders.require_loader(loader)
+        own_names = _loaders.dataset_names(loader)
+        check_order({**self.names, **own_names})
+        # The data set's names come first: they say what the labels mean.
+        names, divided = [*own_names.values(), *self.names.values()], self.has_peers()
+
+        def result(batch: Any) -> tuple[Outputs, list[Any]] | ValueError:
+            x, labels, per_row = self._parts(batch)
+            units = per_row.pop("units", [])
+            try:
+                fields: Any = self._fields(x) | {"views": self.view_names if self.model is not None else None}
+                outputs = Outputs(**fields, labels=labels, per_row=per_row, multilabel=self.kind.multilabel)
+            except ValueError as error:
+                return error  # Raised below, where it is known how many rows came before.
+            outputs.classes = first_fitting(fields[self.kind.field].shape[1], *names)
+            if divided:  # A copy is pickled without the rest of the memory that a tensor may be a view of.
+                outputs = with_columns(
+                    outputs, {k: v.to("cpu", copy=True) for k, v in columns_of(outputs).items()}
+                )
+            return outputs, units.tolist() if hasattr(units, "tolist") else list(units)
+
+        total = None if divided else operator.length_hint(loader) or None
+        loader = _loaders.watching_for_repeats(loader)
+        results = _distributed.divided_map(result, loader, self._parts) if divided else map(result, loader)
+        hidden = not self.progress or (divided and torch.distributed.get_rank() > 0)
+        rows = 0
+        for found in tqdm(results, "model", total, leave=False, disable=hidden):
+            if isinstance(found, ValueError):
+                with rows_from(rows):
+                    raise found
+            rows += len(found[0])
+            if len(found[0]):
+                yield found
+        if not rows:
+            raise ValueError("the loader gave no rows; it is empty, or an iterator that was already used up")
+        if divided and len(set(_distributed.from_each(lambda: weights_digest(self.model)))) > 1:
+            warn(
+                "the model's weights or statistics differ between the processes, so the outputs are those of "
+                "no single model; broadcast its state_dict first"
+            )
+
+    def _parts(self, batch: Any) -> tuple[Any, Any, dict[str, Any]]:
+        return _loaders.split_batch(
+            batch if self.unpack is None else self.unpack(batch), (*self.per_row, "units")
+        )
+
+    def _fields(self, x: Any) -> dict[str, torch.Tensor]:
+        """The tensors of `Outputs` for one input, unchecked. Views are averaged."""
+        field = self.kind.field
+        if self.model is None:
+            x = checks.tensor(field, x)
+            return {field: x.detach() if x.requires_grad else x}
+        x = moved(x, device_of(self.model))
+        with torch.no_grad(), evaluating(self.model):
+            if self.views is None:
+                return run_once(self.model, x, field, self.features)
+            passes = [run_once(self.model, view(x), field, self.features) for view in self.views]
+        stacks = {
+            name: checks.floats(name, torch.stack([one[name] for one in passes], 1)) for name in passes[0]
+        }
+        return {name: x.mean(1) for name, x in stacks.items()} | {
+            "view_logits": self.kind.logits(stacks[field])
+        }

@@ -1,0 +1,269 @@
+"""Write and read the predictor file. docs/formats.md has its layout."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from torchsets import config
+from torchsets._core import checks, files
+from torchsets._core.errors import NotCalibratedError, warn
+from torchsets._core.modules import all_or_nothing, device_of
+from torchsets._parts.descriptions import OWN_FUNCTION, abridged, describe, difference
+from torchsets._parts.fingerprints import threshold_digest, weights_digest
+from torchsets._parts.fitted import Calibrated, facts_of, read_record, set_facts
+from torchsets.classifier._chain import ChainFacts
+from torchsets.classifier._classifier import SetClassifier, chain_of, parts_of
+from torchsets.storage import _arguments
+from torchsets.taxonomy._names import first_fitting
+
+_NAME, _VERSION = "torchsets predictor", 1
+_MAX_HEADER = 100_000_000
+
+
+def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
+    """Write a classifier that is ready to predict. If that fails, an earlier file at `path` stays whole.
+
+    A function g is stored as its table. The model, other functions and the code of your own classes are not
+    stored, and `load` asks for them.
+
+    Example:
+        >>> ts.save(ts.SetClassifier(None, ts.rewards.TopK(1)), "top.safetensors")
+    """
+    c = classifier
+    if not isinstance(c, SetClassifier):
+        raise TypeError(f"classifier must be a SetClassifier, got {type(c).__name__}; wrap it in one")
+    chain = chain_of(c)
+    chain.readiness.require(quiet=True)
+    for part in (c.rule, c.selector):
+        if isinstance(part, Calibrated) and not facts_of(part):
+            raise NotCalibratedError(
+                f"{type(part).__name__} has no threshold yet; call calibrate before saving"
+            )
+    weights = weights_digest(c.model)
+    calibrated = (chain.facts and chain.facts.weights) or weights
+    if weights not in (None, calibrated):
+        warn(
+            "the model's weights have changed since the calibration, and load will expect the earlier ones; "
+            "calibrate again",
+        )
+    classes = _classes(c)
+    arguments = _arguments.arguments(c, classes)
+    arguments["classes"] = describe(
+        c.classes
+        or first_fitting(classes, *chain.source.names.values(), chain.facts.names if chain.facts else None)
+    )
+
+    tensors = _state(c)
+    record = {
+        "arguments": _arguments.without_tables(arguments, tensors, "table"),
+        "weights": calibrated,
+        "threshold": threshold_digest(c.rule),
+        "attributes": _arguments.attributes(parts_of(c)),
+        "summary": c.summary.text,
+    }
+    text = json.dumps(record, allow_nan=False)
+    metadata = {"format": _NAME, "format_version": str(_VERSION), "description": text}
+    content = safetensors.torch.save(tensors, metadata | {"sha256": _checksum(text, tensors)})
+    files.write_whole(path, lambda file: file.write(content))
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    rule: nn.Module | None = None,
+    head: nn.Module | None = None,
+    loss: nn.Module | None = None,
+    views: Sequence[Any] | None = None,
+    stored_outputs: bool = False,
+    check_weights: bool = True,
+    **options: Any,
+) -> SetClassifier:
+    """The classifier that `save` wrote, on the device of `model`. No code from the file is run.
+
+    Args:
+        model: required if the classifier had one, with the same weights.
+        rule, head, loss, views: required where they hold a function or class of your own. Build them as they
+            were; what they learned comes from the file.
+        stored_outputs: do without the model and its views, and predict from the outputs that they gave.
+        check_weights: False accepts a model with other weights. The guarantees then need `calibrate` again.
+        options: `features`, `unpack`, `trainer`, `progress`, `check_values` or `distributed`, as for
+            `SetClassifier`.
+
+    Example:
+        >>> ts.save(ts.SetClassifier(None, ts.rewards.TopK(1)), "top.safetensors")
+        >>> ts.load("top.safetensors")([[0.0, 2.0]]).sets()
+        [[1]]
+    """
+    if unknown := options.keys() - {
+        "features",
+        "unpack",
+        "trainer",
+        "progress",
+        "check_values",
+        "distributed",
+    }:
+        raise TypeError(f"load cannot change {sorted(unknown)}; build a new SetClassifier, and calibrate it")
+    record, tensors = _read(path)
+    arguments = _arguments.with_tables(record["arguments"], tensors)
+    _check_model(path, model, record["weights"], stored_outputs, check_weights)
+    if stored_outputs and views is None and arguments["views"]:
+        views = [_stand_in(view) for view in arguments["views"]]
+    if arguments["features"] not in (None, describe(options.get("features", arguments["features"]))):
+        raise ValueError(f"{path} was fitted with features={arguments['features']!r}; leave features out")
+
+    given: dict[str, Any] = {"rule": rule, "head": head, "loss": loss, "views": views}
+    for name, value in given.items():
+        if value is None and (own := sorted(set(_arguments.own_parts(arguments[name])))):
+            raise ValueError(
+                f"{path} was calibrated with your own {' and '.join(own)} in its {name}, which a file cannot "
+                f"hold; pass the same to ts.load as {name}=…"
+            )
+    given = {name: value for name, value in given.items() if value is not None} | options
+    kept = {name: value for name, value in arguments.items() if name not in given}
+    built = {
+        name: config.build(value, name, progress=options.get("progress", True))
+        for name, value in kept.items()
+    }
+    c = SetClassifier(model, **built, **given)
+    with all_or_nothing(rule, head, loss):
+        _restore(c, record, tensors, path)
+        if changed := _other_table(c, {name: arguments[name] for name in ("rule", "loss") if name in given}):
+            raise ValueError(f"{path} was calibrated with another g: {changed}; leave that argument out")
+    if (device := device_of(model)) is not None:
+        parts_of(c).to(device)
+    chain_of(c).readiness.stale()  # An older file lacks some digests, which are taken now.
+    return c
+
+
+def _generators(c: SetClassifier) -> dict[str, torch.Generator]:
+    found = {
+        f"random.{name}": getattr(part, "_generator", None) for name, part in parts_of(c).named_modules()
+    }
+    return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
+
+
+def _state(c: SetClassifier) -> dict[str, Tensor]:
+    state = parts_of(c).state_dict() | {"_extra_state": c.get_extra_state()}
+    if odd := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+        raise TypeError(f"the state {odd[0]} is no tensor, so a file cannot hold it; keep it in a buffer")
+    tensors = {
+        f"state.{name}": x.cpu().clone(memory_format=torch.contiguous_format) for name, x in state.items()
+    }
+    return tensors | {name: generator.get_state() for name, generator in _generators(c).items()}
+
+
+def _restore(c: SetClassifier, record: Mapping[str, Any], tensors: dict[str, Tensor], path: object) -> None:
+    state = {name.removeprefix("state."): x for name, x in tensors.items() if name.startswith("state.")}
+    own = state.pop("_extra_state")
+    changed = difference(read_record(own)["settings"], abridged(describe(c)), "classifier")
+    if not changed:
+        try:
+            parts_of(c).load_state_dict(state)
+        except RuntimeError as error:
+            changed = " ".join(str(error).split())
+    found = _arguments.attributes(parts_of(c))
+    for name, saved in record["attributes"].items():
+        now = found.get(name, {"class": None})
+        changed = changed or difference({key: saved[key] for key in saved if key in now}, now, name)
+    if not changed and record["threshold"] not in (None, threshold_digest(c.rule)):
+        changed = "the rule's threshold is not in its state_dict, so the file does not hold it"
+    if changed:
+        raise ValueError(f"{path} was calibrated with other parts: {changed}; pass them as they were")
+    c.set_extra_state(own)
+    # A classifier that was never calibrated has no facts, and still expects the model that it was saved with.
+    set_facts(
+        c,
+        replace(
+            facts_of(c) or ChainFacts(names=None, weights=None, finds_channels=True),
+            weights=record["weights"],
+        ),
+    )
+    for name, generator in _generators(c).items():
+        generator.set_state(tensors[name])
+
+
+def _other_table(c: SetClassifier, saved: dict[str, Any]) -> str | None:
+    """How the functions g that the user passed differ from the tables in their `saved` descriptions."""
+    if not saved:
+        return None
+    return difference(abridged(saved), abridged(_arguments.arguments(c, _classes(c))), "classifier")
+
+
+def _classes(c: SetClassifier) -> int:
+    """0 if it is not known."""
+    facts = facts_of(c)
+    return facts.profile.classes if facts and facts.profile else len(c.classes or ())
+
+
+def _check_model(
+    path: object, model: Any, weights: str | None, stored_outputs: bool, check_weights: bool
+) -> None:
+    if model is None:
+        if weights is not None and not checks.flag("stored_outputs", stored_outputs):
+            raise ValueError(
+                f"{path} was calibrated with a model, which a file does not hold; pass it as "
+                "ts.load(path, model), or give stored_outputs=True to predict from that model's outputs"
+            )
+    elif stored_outputs:
+        raise ValueError("stored_outputs=True does without the model; leave out one of them")
+    elif check_weights and weights and weights != weights_digest(checks.module("model", model, "a network")):
+        raise ValueError(
+            f"the model's weights differ from those that {path} was calibrated with, so its guarantees do "
+            "not hold; pass that model, or give check_weights=False and calibrate again"
+        )
+
+
+def _stand_in(view: dict[str, Any]) -> Any:
+    """Something with the description of a view that will never run."""
+    if view == OWN_FUNCTION:
+        return lambda x: x
+    own = next(_arguments.own_parts(view), None)
+    return config.build(view) if own is None else type(own, (nn.Module,), {})()
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with Path(path).open("rb") as file:
+        start = file.read(9)
+    header = int.from_bytes(start[:8], "little")
+    foreign = ValueError(f"{path} is not a torchsets predictor; write one with ts.save or `torchsets fit`")
+    if len(start) == 9 and start[8:] != b"{":
+        raise foreign
+    if header > _MAX_HEADER:
+        raise ValueError(
+            f"{path} has a header of {header} bytes, above the limit of {_MAX_HEADER}; it is damaged"
+        )
+    try:
+        with safetensors.safe_open(path, "pt") as opened:
+            metadata = opened.metadata() or {}
+            if metadata.get("format") != _NAME:
+                raise foreign
+            version = metadata.get("format_version", "")
+            if version.isdecimal() and int(version) > _VERSION:
+                raise ValueError(
+                    f"{path} has the newer format {version}, and this version reads up to {_VERSION}; "
+                    "upgrade torchsets"
+                )
+            tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}); copy or save it again") from error
+    text = metadata.get("description", "")
+    if metadata.get("sha256") != _checksum(text, tensors):
+        raise ValueError(f"{path} is damaged or was edited: its checksum is wrong; copy or save it again")
+    return json.loads(text), tensors
+
+
+def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
+    checksum = hashlib.sha256(text.encode())
+    for name, x in sorted(tensors.items()):
+        checksum.update(f"{name}{list(x.shape)}".encode())
+        checksum.update(x.reshape(-1).view(torch.uint8).numpy().tobytes() if x.numel() else b"")
+    return checksum.hexdigest()

@@ -1,0 +1,59 @@
+"""Class names, and the check that everyone means the same class by the same label."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from torchsets.taxonomy._taxonomy import Taxonomy, leaf_names
+
+Names = tuple[str, ...]
+
+
+def as_names(classes: Any) -> Names | None:
+    if classes is None:
+        return None
+    if isinstance(classes, str | Mapping | set | frozenset) or not isinstance(classes, Iterable):
+        raise TypeError(f"classes must be a list of names in label order, got a {type(classes).__name__}")
+    return tuple(map(str, classes.tolist() if hasattr(classes, "tolist") else classes))
+
+
+def of_taxonomies(*parts: object) -> dict[str, Names | None]:
+    """The leaves of each taxonomy within `parts`."""
+    return {
+        f"the taxonomy of {type(module).__name__}": leaf_names(taxonomy)
+        for part in parts
+        if isinstance(part, nn.Module)
+        for module in part.modules()
+        for setting in ("taxonomy", "by")
+        if isinstance(taxonomy := getattr(module, setting, None), Taxonomy)
+    }
+
+
+def first_fitting(count: int, *candidates: Sequence[str] | None) -> Names | None:
+    """The first list of `count` names. An id2label, for one, outlives a last layer that was replaced.
+
+    The LABEL_0, LABEL_1, … that Hugging Face makes up count only if there are no other names.
+    """
+    found = None
+    for names in candidates:
+        if names and len(names) == count:
+            if (names[0], names[-1]) != ("LABEL_0", f"LABEL_{count - 1}"):
+                return tuple(names)
+            found = tuple(names)
+    return found
+
+
+def check_order(sources: Mapping[str, Names | None]) -> None:
+    """Refuse two lists that give a name different labels, where one list holds all the names of the other."""
+    known = sorted(((source, names) for source, names in sources.items() if names), key=lambda x: len(x[1]))
+    for (one, few), (other, many) in itertools.combinations(known, 2):
+        if few != many[: len(few)] and Counter(few) <= Counter(many):
+            label = next(label for label, name in enumerate(few) if name != many[label])
+            raise ValueError(
+                f"the classes are in different orders: label {label} is {few[label]!r} in {one} but "
+                f"{many[label]!r} in {other}. Use the model's order throughout: taxonomy.reorder(names) "
+                "reorders a taxonomy; a data set needs its labels mapped and its `classes` set to match"
+            )

@@ -1,0 +1,258 @@
+"""A tree of named classes, and how its paths are read."""
+
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsets._core import checks, files
+from torchsets._parts.descriptions import describe
+from torchsets.taxonomy._tree import Tree
+
+_Path = tuple[str, ...]
+_MAX_DEPTH = 256
+
+
+class Taxonomy:
+    """A tree whose leaves are the classes, in label order.
+
+    Make one with `from_file`, `from_paths` or `from_blocks`. It never changes afterwards.
+
+    Example:
+        >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
+        >>> tree.names, tree.blocks.tolist()
+        (['owl', 'crow', 'cod', 'eel'], [0, 0, 1, 1])
+    """
+
+    def __init__(self, _paths: Sequence[_Path], _ids: Sequence[int] | None = None, _named: bool = True):
+        if isinstance(_paths, str | os.PathLike) or not all(isinstance(path, tuple) for path in _paths):
+            raise TypeError("make a Taxonomy with Taxonomy.from_file, .from_paths or .from_blocks")
+        if not _paths:
+            raise ValueError("a taxonomy needs one path or block id for each class, got none")
+        self._paths = tuple(_paths)
+        self._ids = None if _ids is None else tuple(_ids)
+        self._named = _named
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "Taxonomy":
+        """Read a UTF-8 file with one `a/b/leaf` line for each class, in label order."""
+        text = files.read_text(path).rstrip()
+        try:
+            return cls(_parse(text.split("\n", checks.MAX_CLASSES) if text else [], "line", start=1))
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_paths(cls, paths: Iterable[str | Sequence[str]]) -> "Taxonomy":
+        r"""One path for each class: `"a/b/leaf"` or `("a", "b", "leaf")`. `\/` is a slash within a name."""
+        if isinstance(paths, str | os.PathLike | set | frozenset):
+            raise TypeError(
+                f"paths must be a list in label order, got a {type(paths).__name__}; from_file reads a file"
+            )
+        return cls(_parse(paths, "class", start=0))
+
+    @classmethod
+    def from_blocks(cls, ids: Any) -> "Taxonomy":
+        """One block id, an integer of at least 0, for each class. The classes are named "0", "1", …"""
+        blocks = checks.integers("ids", ids).tolist()
+        checks.class_count(len(blocks))
+        if min(blocks, default=0) < 0:
+            raise ValueError(f"ids must not be negative, got {min(blocks)}; give every class a block")
+        return cls([(str(block), str(label)) for label, block in enumerate(blocks)], blocks, _named=False)
+
+    @property
+    def names(self) -> list[str]:
+        """The leaves, in label order."""
+        return [path[-1] for path in self._paths]
+
+    @property
+    def paths(self) -> list[tuple[str, ...]]:
+        """The names from the top of the tree down to each class, in label order."""
+        return list(self._paths)
+
+    @property
+    def depth(self) -> int:
+        """The number of names in the longest path."""
+        return max(map(len, self._paths))
+
+    @property
+    def blocks(self) -> Tensor:
+        """Each class's block, [N]: the ids given to `from_blocks`, else numbered by first appearance."""
+        if self._ids is not None:
+            return torch.tensor(self._ids)
+        if self.depth != 2:
+            remedy = "use .cut(depth) to choose the level" if self.depth > 2 else "write each as block/class"
+            raise ValueError(f"blocks need a taxonomy of two levels, but this one has {self.depth}; {remedy}")
+        return self.cut(1).blocks
+
+    def cut(self, depth: int) -> "Taxonomy":
+        """A tree of two levels whose blocks are the nodes `depth` levels down, where 1 is the top.
+
+        A leaf at or above that depth is a block of its own.
+        """
+        depth = checks.integer("depth", depth, 1)
+        ids = _by_first_appearance(
+            path[:depth] if len(path) > depth else label for label, path in enumerate(self._paths)
+        )
+        return Taxonomy([("/".join(path[:depth]), path[-1]) for path in self._paths], ids, self._named)
+
+    def reorder(self, names: Iterable[str]) -> "Taxonomy":
+        """The same tree with its classes in the order of `names`.
+
+        Where two leaves share a name, give their whole paths, as `"a/b/leaf"`.
+        """
+        names = list(names)
+        checks.same_classes(len(names), len(self), "the taxonomy")
+        labels: dict[str, set[int]] = {}
+        for label, path in enumerate(self._paths):
+            for key in (path[-1], "/".join(path)):
+                labels.setdefault(key, set()).add(label)
+        for name in names:
+            if name not in labels:
+                raise ValueError(f"names holds {name!r}, which is not in the taxonomy; spell both alike")
+            if len(labels[name]) > 1:
+                raise ValueError(f"names holds {name!r}, which fits several classes; give the whole path")
+        order = [min(labels[name]) for name in names]
+        label, count = Counter(order).most_common(1)[0]
+        if count > 1:
+            raise ValueError(f"names holds {self._paths[label][-1]!r} {count} times; name each class once")
+        ids = None if self._ids is None else [self._ids[label] for label in order]
+        if ids is not None and self._named:
+            ids = _by_first_appearance(ids)
+        return Taxonomy([self._paths[label] for label in order], ids, self._named)
+
+    def per_class(self, values: Any) -> Tensor:
+        """Repeat a number for each block over its classes, as [N], such as the `weights` of a reward.
+
+        `values` maps each block's name to its number, or lists the numbers by the ids in `blocks`.
+        """
+        blocks = self.blocks
+        if not isinstance(values, Mapping):
+            table = checks.tensor("values", values)
+            if table.shape != (count := int(blocks.max()) + 1,):
+                raise ValueError(
+                    f"values must hold {count} numbers, one for each block; got {list(table.shape)}"
+                )
+            return table[blocks]
+        by_name = {str(name): value for name, value in values.items()}
+        if odd := sorted(by_name.keys() ^ {path[0] for path in self._paths}):
+            raise ValueError(f"values must name each block and nothing else; it lacks or adds {odd}")
+        return checks.tensor("values", [by_name[path[0]] for path in self._paths])
+
+    def nodes(self, mask: Any, probs: Any = None) -> list[list[str]]:
+        """Each set [B, N] by the names of the fewest nodes whose union it is: ["fish", "otter"].
+
+        The node of the largest mass in `probs` [B, N] comes first, or without them the largest node.
+        A group with a single child goes by that child's name, and all classes by "anything" unless one group
+        holds them. A name that two nodes share gets as much of its path as tells them apart: "bird/crane".
+        """
+        weights = None if probs is None else checks.floats("probs", probs)
+        mask = checks.mask(mask, weights)
+        masses = self._tree.masses(mask.float() if weights is None else weights).T
+        rows, nodes = self._tree.cover(mask).nonzero().T
+        order = masses[rows, nodes].argsort(descending=True, stable=True)
+        names: list[list[str]] = [[] for _ in range(len(mask))]
+        for row, node in zip(rows[order].tolist(), nodes[order].tolist(), strict=True):
+            names[row].append(self._node_names[node])
+        return names
+
+    @cached_property
+    def _tree(self) -> Tree:
+        return Tree([path[:-1] for path in self._paths] if self._ids is None else [(i,) for i in self._ids])
+
+    @cached_property
+    def _node_names(self) -> list[str]:
+        paths = [self._paths[label][:depth] or ("anything",) for label, depth in self._tree.origins]
+        if not self._named:
+            depths = (depth for _, depth in self._tree.origins)
+            return [
+                ("block " if depth == 1 else "") + path[-1] for path, depth in zip(paths, depths, strict=True)
+            ]
+        names = Counter(path[-1] for path in paths)
+        uses = Counter(path[at:] for path in paths if names[path[-1]] > 1 for at in range(len(path)))
+        return [
+            "/".join(next((path[at:] for at in reversed(range(len(path))) if uses[path[at:]] < 2), path))
+            for path in paths
+        ]
+
+    def _description(self) -> dict[str, Any]:
+        if not self._named:
+            return {"type": "Taxonomy.from_blocks", "ids": self.blocks.tolist()}
+        # After a cut, two blocks can share a name.
+        apart = self._ids is not None and len(set(self._ids)) != len({path[0] for path in self._paths})
+        blocks = {"blocks": self.blocks.tolist()} if apart else {}
+        return {"type": "Taxonomy.from_paths", "paths": describe(self.paths), **blocks}
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Taxonomy) and self._paths == other._paths
+
+    def __hash__(self) -> int:
+        return hash(self._paths)
+
+    def __repr__(self) -> str:
+        return f"Taxonomy({len(self)} classes, depth {self.depth})"
+
+
+def require_taxonomy(taxonomy: Any) -> Taxonomy:
+    if not isinstance(taxonomy, Taxonomy):
+        raise TypeError(
+            f"taxonomy must be a Taxonomy, got {type(taxonomy).__name__}; "
+            "make one with Taxonomy.from_file, .from_paths or .from_blocks"
+        )
+    return taxonomy
+
+
+def tree_of(taxonomy: Taxonomy) -> Tree:
+    return taxonomy._tree
+
+
+def leaf_names(taxonomy: Taxonomy) -> tuple[str, ...] | None:
+    """None for a taxonomy that was made from block ids, and so has no names to compare."""
+    return tuple(taxonomy.names) if taxonomy._named else None
+
+
+describe.register(Taxonomy, Taxonomy._description)
+
+
+def _by_first_appearance(keys: Iterable[Hashable]) -> list[int]:
+    ids: dict[Hashable, int] = {}
+    return [ids.setdefault(key, len(ids)) for key in keys]
+
+
+def _parse(entries: Iterable[str | Sequence[str]], unit: str, start: int) -> list[_Path]:
+    """Split and check the paths. An error names the `unit`, counted from `start`."""
+    paths, entries = [], list(itertools.islice(entries, checks.MAX_CLASSES + 1))
+    checks.class_count(len(entries))
+    for position, entry in enumerate(entries, start):
+        parts = entry
+        if isinstance(entry, str):
+            parts = [part.replace("\\/", "/") for part in re.split(r"(?<!\\)/", entry, maxsplit=_MAX_DEPTH)]
+        if not isinstance(parts, Sequence) or not all(isinstance(part, str) for part in parts):
+            raise TypeError(f"{unit} {position} must be a path such as 'a/b/leaf', got {entry!r}")
+        if len(parts) > _MAX_DEPTH:
+            raise ValueError(
+                f"{unit} {position} is deeper than the limit of {_MAX_DEPTH} names; merge some levels"
+            )
+        path = tuple(part.strip() for part in parts)
+        if not path or not all(path):
+            raise ValueError(
+                f"{unit} {position} is blank or has an empty name: {entry!r}; each must be one class's path"
+            )
+        paths.append(path)
+    groups = {path[:length] for path in paths for length in range(1, len(path))}
+    for position, path in enumerate(paths, start):
+        if path in groups:
+            raise ValueError(
+                f"{unit} {position}, {'/'.join(path)!r}, is both a class and a group of classes; "
+                "list only the classes, or give this one a leaf of its own"
+            )
+    return paths
