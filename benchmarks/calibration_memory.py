@@ -1,14 +1,13 @@
-"""Peak memory of calibrate(loader) with a lone Conformal, beyond that of reading the loader."""
+"""Peak memory of calibrate(loader) with a lone Conformal, and of reading the loader alone."""
 
 import argparse
-import time
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 import torchsets as ts
-from timing import in_new_process, peak_megabytes
+from timing import extra_megabytes, in_new_process
 
 
 def loader(rows: int, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -17,14 +16,12 @@ def loader(rows: int, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def measure(rows: int, batch_size: int, by: str | None) -> str:
-    for _ in loader(20 * batch_size, batch_size):
-        pass
-    before, start = peak_megabytes(), time.perf_counter()
+    reading = extra_megabytes(lambda: sum(1 for _ in loader(20 * batch_size, batch_size)))
     classifier = ts.SetClassifier(None, ts.Conformal(ts.scores.LAC(), 0.1, by=by), progress=False)
-    used = classifier.calibrate(loader(rows, batch_size)).summary.rows["rule"]
+    memory = extra_megabytes(lambda: classifier.calibrate(loader(rows, batch_size)))
     return (
-        f"{used} x 1000 in batches of {batch_size}, by={by}: {peak_megabytes() - before:.0f} MB, "
-        f"{time.perf_counter() - start:.0f} s"
+        f"{classifier.summary.rows['rule']} x 1000 in batches of {batch_size}, by={by}: {memory:.0f} MB, "
+        f"against {reading:.0f} MB for reading alone"
     )
 
 

@@ -38,6 +38,7 @@ def torchcp(name: str, logits: Tensor, labels: Tensor) -> Method:
     function = {
         "LAC": score.LAC,
         "APS": lambda: score.APS(randomized=False),
+        "APS, randomized": lambda: score.APS(randomized=True),
         "RAPS": lambda: score.RAPS(randomized=False, penalty=0.01, kreg=1),
     }[name]()
     peer = predictor.SplitPredictor(function, alpha=0.1, device=logits.device)
@@ -49,7 +50,7 @@ def torchcp(name: str, logits: Tensor, labels: Tensor) -> Method:
         mask = peer.predict_with_logits(z, 1 - rule.calibrate(logits.softmax(1), labels).threshold).bool()
         return mask.scatter(1, z.masked_fill(mask, -torch.inf).argmax(1, keepdim=True), True)
 
-    sets = peer.predict_with_logits if name == "LAC" else one_class_later
+    sets = {"LAC": peer.predict_with_logits, "APS, randomized": None}.get(name, one_class_later)
     return Method(peer.predict_with_logits, sets, lambda: peer.calculate_threshold(logits, labels))
 
 

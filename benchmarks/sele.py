@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import torchsets as ts
-from timing import in_new_process, peak_megabytes, seconds
+from timing import extra_megabytes, in_new_process, seconds
 
 
 def pairwise(s: Tensor, losses: Tensor) -> Tensor:
@@ -23,9 +23,9 @@ def measure(rows: int, surrogate: str, spread: float, device: str) -> str:
     def gradient(loss: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         return torch.autograd.grad(loss(s, losses), s)[0]
 
-    own, before = partial(ts.sele_loss, surrogate=surrogate), peak_megabytes()
-    time = seconds(partial(gradient, own))
-    line = f"{rows:>8}{surrogate:>10}{spread:>8g}{1000 * time:>10.1f}{peak_megabytes() - before:>6.0f}"
+    own = partial(ts.sele_loss, surrogate=surrogate)
+    time, memory = seconds(partial(gradient, own)), extra_megabytes(partial(gradient, own), device)
+    line = f"{rows:>8}{surrogate:>10}{spread:>8g}{1000 * time:>10.1f}{memory:>6.0f}"
     if rows > 10000:
         return line
     exact = gradient(pairwise)

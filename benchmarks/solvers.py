@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import torchsets as ts
-from timing import in_new_process, peak_megabytes, seconds
+from timing import extra_megabytes, in_new_process, seconds
 from torchsets import multilabel, rewards
 from workload import DATA
 
@@ -67,9 +67,8 @@ def measure(case: str, device: str) -> str:
     name, rows, build = CASES[case]
     taxonomy, probs = inputs(name)
     probs = probs[torch.arange(rows) % len(probs)].to(device)
-    before = peak_megabytes()
-    time = seconds(partial(build(taxonomy), probs))
-    memory = peak_megabytes() - before if device == "cpu" else torch.cuda.max_memory_allocated(device) / 1e6
+    solve = partial(build(taxonomy), probs)
+    time, memory = seconds(solve), extra_megabytes(solve, device)
     sorts = time / seconds(partial(torch.sort, probs))
     return f"{case:<40}{f'{rows} x {probs.shape[1]}':>14}{time:9.3f}{sorts:9.1f}{memory:7.0f}"
 

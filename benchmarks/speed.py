@@ -5,12 +5,16 @@
 
 import argparse
 import warnings
+from collections.abc import Callable
 from functools import partial
+from timeit import timeit
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import peers
+import torchsets as ts
 import workload
 from timing import extra_megabytes, in_new_process, medians
 
@@ -18,10 +22,36 @@ CASES = {
     "LAC": ["torchcp", "mapie"],
     "APS": ["torchcp", "mapie"],
     "RAPS": ["torchcp"],
+    "APS, randomized": ["torchcp"],
+    "APS, by class": [],
+    "APS, non_empty": [],
+    "LAC, by class": [],
+    "LAC, non_empty": [],
     "FBeta": ["setvaluedprediction"],
     "Composite": [],
     "Composite score": [],
 }
+
+
+def one_row(predict: Callable[[Tensor], object], logits: Tensor) -> str:
+    """Microseconds for one row, and that over a bare softmax and comparison. Each runs 100 times a turn."""
+    row = logits[:1]
+    calls: dict[str, Callable[[], object]] = {
+        "own": partial(predict, row),
+        "bare": lambda: row.softmax(1) >= 0.01,
+    }
+    times = medians({name: partial(timeit, call, number=100) for name, call in calls.items()}, 1)
+    return f"{1e4 * times['own']:.0f}{times['own'] / times['bare']:7.1f}x"
+
+
+def top_1(device: str) -> str:
+    logits, labels = (x.to(device) for x in workload.rows(10000))
+    classifier = ts.SetClassifier(None, ts.rewards.TopK(1), selector=ts.Selector(risk=0.05))
+    classifier.calibrate(ts.Outputs(logits=logits, labels=labels))
+    times = medians({"sort": logits.sort, "own": partial(classifier, logits)})
+    memory = extra_megabytes(partial(classifier, logits), device)
+    cells = f"{times['own'] / times['sort']:9.2f}{one_row(classifier, logits):>39}{memory:6.0f}"
+    return f"{'top-1 with a selector':<22}{cells}"
 
 
 def compare(name: str, device: str) -> str:
@@ -55,14 +85,14 @@ def compare(name: str, device: str) -> str:
 
     lines = []
     for library, method in methods.items():
-        one = medians({"": partial(method.predict, logits[:1])}, 1)[""]
         memory = extra_megabytes(partial(method.predict, logits), device)
         label, differ = name, ""
         if library != "torchsets":
             label = f"  {library}"
             differ = str(int((method.sets(logits).to(own) != own).any(1).sum())) if method.sets else "-"
         timed = cells(library, "predict") + cells(library, "calibrate")
-        lines.append(f"{label:<22}{timed}{1000 * one:11.2f}{memory:6.0f}{differ:>8}".rstrip())
+        timed += f"{one_row(method.predict, logits):>16}"
+        lines.append(f"{label:<22}{timed}{memory:6.0f}{differ:>8}".rstrip())
     return "\n".join(lines + failures)
 
 
@@ -74,10 +104,11 @@ def main() -> None:
     times = medians({"sort": logits.sort, "bare": lambda: logits.softmax(1) >= 0.01})
     print(f"torch {torch.__version__} on {device}, {'real' if workload.DATA else 'generated'} logits.")
     print(f"One sort takes {1000 * times['sort']:.2f} ms.")
-    print(f"{'':<22}{'predict':>9}{'calibrate':>16}{'1 row, ms':>18}{'MB':>6}{'differ':>8}")
+    print(f"{'':<22}{'predict':>9}{'calibrate':>16}{'1 row, µs':>15}{'MB':>14}{'differ':>8}")
     print(f"{'softmax and compare':<22}{times['bare'] / times['sort']:9.2f}", flush=True)
     for name in CASES:
         print(in_new_process(compare, name, device), flush=True)
+    print(in_new_process(top_1, device))
 
 
 if __name__ == "__main__":

@@ -2,9 +2,7 @@
 
 import ctypes
 import multiprocessing
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -38,14 +36,7 @@ def seconds(call: Callable[[], object]) -> float:
     return medians({"": call})[""]
 
 
-def peak_megabytes() -> float:
-    """The most memory that this process has held so far. Not for Windows."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
-        1e6 if sys.platform == "darwin" else 1e6 / 1024
-    )
-
-
-def extra_megabytes(call: Callable[[], object], device: str) -> float:
+def extra_megabytes(call: Callable[[], object], device: str = "cpu") -> float:
     """The most memory that `call` holds beyond what was held before. On a CPU, it needs Linux."""
     if device != "cpu":
         torch.cuda.reset_peak_memory_stats(device)

@@ -63,6 +63,7 @@ def test_readme():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_page(page):
     run(page, run(ROOT / "README.md", {}))
 

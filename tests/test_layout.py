@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PACKAGE = Path(__file__).parents[1] / "torchsets"
 LAYERS = [
     {"_core"},
@@ -59,6 +61,7 @@ def test_no_modules_import_each_other_in_a_circle():
     assert set(order.static_order()) == set(FILES)
 
 
+@pytest.mark.slow
 def test_importing_and_predicting_leave_the_slow_libraries_alone():
     code = (
         "import sys, torchsets as ts; ts.SetClassifier(None, ts.rewards.TopK(1))([[0.0, 2.0]]);"

@@ -45,6 +45,7 @@ def test_too_few_rows_give_full_sets():
 
 
 @pytest.mark.parametrize("score", WITHOUT_TIES)
+@pytest.mark.slow
 def test_coverage_by_simulation(score):
     # With 12 rows the rank is 2, so coverage is 11/13. A rank off by one moves it by 0.077.
     probs = (2 * torch.randn(600, 62, 6)).softmax(2)
@@ -174,6 +175,7 @@ def test_the_rank_with_delta(rows, alpha, delta):
     assert ts.Conformal(scores.LAC(), alpha, delta=delta).calibrate(*ladder(rows)).threshold == rank / 256
 
 
+@pytest.mark.slow
 def test_delta_by_simulation():
     # Uniform scores make a calibration's coverage 1 − threshold. With 20 rows the rank is 2, and a share
     # 0.069 of calibrations falls short. Ranks 1 and 3 would give 0.012 and 0.206.
@@ -219,6 +221,7 @@ def test_p_values_and_a_new_alpha(by, dtype, device):
     assert rule.alpha == 0.1 and torch.equal(rule(new), p_values > 0.1)
 
 
+@pytest.mark.slow
 def test_bursts_by_simulation():
     # 12 bursts of 10 equal rows give the rank 2 of 12. Counted as 120 rows, they would cover 10/13.
     rule, units = lac(0.2), [f"burst {row // 10}" for row in range(120)]
@@ -263,7 +266,7 @@ def test_tuning_chooses_by_size_or_by_reward():
     for call, message in [
         (lambda: ts.Tuned([]), "one or more scores"),
         (lambda: ts.Tuned([scores.LAC]), "each candidate must be an instance"),
-        (lambda: rule.calibrate(probs[:1], labels[:1]), "too few to set the fraction"),
+        (lambda: rule.calibrate(probs[:1], labels[:1]), "too few to set tuning"),
         (lambda: ts.AverageSize(in_block, 2).calibrate(probs), "score of a conformal rule"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):

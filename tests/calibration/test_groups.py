@@ -190,6 +190,7 @@ def test_the_regression_has_the_least_pinball_loss():
     assert loss(rule.coefficients[0]) == pytest.approx(best) and rule.coefficients[1] == 0
 
 
+@pytest.mark.slow
 def test_a_useless_regression_keeps_the_guarantee():
     rule, covered = ts.CovariateConformal(LAC, 0.2, tuning=0.5), []
     for p, x in zip(torch.rand(250, 124), torch.randn(250, 124, 8), strict=True):
@@ -218,6 +219,7 @@ def test_the_multilabel_threshold_is_the_largest_that_fits(control, alpha, devic
 
 
 @pytest.mark.parametrize(("control", "low", "high"), [("all", 0.135, 0.175), ("share", 0.12, 0.2)])
+@pytest.mark.slow
 def test_several_labels_by_simulation(control, low, high):
     # For "share", leaving out the 1 that stands for the new row would miss 0.23.
     classifier = ts.SetClassifier(None, multilabel.Conformal(0.2, control=control), outputs="multilabel")

@@ -23,6 +23,7 @@ def test_the_figures_are_those_of_the_two_sets_of_rows():
     assert selective().calibrate(old).drift(new).calibration_accept_rate == 0.7
 
 
+@pytest.mark.slow
 def test_false_alarms_are_rare_and_a_shift_is_seen():
     alarms, seen = 0, 0
     for _ in range(150):

@@ -100,6 +100,7 @@ def test_default_splits():
         assert ts.SetClassifier(None, **arguments).fit(rows).summary.rows == expected
 
 
+@pytest.mark.slow
 def test_coverage_holds_when_rows_are_split():
     # The rule gets 12 of the 24 rows, so coverage is 11/13. A rank off by one moves it by 0.077.
     classifier = ts.SetClassifier(

@@ -223,6 +223,7 @@ def test_help_shows_an_example(command, capsys):
     assert stop.value.code == 0 and f"example:\n  torchsets {command}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet(run):
     run("fit rows.npz -o p")
     honest(20000).save("many.npz")

@@ -30,6 +30,7 @@ def test_the_mode_stays(writer, tmp_path):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 def test_the_save_after_a_killed_one_leaves_no_litter(tmp_path):
     path = tmp_path / "file"
     ts.save(TOP, path)

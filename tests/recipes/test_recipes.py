@@ -25,8 +25,6 @@ import train
 from samples import honest
 from torchsets import config
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[2]
 PAIRS = {
     "train_cifar10": "evaluate",
@@ -43,9 +41,12 @@ QUICK = [
 ]
 
 # These runs have too few rows for some targets.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:no threshold meets", "ignore:the head's .* training rows", "ignore:alpha=.* needs"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore:no threshold meets", "ignore:the head's .* training rows", "ignore:alpha=.* needs"
+    ),
+]
 
 
 @pytest.fixture(autouse=True)

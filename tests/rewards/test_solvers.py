@@ -76,6 +76,7 @@ def test_other_rewards_through_the_block_solver(blocks, device):
     agree(rewards.Discounted(0.2, taxonomy, 1, max_size=100), rewards.Discounted(0.2), probs)
 
 
+@pytest.mark.slow
 def test_the_block_solver_on_a_thousand_classes(tree, device):
     taxonomy, probs = tree[0].cut(5), tree[1].to(device)
     composite, g = rewards.Composite(taxonomy, 0.02, 0.05), composite_penalty(0.02, 0.05)

@@ -54,6 +54,7 @@ def test_the_bound_where_every_threshold_breaks_it(rows, least, levels):
 @pytest.mark.parametrize("rows", [300, 3000])
 @pytest.mark.parametrize("max_loss", [None, 4])
 @pytest.mark.parametrize("levels", [5, 1000])
+@pytest.mark.slow
 def test_the_bound_by_simulation(rows, max_loss, levels):
     # The loss at level s has the mean 0.6·s, times `max_loss`.
     pool, scale = torch.arange(levels) / levels, max_loss or 1

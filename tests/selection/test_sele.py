@@ -102,6 +102,7 @@ def test_an_untrained_residual_is_the_baseline():
     assert head(replace(evidence, risk=torch.zeros(50))).isfinite().all()
 
 
+@pytest.mark.slow
 def test_the_head_learns_what_the_features_tell(device):
     (evidence, losses), (new, new_losses) = evidence_for(telling(2000)), evidence_for(telling(4000))
     head = heads.Residual()
@@ -128,6 +129,7 @@ def test_validation_rows_choose_the_weight_decay():
         assert result.weight_decay == 0.1 and head.output_weight.abs().max() > 0.02
 
 
+@pytest.mark.slow
 def test_a_win_by_noise_is_seldom_kept():
     trainer = ts.SeleTrainer(epochs=10, weight_decay=0.1)
     results = [trainer.fit(heads.Residual(), *evidence_for(honest(500))) for _ in range(16)]

@@ -66,6 +66,7 @@ class Chain:
     def __init__(self, source: Source, steps: list[Step], facts: ChainFacts | None) -> None:
         self.source, self.pipeline = source, Pipeline(steps)
         self._reads = {name for step in steps if step.active for name in step.needs}
+        self._deciders = [step for step in steps if step.split_weight and step.record is None]
         self.set_facts(facts)
 
     def set_facts(self, facts: ChainFacts | None) -> None:
@@ -137,8 +138,15 @@ class Chain:
         return self.facts.profile
 
     def thresholds(self) -> list[str | None]:
-        steps = (step for step in self.pipeline.steps if step.split_weight and step.record is None)
-        return [threshold_digest(step.module) for step in steps]
+        return [threshold_digest(step.module) for step in self._deciders]
+
+    def measure_profile(self, batch: Batch) -> _drift.Profile:
+        """Of rows before any step. What follows the last decision is not computed."""
+        last = [step for step in self._deciders if step.active][-1]
+        batch.labels, batch.accepted = None, torch.ones(len(batch), dtype=torch.bool)
+        return _drift.profile_of(
+            self.pipeline.run_through(last, batch, ("mask", "accepted")), self.thresholds()
+        )
 
     def learners(self, train: bool) -> list[Step]:
         """The steps that `fit` changes or, unless they `train`, those that `calibrate` does."""

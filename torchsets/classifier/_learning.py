@@ -40,8 +40,7 @@ def learn(
         if from_loader and chain.source.has_peers():
             # Each has learned from the same rows, but training on a GPU does not repeat to the last bit.
             adopt_first(parts)
-        seen.labels = None
-        profile = _drift.profile_of(chain.pipeline.run(seen, ("mask", "accepted")), chain.thresholds())
+        profile = chain.measure_profile(seen)
         chain.pipeline.stamp()
     thresholds = {step.name: threshold_digest(step.module) for step in steps if step.record is None}
     facts = ChainFacts(

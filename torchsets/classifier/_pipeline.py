@@ -39,13 +39,17 @@ class Pipeline:
         """The rows after all steps, with at least the columns in `needs`. `batch` itself may be changed."""
         return self._in_chunks(batch, self._applies, needs)
 
+    def run_through(self, step: Step, batch: Batch, needs: Sequence[str]) -> Batch:
+        """`run`, without the steps after `step`."""
+        return self._in_chunks(batch, [*self._applies_before(step), step.apply], needs)
+
     def prepare(self, step: Step, batch: Batch) -> Batch:
         """What `step.fit` takes: the batch after the steps before it."""
         batch = batch.copy()
         if not step.needs_labels:
             batch.labels = None
-        before = [one.apply for one in self.steps[: self.steps.index(step)] if one.active]
-        return self._in_chunks(batch, [*before, step.prepare], (*step.needs, "labels", "units"))
+        calls = [*self._applies_before(step), step.prepare]
+        return self._in_chunks(batch, calls, (*step.needs, "labels", "units"))
 
     def fit(self, splits: Mapping[str, Batch]) -> None:
         """Fit each step that has a split, after those that it reads."""
@@ -109,6 +113,9 @@ class Pipeline:
                 settings = {key: x for one in fingerprints[:-1] for key, x in one.settings.items()}
                 state = {key: x for one in fingerprints for key, x in one.state.items()}
                 yield step, step.threshold, facts, Fingerprint(settings, state)
+
+    def _applies_before(self, step: Step) -> list[Callable[[Batch], None]]:
+        return [one.apply for one in self.steps[: self.steps.index(step)] if one.active]
 
     def _in_chunks(
         self, batch: Batch, calls: Sequence[Callable[[Batch], None]], needs: Sequence[str]
