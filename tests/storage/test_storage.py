@@ -356,3 +356,13 @@ def test_files_of_format_1_still_open(name):
     assert prediction.classes == rows.classes == tuple(TAXONOMY.names) and not classifier.drift(rows).drifted
     with safetensors.safe_open(file, "pt") as opened:
         assert "Selector: Selector(" in json.loads(opened.metadata()["description"])["summary"]
+
+
+def test_a_file_with_fingerprints_units_and_hashed_draws_still_opens():
+    rows = ts.Outputs.load(STORED / "fingerprints_v1.npz")
+    classifier = ts.load(STORED / "fingerprints_v1.safetensors", nn.PReLU(init=1))
+    prediction, before = classifier(rows), classifier.summary
+    assert torch.equal(prediction.mask, rows.per_row["mask"])
+    assert torch.equal(prediction.accepted, rows.per_row["accepted"])
+    assert before.coverage == 0.7 and "a new unit" in before.text
+    assert classifier.calibrate(rows).summary.rows == before.rows

@@ -44,7 +44,7 @@ class Conformal(Calibrated[RuleFacts]):
     def __init__(self, alpha: float, *, control: str = "all") -> None:
         super().__init__()
         if control not in ("all", "share"):
-            raise ValueError(f"control must be 'all' or 'fraction', got {control!r}")
+            raise ValueError(f"control must be 'all' or 'share', got {control!r}")
         self.alpha = checks.number("alpha", alpha, 0, 1, "()")
         self.control = control
         self.register_buffer("threshold", torch.tensor(math.nan))
