@@ -15,12 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm.auto import tqdm
 
-import table
 import torchsets as ts
-from command import launch
-from evaluate import model_outputs, stored_outputs
-from processes import is_first
-from torchsets import heads, metrics
+from torchsets import heads, metrics, recipes
 
 Rows = tuple[ts.Outputs, ts.Outputs]
 COLUMNS = {
@@ -105,13 +101,13 @@ def best_norm(heldout: ts.Outputs) -> int:
 
 
 def main(settings: Settings) -> None:
-    folder = Path(settings.run)
-    features = stored_outputs(folder / "heldout.npz", folder / "test.npz")
+    folder, run = Path(settings.run), recipes.Run(settings.run)
+    features = run.stored_outputs()
     logits, layers = (
         with_features(features, False),
-        model_outputs(settings.run, settings.device, layers=settings.layers),
+        run.model_outputs(settings.device, layers=settings.layers),
     )
-    if not is_first():
+    if not recipes.is_first():
         return
     assert features[0].features is not None
     width, p, cross_entropy = (
@@ -139,7 +135,9 @@ def main(settings: Settings) -> None:
         "the same by cross-entropy": (layers, heads.Residual, cross_entropy),
     }
     if (folder / "heldout_views.npz").exists():
-        views = with_features(stored_outputs(folder / "heldout_views.npz", folder / "test_views.npz"), True)
+        views = with_features(
+            run.stored_outputs(folder / "heldout_views.npz", folder / "test_views.npz"), True
+        )
         cases["views: softmax"] = (views, heads.PlugIn)
         cases["views: Residual, features"] = (views, heads.Residual)
         cases["views: by cross-entropy"] = (views, heads.Residual, cross_entropy)
@@ -148,10 +146,10 @@ def main(settings: Settings) -> None:
         for name, (rows, head, *objective) in tqdm(cases.items(), "heads", leave=False)
     }
     text = f"{len(logits[0])} held-out rows, {len(logits[1])} test rows, {len(settings.seeds)} seeds.\n\n"
-    text += table.render(results, COLUMNS)
+    text += recipes.table(results, COLUMNS)
     (folder / "heads.txt").write_text(text + "\n", encoding="utf-8")
     print(f"{text}\n\nWrote heads.txt to {folder}")
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__, shared=True)
+    recipes.launch(main, Settings, __doc__, in_each_process=True)

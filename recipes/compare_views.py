@@ -7,12 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import table
 import torchsets as ts
-from command import launch
-from evaluate import model_outputs
-from processes import is_first
-from torchsets import config, scores
+from torchsets import config, recipes, scores
 
 
 @dataclass
@@ -54,8 +50,8 @@ def main(settings: Settings) -> None:
     ts.Conformal(scores.LAC(), settings.alpha)  # Refuse a bad alpha before the model runs.
     if not (isinstance(views, list) and views and all(map(callable, views))):
         raise ValueError("views must be a list of views, such as [{ type = 'views.View', mirror = true }]")
-    heldout, test = model_outputs(settings.run, settings.device, views)
-    if not is_first():
+    heldout, test = recipes.Run(settings.run).model_outputs(settings.device, views)
+    if not recipes.is_first():
         return
     heldout.save(Path(settings.run, "heldout_views.npz"))
     test.save(Path(settings.run, "test_views.npz"))
@@ -67,10 +63,10 @@ def main(settings: Settings) -> None:
             rows[name] = row = measure(heldout, test, views[:count], settings.alpha, temperature)
             row["saving"] = 1 - row["matched_size"] / rows["first 1"]["matched_size"]
     text = f"LAC at alpha={settings.alpha}: {len(heldout)} held-out rows, {len(test)} test rows.\n\n"
-    text += table.render(rows)
+    text += recipes.table(rows)
     Path(settings.run, "views.txt").write_text(text + "\n", encoding="utf-8")
     print(f"{text}\n\nWrote views.txt, heldout_views.npz and test_views.npz to {settings.run}")
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__, shared=True)
+    recipes.launch(main, Settings, __doc__, in_each_process=True)

@@ -6,13 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import extras
-import table
 import torchsets as ts
-from processes import is_first
-from torchsets import heads, report, rewards, scores
+from torchsets import heads, recipes, report, rewards, scores
 
-with extras.needed():
+with recipes.extras():
     from sklearn.datasets import load_digits
 
 SHAPES = [
@@ -64,7 +61,7 @@ def main() -> None:
         ),
     }
     rows = {
-        name: table.figures(c.fit(heldout_loader).evaluate(test_loader)) for name, c in classifiers.items()
+        name: recipes.figures(c.fit(heldout_loader).evaluate(test_loader)) for name, c in classifiers.items()
     }
 
     shown = test[:10]
@@ -75,12 +72,14 @@ def main() -> None:
         y[shown], sets.names(), answers.sets(), answers.accepted, strict=True
     ):
         print(f"{truth:>5}  {'{' + ', '.join(names) + '}':<20}  {top[0] if accepted else 'abstains'}")
-    print(f"\n{table.render(rows)}\n\nThe last row in words:\n{abstaining.summary}")
+    print(f"\n{recipes.table(rows)}\n\nThe last row in words:\n{abstaining.summary}")
     page = Path("runs/demo/report.html")
     page.parent.mkdir(parents=True, exist_ok=True)
     report.write(classifiers, test_loader, page, title="noisy digits", images=x[test].view(-1, 1, 8, 8))
-    print(f"\nThe report, with intervals and plots: {page}")
+    ts.save(abstaining, page.with_name("predictor.safetensors"))
+    print(f"\nThat predictor: {page.with_name('predictor.safetensors')}")
+    print(f"The report, with intervals and plots: {page}")
 
 
-if __name__ == "__main__" and is_first():
+if __name__ == "__main__" and recipes.is_first():
     main()

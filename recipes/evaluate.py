@@ -4,21 +4,13 @@ python recipes/evaluate.py configs/evaluate_cifar100.toml predictors.lac.rule.al
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import quote
 
-from safetensors import safe_open
-from safetensors.torch import load_model
-
-import table
 import torchsets as ts
-import train
-from command import launch, pick_device
-from images import Splits
-from networks import create
-from processes import is_first
-from torchsets import config, report
+from torchsets import config, recipes, report
 
 
 @dataclass
@@ -41,47 +33,13 @@ class Settings:
             raise ValueError("heldout and test name stored outputs; leave them out with source = 'model'")
 
 
-def stored_outputs(heldout: Path, test: Path) -> tuple[ts.Outputs, ts.Outputs]:
-    for path in (heldout, test):
-        if not path.is_file():
-            raise ValueError(f"{path} does not exist; run the training recipe first, or set heldout and test")
-    if heldout.samefile(test):
-        raise ValueError("heldout and test are one file; measure on rows that set no threshold")
-    return ts.Outputs.load(heldout), ts.Outputs.load(test)
-
-
-def model_outputs(
-    run: str, device: str, views: list[Any] | None = None, layers: list[str] | None = None
-) -> tuple[ts.Outputs, ts.Outputs]:
-    path = Path(run, "model.safetensors")
-    with safe_open(path, "pt") as file:
-        record = file.metadata()
-    trained = config.settings(train.Settings, json.loads(record["settings"]))
-    splits = Splits(trained.data, trained.seed)
-    if splits.digest != record["splits"]:
-        raise ValueError(
-            f"the images in {trained.data.root} have changed since training, so the held-out ones are "
-            "unknown; use source = 'outputs', or train again"
-        )
-    network, mean, std = create(replace(trained.model, pretrained=False), len(splits.classes))
-    load_model(network, path)
-    network.to(pick_device(device))
-    runner = ts.SetClassifier(
-        network, ts.rewards.TopK(1), features=layers or trained.model.layer, views=views
-    )
-    heldout, test = (runner.collect(splits.loader(part, mean, std)) for part in (splits.heldout, splits.test))
-    return heldout, test
-
-
 def main(settings: Settings) -> None:
-    folder = Path(settings.run)
+    folder, run = Path(settings.run), recipes.Run(settings.run)
     if settings.source == "model":
-        heldout, test = model_outputs(settings.run, settings.device)
+        heldout, test = run.model_outputs(settings.device)
     else:
-        heldout, test = stored_outputs(
-            Path(settings.heldout or folder / "heldout.npz"), Path(settings.test or folder / "test.npz")
-        )
-    if not is_first():
+        heldout, test = run.stored_outputs(settings.heldout, settings.test)
+    if not recipes.is_first():
         return
     defaults: dict[str, Any] = {"model": None, "outputs": heldout.kind, "seed": settings.seed}
     taxonomy = None
@@ -95,19 +53,21 @@ def main(settings: Settings) -> None:
     results = {}
     for name, classifier in classifiers.items():
         evaluation = classifier.fit(heldout).evaluate(test)
-        results[name] = table.figures(evaluation) | {"summary": evaluation.summary.text}
+        results[name] = recipes.figures(evaluation) | {"summary": evaluation.summary.text}
         if taxonomy is not None and taxonomy.depth == 2 and test.labels is not None:
             wrong = ts.metrics.wrong_block(classifier(test).mask, test.labels, taxonomy)
             results[name]["wrong_block"] = float(wrong)
 
     text = f"Fitted on {len(heldout)} held-out rows, measured on {len(test)} test rows.\n\n"
-    text += table.render(results)
-    folder.mkdir(parents=True, exist_ok=True)
+    text += recipes.table(results)
+    (folder / "predictors").mkdir(parents=True, exist_ok=True)
+    for name, classifier in classifiers.items():
+        ts.save(classifier, folder / "predictors" / f"{quote(name, safe=' ')}.safetensors")
     (folder / "results.txt").write_text(text + "\n", encoding="utf-8")
     (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
     report.write(classifiers, test, folder / "report.html", title=folder.resolve().name)
-    print(f"{text}\n\nWrote results.txt, results.json and report.html to {folder}")
+    print(f"{text}\n\nWrote results.txt, results.json, report.html and predictors/ to {folder}")
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__, shared=True)
+    recipes.launch(main, Settings, __doc__, in_each_process=True)

@@ -6,34 +6,57 @@ python recipes/photo.py holiday/*.jpg
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
-from PIL import Image, ImageOps
-from torch import nn
-
-import extras
 import torchsets as ts
-import wordnet
-from command import pick_device
-from processes import is_first
+from torchsets import recipes
 
-with extras.needed():
-    import timm
-    from timm.data import config, imagenet_info, transforms_factory
+with recipes.extras():
+    from timm.data import imagenet_info
 
 
-def read_tree(model: nn.Module, classes: Path | None, folder: Path) -> ts.Taxonomy:
-    subset = imagenet_info.infer_imagenet_subset(model)
+def first_names(info: imagenet_info.ImageNetInfo) -> list[str]:
+    return [info.label_name_to_description(synset).split(",")[0] for synset in info.label_names()]
+
+
+def imagenet_tree(info: imagenet_info.ImageNetInfo, folder: Path) -> ts.Taxonomy:
+    """Each class under its first hypernym, and so on up. `folder` holds WordNet's file data.noun."""
+    path = folder / "data.noun"
+    if not path.is_file():
+        raise ValueError(
+            f"{path} does not exist. Install WordNet 3.0, as with `apt install wordnet-base`, and name the "
+            "folder of data.noun with --wordnet; or name a class file with --classes"
+        )
+    # A line is: offset, category, part of speech, word count, words…, pointers… | gloss. "@" points up.
+    lines = (line.partition("|")[0].split() for line in path.read_text(encoding="utf-8").splitlines())
+    entries = {fields[0]: fields for fields in lines if fields}
+
+    def names(offset: str) -> list[str]:
+        fields = entries[offset]
+        above = next((fields[at + 1] for at, field in enumerate(fields) if field in ("@", "@i")), None)
+        return [*(names(above) if above else []), fields[4].replace("_", " ")]
+
+    paths = []
+    for synset, name in zip(info.label_names(), first_names(info), strict=True):
+        if synset[1:] not in entries or names(synset[1:])[-1] != name:
+            raise ValueError(f"{path} lacks {name!r} at {synset}; ImageNet's ids are those of WordNet 3.0")
+        paths.append(tuple(names(synset[1:])))
+    return ts.Taxonomy.from_paths(paths)
+
+
+def read_tree(model: Any, classes: Path | None, folder: Path) -> ts.Taxonomy:
+    subset = imagenet_info.infer_imagenet_subset({"num_classes": len(model.classes)})
     if classes is None:
         if subset is None:
             raise ValueError("the model's classes are not ImageNet's; name their class file with --classes")
-        return wordnet.imagenet_tree(imagenet_info.ImageNetInfo(subset), folder)
+        return imagenet_tree(imagenet_info.ImageNetInfo(subset), folder)
     tree = ts.Taxonomy.from_file(classes)
     if subset is not None:
         # Leaves that end in ImageNet's ids, or have its names, show whether the file is in label order.
         info = imagenet_info.ImageNetInfo(subset)
         for own, known in [
             ([name[-9:] for name in tree.names], info.label_names()),
-            (tree.names, wordnet.first_names(info)),
+            (tree.names, first_names(info)),
         ]:
             if own != known and sorted(own) == sorted(known):
                 raise ValueError(f"{classes} is not in the model's label order, which begins {known[:3]}")
@@ -43,18 +66,19 @@ def read_tree(model: nn.Module, classes: Path | None, folder: Path) -> ts.Taxono
 def main(arguments: argparse.Namespace) -> None:
     if not 0 <= arguments.boldness <= 1:
         raise ValueError(f"--boldness must lie in [0, 1], got {arguments.boldness}")
-    name = arguments.model.removeprefix("timm/")
-    if ":" not in name and not timm.is_model(name):
-        raise ValueError(f"--model {name!r} is not a timm model; see timm.list_pretrained()")
-    model = timm.create_model(name, pretrained=True).to(pick_device(arguments.device))
-    transform = transforms_factory.create_transform(**config.resolve_model_data_config(model))
+    name = arguments.model
+    name = name if name.startswith(("timm:", "torchvision:", "hf:")) else f"timm:{name}"
+    model = ts.pretrained(name).to(recipes.device(arguments.device))
     tree = read_tree(model, arguments.classes, arguments.wordnet)
     # A right answer that spans m classes is worth m^-boldness.
-    classifier = ts.SetClassifier(model, ts.rewards.Node(tree, lambda m: m**-arguments.boldness))
+    classifier = ts.SetClassifier(
+        model, ts.rewards.Node(tree, lambda m: m**-arguments.boldness), taxonomy=tree
+    )
+    if arguments.output:
+        ts.save(classifier, arguments.output)
 
-    for path in arguments.photos:
-        with Image.open(path) as photo:
-            prediction = classifier(transform(ImageOps.exif_transpose(photo).convert("RGB"))[None])
+    for batch in ts.image_folder(arguments.photos, model, labels=None, batch_size=1):
+        prediction, [path] = classifier(batch[0]), batch.paths
         probs, members = prediction.probs[0], prediction.sets()[0]
         line = f"{path}: {prediction.nodes(tree)[0][0]}, {probs[members].sum():.0%}"
         if len(members) > 1:
@@ -66,7 +90,10 @@ def main(arguments: argparse.Namespace) -> None:
 def parser() -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     options.add_argument("photos", nargs="+", type=Path)
-    options.add_argument("--model", default="timm/resnet50.a1_in1k", help="a timm model (%(default)s)")
+    options.add_argument(
+        "--model", default="timm:resnet50.a1_in1k", help="as for ts.pretrained (%(default)s)"
+    )
+    options.add_argument("-o", "--output", help="save the predictor, for `torchsets predict --nodes`")
     options.add_argument(
         "--boldness", type=float, default=0.15, help="from 0, vague, to 1, one class (%(default)s)"
     )
@@ -78,7 +105,7 @@ def parser() -> argparse.ArgumentParser:
     return options
 
 
-if __name__ == "__main__" and is_first():
+if __name__ == "__main__" and recipes.is_first():
     try:
         main(parser().parse_args())
     except (ValueError, OSError) as error:

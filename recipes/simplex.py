@@ -11,12 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import extras
 import torchsets as ts
-from command import launch
-from torchsets import config
+from torchsets import config, recipes
 
-with extras.needed():
+with recipes.extras():
     from matplotlib.axes import Axes
     from matplotlib.colors import ListedColormap
     from matplotlib.figure import Figure
@@ -105,4 +103,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__)
+    recipes.launch(main, Settings, __doc__)

@@ -12,13 +12,10 @@ import torch
 from torch import Tensor
 from torch.distributions import MultivariateNormal
 
-import extras
-import table
 import torchsets as ts
-from command import launch
-from torchsets import heads, metrics
+from torchsets import heads, metrics, recipes
 
-with extras.needed():
+with recipes.extras():
     from matplotlib.figure import Figure
     from sklearn.svm import LinearSVC
 
@@ -138,7 +135,7 @@ def main(settings: Settings) -> None:
         for problem, each in runs.items()
     }
     text = f"AURC, the mean of {len(settings.seeds)} seeds\n\n"
-    text += table.render(rows, {name: (name, ".2%") for name in METHODS})
+    text += recipes.table(rows, {name: (name, ".2%") for name in METHODS})
     folder, first = Path(settings.output), {problem: each[0] for problem, each in runs.items()}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "aurc.txt").write_text(text + "\n", encoding="utf-8")
@@ -148,4 +145,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__)
+    recipes.launch(main, Settings, __doc__)

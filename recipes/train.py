@@ -10,18 +10,23 @@ from typing import Any, Literal
 
 import torch
 from safetensors.torch import save_model
-from torch import Tensor, nn
 from torch import distributed as dist
+from torch import nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 from tqdm.auto import tqdm
 
 import torchsets as ts
-from command import launch, pick_device
-from images import Data, Splits
-from networks import Model, create
-from processes import agree, is_first
+from torchsets import recipes
+
+
+@dataclass
+class Model:
+    library: Literal["timm", "torchvision", "hf"]
+    name: str
+    layer: str  # The final linear layer. It is replaced, and its input is kept as the features.
+    pretrained: bool = True
 
 
 @dataclass
@@ -43,47 +48,12 @@ class Training:
 @dataclass
 class Settings:
     output: str
-    data: Data
+    data: recipes.Data
     model: Model
     training: Training = field(default_factory=Training)
     seed: int = 0
     device: str = "auto"
     overwrite: bool = False
-
-
-def logistic_regression(x: Tensor, y: Tensor, classes: int, l2: float) -> nn.Linear:
-    """Minimise cross-entropy + l2/2·|W|² on standardised features, and fold the scaling into the layer."""
-    center, scale = x.mean(0), x.var(0).mean().sqrt().clamp(min=1e-12)
-    x = (x - center) / scale
-    layer = nn.Linear(x.shape[1], classes, device=x.device)
-    optimizer = torch.optim.LBFGS(layer.parameters(), max_iter=200, line_search_fn="strong_wolfe")
-
-    def objective() -> Tensor:
-        optimizer.zero_grad()
-        loss = F.cross_entropy(layer(x), y) + l2 / 2 * layer.weight.square().sum()
-        loss.backward()
-        return loss
-
-    optimizer.step(objective)
-    layer.requires_grad_(False)
-    layer.weight.div_(scale)
-    layer.bias.sub_(layer.weight @ center)
-    return layer
-
-
-def probe(rows: ts.Outputs, classes: int, penalties: list[float], device: torch.device) -> nn.Linear:
-    """The rows are in random order, so their first fifth serves to choose the penalty."""
-    assert rows.features is not None and rows.labels is not None
-    x, y, held = rows.features.to(device), rows.labels.to(device), max(1, len(rows) // 5)
-
-    def validation_loss(l2: float) -> float:
-        return float(
-            F.cross_entropy(logistic_regression(x[held:], y[held:], classes, l2)(x[:held]), y[:held])
-        )
-
-    l2 = min(tqdm(penalties, "probe", leave=False, disable=not is_first()), key=validation_loss)
-    print(f"Probe: l2 = {l2}")
-    return logistic_regression(x, y, classes, l2)
 
 
 def finetune(network: nn.Module, loader: DataLoader[Any], training: Training, device: torch.device) -> None:
@@ -94,7 +64,7 @@ def finetune(network: nn.Module, loader: DataLoader[Any], training: Training, de
         total = 0.0
         if isinstance(loader.sampler, DistributedSampler):
             loader.sampler.set_epoch(epoch)
-        for x, y in tqdm(loader, f"epoch {epoch}", leave=False, disable=not is_first()):
+        for x, y in tqdm(loader, f"epoch {epoch}", leave=False, disable=not recipes.is_first()):
             if training.flip:
                 x = torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, x.flip(-1), x)
             result = network(x.to(device))
@@ -108,34 +78,44 @@ def finetune(network: nn.Module, loader: DataLoader[Any], training: Training, de
 
 
 def main(settings: Settings) -> None:
-    folder, device = Path(settings.output), pick_device(settings.device)
+    folder, device = Path(settings.output), recipes.device(settings.device)
     if (folder / "model.safetensors").exists() and not settings.overwrite:
         raise ValueError(f"{folder} already holds a model; choose another output, or set overwrite=true")
     torch.manual_seed(settings.seed)
-    splits = Splits(settings.data, settings.seed)
+    name, layer = f"{settings.model.library}:{settings.model.name}", settings.model.layer
+    network: Any = ts.pretrained(name, size=settings.data.size, untrained=not settings.model.pretrained)
+    if layer != network.last_layer:
+        raise ValueError(
+            f"model.layer {layer!r} is not the final linear layer, which is {network.last_layer!r}"
+        )
+    splits = recipes.Splits(settings.data, network, settings.seed)
     print(f"{len(splits.classes)} classes. Images: {splits}.")
-    network, mean, std = create(settings.model, len(splits.classes))
     folder.mkdir(parents=True, exist_ok=True)
 
-    runner = ts.SetClassifier(network.to(device), ts.rewards.TopK(1), features=settings.model.layer)
+    last = nn.Linear(network.get_submodule(layer).in_features, len(splits.classes))
+    network.set_submodule(layer, last)
     if settings.training.mode == "probe":
-        rows = runner.collect(splits.loader(splits.train, mean, std))
-        layer = probe(rows, len(splits.classes), settings.training.l2, device)
-        network.set_submodule(settings.model.layer, layer)
+        more: Any = {"penalties": settings.training.l2, "seed": settings.seed, "progress": recipes.is_first()}
+        probed, _ = ts.probe(network.to(device), splits.loader(splits.train), fraction=1, **more)
+        last.load_state_dict(probed.get_submodule(layer).state_dict(), strict=False)
     else:
-        finetune(network, splits.loader(splits.train, mean, std, shuffle=True), settings.training, device)
-    agree(network)
+        finetune(network.to(device), splits.loader(splits.train, shuffle=True), settings.training, device)
+    if recipes.is_first():
+        record = {"settings": json.dumps(asdict(settings)), "splits": splits.digest}
+        save_model(network, str(folder / "model.safetensors"), record)
+    if dist.is_initialized():
+        dist.barrier()
 
-    heldout, test = (runner.collect(splits.loader(part, mean, std)) for part in (splits.heldout, splits.test))
-    if not is_first():
+    # From the saved model, which the outputs then name, so that a predictor can get it again.
+    heldout, test = recipes.Run(folder).model_outputs(settings.device)
+    if not recipes.is_first():
         return
-    record = {"settings": json.dumps(asdict(settings)), "splits": splits.digest}
-    save_model(network, str(folder / "model.safetensors"), record)
     heldout.save(folder / "heldout.npz")
     test.save(folder / "test.npz")
-    print(f"Top-1 accuracy on the held-out images: {runner.evaluate(heldout).coverage:.2%}")
+    accuracy = ts.SetClassifier(None, ts.rewards.TopK(1)).evaluate(heldout).coverage
+    print(f"Top-1 accuracy on the held-out images: {accuracy:.2%}")
     print(f"Wrote model.safetensors, heldout.npz and test.npz to {folder}")
 
 
 if __name__ == "__main__":
-    launch(main, Settings, __doc__, shared=True)
+    recipes.launch(main, Settings, __doc__, in_each_process=True)

@@ -1,8 +1,11 @@
 import os
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
+
+from torchsets import cli
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +25,31 @@ def data():
     if not os.environ.get("TORCHSETS_DATA"):
         pytest.skip("TORCHSETS_DATA is unset")
     return Path(os.environ["TORCHSETS_DATA"])
+
+
+@pytest.fixture
+def run(capsys):
+    def run(command):
+        cli.main(shlex.split(command))
+        run.output = capsys.readouterr()
+        return run.output.out
+
+    return run
+
+
+@pytest.fixture
+def refused(capsys):
+    def refused(command, message):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main(shlex.split(command))
+        out, err = capsys.readouterr()
+        lines = err.splitlines()
+        assert stop.value.code in (1, 2) and not out and len(lines) == 1 and message in lines[0], err
+
+    return refused
+
+
+@pytest.fixture
+def in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

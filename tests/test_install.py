@@ -16,7 +16,17 @@ from samples import honest
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-EXTRAS = ["matplotlib", "sklearn", "timm", "transformers", "onnx", "onnxscript", "onnxruntime", "pytest"]
+EXTRAS = [
+    "matplotlib",
+    "sklearn",
+    "timm",
+    "transformers",
+    "onnx",
+    "onnxscript",
+    "onnxruntime",
+    "polars",
+    "pytest",
+]
 
 
 def run(*command, **options):
@@ -57,5 +67,8 @@ def test_the_library_and_the_commands_work_without_extras(installed, monkeypatch
     assert json.loads(run(command, "evaluate", "p", "rows.npz", "--json").stdout)["coverage"] == 0.905
     result = run(python, "-c", "import torchsets as ts; print(ts.__file__); ts.plots.set_sizes([[1, 0]])")
     assert result.stdout.startswith(str(installed / "env")) and "pip install matplotlib" in result.stderr
+    Path("rows.csv").touch()
+    assert "pip install polars" in run(command, "predict", "p", "rows.csv").stderr
+    assert "pip install timm" in run(command, "fit", ".", "--model", "timm:resnet18", "-o", "q").stderr
     result = run(python, "source/recipes/demo.py")
     assert result.stderr.count("\n") == 1 and "pip install" in result.stderr

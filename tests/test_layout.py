@@ -19,7 +19,7 @@ LAYERS = [
     {"heads", "multilabel", "outputs"},
     {"classifier"},
     {"config", "plots"},
-    {"storage", "report"},
+    {"storage", "report", "recipes"},
     {"cli"},
     {"", "__main__"},
 ]

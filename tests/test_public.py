@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import nn
 
 import torchsets as ts
-from torchsets.cli._main import _parser
+from torchsets.cli import _options
 
 ROOT = Path(__file__).parents[1]
 
@@ -50,7 +50,7 @@ def signatures():
             for p in parameters
             if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name != "self" and p.name[0] != "_"
         ]
-    for name, parser in _parser()._subparsers._group_actions[0].choices.items():
+    for name, parser in _options.parser()._subparsers._group_actions[0].choices.items():
         found[f"command.{name}"] = [
             "*" * bool(action.option_strings) + flag + "=" * (not action.required)
             for action in parser._actions

@@ -3,7 +3,7 @@
 The examples in the docstrings assume `import torch` and `import torchsets as ts`.
 """
 
-from torchsets import config, heads, metrics, multilabel, plots, report, rewards, scores, views
+from torchsets import config, heads, metrics, multilabel, plots, recipes, report, rewards, scores, views
 from torchsets._core import __version__ as __version__
 from torchsets._core.errors import NotCalibratedError
 from torchsets.calibration import (
@@ -19,8 +19,11 @@ from torchsets.classifier import SetClassifier
 from torchsets.classifier._drift import Drift
 from torchsets.classifier._evaluation import Evaluation
 from torchsets.classifier._prediction import Prediction
+from torchsets.classifier._probe import probe
 from torchsets.classifier._summary import Summary
 from torchsets.outputs import Outputs
+from torchsets.outputs._folders import image_folder
+from torchsets.outputs._pretrained import pretrained
 from torchsets.selection import Evidence, Selector, SeleResult, SeleTrainer, sele_loss
 from torchsets.storage import load, save
 from torchsets.taxonomy import Taxonomy
@@ -47,10 +50,14 @@ __all__ = [
     "WeightedConformal",
     "config",
     "heads",
+    "image_folder",
     "load",
     "metrics",
     "multilabel",
     "plots",
+    "pretrained",
+    "probe",
+    "recipes",
     "report",
     "rewards",
     "save",

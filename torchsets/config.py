@@ -135,7 +135,11 @@ def taxonomy(source: str | Mapping[str, list[str]], names: Sequence[str] | None 
         raise ValueError("the outputs do not name their classes; set taxonomy to a class file in label order")
     else:
         found = Taxonomy.from_paths((block, leaf) for block in source for leaf in source[block])
-    return found if names is None or list(names) == found.names else found.reorder(names)
+    return found if names is None else in_order(found, names)
+
+
+def in_order(tree: Taxonomy, names: Sequence[str]) -> Taxonomy:
+    return tree if list(names) == tree.names else tree.reorder(names)
 
 
 def settings(kind: type[_T], table: Mapping[str, Any], where: str = "config") -> _T:

@@ -200,7 +200,7 @@ def draw_sizes(ax: "Axes", fractions: dict[str | None, Any]) -> None:
 def _axis(ax: "Axes | None") -> "Axes":
     if ax is not None:
         return ax
-    extras.require("matplotlib")
+    extras.require("report", "matplotlib")
     from matplotlib import pyplot
 
     return pyplot.gca()

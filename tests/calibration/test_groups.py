@@ -245,7 +245,7 @@ ROWS = votes(40), [0, 1] * 20
         (lambda: ts.Conformal(LAC, 0.1, by="class", min_rows=5, delta=0.1), "delta cannot be promised"),
         (lambda: ts.Conformal(LAC, 0.1, delta=1), "delta must lie in"),
         (lambda: ts.Conformal(LAC, 0.1).calibrate(*ROWS, weight=[1] * 40), r"takes nothing .* \['weight'\]"),
-        (lambda: ts.Conformal(LAC, 0.1).calibrate(*ROWS).with_alpha(10), "alpha must lie in"),
+        (lambda: ts.Conformal(LAC, 0.7).calibrate(*ROWS).with_alpha(10), "alpha must lie in"),
         (lambda: ts.Conformal(LAC, 0.1).with_alpha(0.2), "call calibrate"),
         (lambda: ts.WeightedConformal(LAC, 0.1).calibrate(*ROWS), "takes weight="),
         (lambda: ts.WeightedConformal(LAC, 0.1).calibrate(*ROWS, weight=[0] * 40), "the weight 0"),

@@ -83,7 +83,7 @@ def test_values_per_row_reach_only_those_that_declare_them():
     assert prediction.uncertainty.tolist() == pytest.approx([0.125 + 0.1, 0.25 + 0.6])
     stored = ts.Outputs(probs=PROBS, labels=[0, 0], per_row={"cost": cost})
     assert on_probs(rewards.TopK(1))(stored).sets() == [[1], [2]]
-    with pytest.raises(TypeError, match=r"\['cots'\] .* \['cost'\]"):
+    with pytest.raises(TypeError, match=r"\['cots'\] .* \['allowed', 'cost'\]"):
         on_probs(rewards.Linear(0.3))(PROBS, cots=cost)
     classifier = on_probs(rewards.Linear(0.3), selector=ts.Selector(accept_rate=0.5)).calibrate(stored)
     with pytest.raises(ValueError, match=r"calibration had the values per row \['cost'\]"):

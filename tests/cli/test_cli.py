@@ -27,29 +27,6 @@ def rows(seeded, tmp_path, monkeypatch):
     return rows
 
 
-@pytest.fixture
-def run(capsys):
-    def run(command):
-        cli.main(command.split())
-        run.output = capsys.readouterr()
-        return run.output.out
-
-    return run
-
-
-@pytest.fixture
-def refused(capsys):
-    def refused(command, message):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            cli.main(command.split())
-        out, err = capsys.readouterr()
-        lines = err.splitlines()
-        assert stop.value.code in (1, 2) and not out and len(lines) == 1 and message in lines[0], err
-
-    return refused
-
-
 def test_fit_predict_and_evaluate_agree_with_the_library(run, rows):
     Path("classes.txt").write_bytes("\ufeffa/<b>\r\na/é 猫\r\nb/c\r\nb/d\r\nb/e\r\nb/e\r\n\r\n".encode())
     assert "at least 80%" in run("fit rows.npz -o p --alpha 0.2 --classes classes.txt")
@@ -162,7 +139,7 @@ def spoiled(x, value):
         (lambda z, y: {"logits": z[:, :1], "labels": y}, "two columns"),
         (lambda z, y: {"probs": z, "labels": y}, "apply softmax"),
         (lambda z, y: {"scores": z, "targets": y}, "no array named logits or probs"),
-        (lambda z, y: {"logits": np.array([None])}, "plain arrays"),
+        (lambda z, y: {"logits": np.array([None])}, "'logits' has the dtype object"),
         (lambda z, y: {"logits": np.zeros((1, 10**6 + 1), "f2")}, "limit of 1000000 classes"),
         (lambda z, y: {"logits": z, "format_version": "one"}, "format"),
     ],
@@ -184,7 +161,7 @@ def test_mistakes(run, refused, rows, monkeypatch):
     honest(9, 5).save("five.npz")
     np.save("probs.npy", rows.logits.softmax(1))
     torch.save({"logits": Payload()}, "code.pt")
-    for name in ("cut.npz", "cut.npy", "cut.pt", "cut.safetensors", "a.csv"):
+    for name in ("cut.npz", "cut.npy", "cut.pt", "cut.safetensors", "a.xlsx"):
         Path(name).write_bytes(before[:50])
     Path("c.toml").write_text('[rule]\ntype = "Conformal"\nalfa = 0.1')
     Path("empty.toml").touch()
@@ -201,7 +178,7 @@ def test_mistakes(run, refused, rows, monkeypatch):
         ("fit rows.npz -o rows.npz", "also an input"),
         ("fit rows.npz -o nowhere/p", "the folder nowhere does not exist"),
         ("fit missing.npz -o p", "missing.npz: No such file"),
-        ("fit a.csv -o p", "must be an .npz"),
+        ("fit a.xlsx -o p", "must be an .npz"),
         *((f"fit cut.{suffix} -o p", "is truncated") for suffix in ("npz", "npy", "pt", "safetensors")),
         ("predict p code.pt", "not a tensor or a dict of tensors"),
         ("predict p five.npz", "got 5 classes, but the calibration has 6"),

@@ -72,7 +72,7 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
         (lambda path: path.write_bytes(path.read_bytes()[:200]), "truncated"),
         (lambda path: path.write_text("a,b"), "not an .npz"),
         (lambda path: torch.save(torch.eye(2), path), "no array named logits or probs"),
-        (lambda path: np.savez(path, logits=np.array([{}])), "plain arrays"),
+        (lambda path: np.savez(path, logits=np.array([{}])), "'logits' has the dtype object"),
         (lambda path: np.savez(path, format_version=2), "newer format 2"),
     ],
 )

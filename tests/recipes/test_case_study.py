@@ -8,8 +8,6 @@ import torch
 from scipy.stats import multivariate_t
 
 import case_study
-import gaussian
-import measurements
 import torchsets as ts
 from torchsets import config
 
@@ -25,7 +23,7 @@ def settings(*overrides):
 
 def test_leave_one_out_equals_refitting():
     x, labels = torch.randn(17, 3).double() * torch.tensor([1e-3, 1, 1e3]), torch.arange(17) % 3
-    found = gaussian.leave_one_out(x, labels, list("abc"))
+    found = case_study.leave_one_out(x, labels, list("abc"))
     x = x / torch.tensor([1e-3, 1, 1e3])  # SciPy would call the scaled covariances singular.
     for row in range(17):
         for label in range(3):
@@ -35,7 +33,7 @@ def test_leave_one_out_equals_refitting():
             assert found[row, label].item() == pytest.approx(t.logpdf(x[row].numpy()), abs=1e-6)
     for bad, message in [(x[:12], "'a' has 4 rows"), (x[:, [0, 1, 1]], "follows from"), (x * 0, "constant")]:
         with pytest.raises(ValueError, match=message):
-            gaussian.leave_one_out(bad, labels[: len(bad)], list("abc"))
+            case_study.leave_one_out(bad, labels[: len(bad)], list("abc"))
 
 
 def test_the_tables_hold_for_the_reward_itself(tmp_path):
@@ -45,9 +43,9 @@ def test_the_tables_hold_for_the_reward_itself(tmp_path):
         line.split() for line in (tmp_path / "tables.txt").read_text().splitlines() if line.startswith("a/b")
     ]
     assert len(lines) == 24
-    x, names = measurements.load(settings().data)
+    x, names = case_study.load(settings().data)
     labels = torch.tensor([int(name[-1]) for name in names])
-    probs = gaussian.leave_one_out(x, labels, list("abc")).softmax(1)
+    probs = case_study.leave_one_out(x, labels, list("abc")).softmax(1)
 
     def sets(b):
         return ts.rewards.Composite(ts.Taxonomy.from_blocks([0, 0, 1]), b / 2, b)(probs)
@@ -71,8 +69,8 @@ def test_settings_that_do_not_fit_the_data():
 
 def read(tmp_path, text, delimiter=","):
     (tmp_path / "a.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    x, names = measurements.load(
-        measurements.Measurements(str(tmp_path / "a.csv"), ["notch", "wing"], "kind", delimiter)
+    x, names = case_study.load(
+        case_study.Measurements(str(tmp_path / "a.csv"), ["notch", "wing"], "kind", delimiter)
     )
     return x.tolist(), names
 

@@ -1,11 +1,13 @@
 """Every config through its recipe, on small local files and with untrained backbones."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,13 +19,12 @@ import compare_views
 import datafiles
 import demo
 import evaluate
-import images
-import networks
 import synthetic
 import torchsets as ts
 import train
 from samples import honest
-from torchsets import config
+from torchsets import cli, config, recipes
+from torchsets.outputs._folders import Images
 
 ROOT = Path(__file__).parents[2]
 PAIRS = {
@@ -97,13 +98,17 @@ def test_train_then_evaluate(name, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(evaluate.report, "write", lambda *_, **__: None)
     run(evaluate, PAIRS[name], "run=run", "source=model")
     assert results() == stored
+    if name == "train_folder":
+        capsys.readouterr()
+        cli.main(["evaluate", "run/predictors/top1_risk_sele.safetensors", "data/images", "--json"])
+        assert json.loads(capsys.readouterr().out)["rows"] == 150
 
 
 @pytest.mark.parametrize("mode", ["probe", "finetune"])
 def test_training_learns_and_never_sees_the_held_out_images(mode, monkeypatch):
     datafiles.write_folder(Path("data/images"), ["dark", "light"], 100)
-    read, get = [], datasets.ImageFolder.__getitem__
-    monkeypatch.setattr(datasets.ImageFolder, "__getitem__", lambda self, i: read.append(i) or get(self, i))
+    read, get = [], Images.__getitem__
+    monkeypatch.setattr(Images, "__getitem__", lambda self, i: read.append(i) or get(self, i))
     more = [f"training.mode={mode}", "training.epochs=10", "data.batch_size=8", "model.name=test_resnet"]
     run(train, "train_folder", *QUICK, *more)
     trained_on, measured_on = set(read[:-60]), set(read[-60:])
@@ -149,27 +154,23 @@ def test_the_synthetic_study():
     assert second == pytest.approx([50.17, 15.59, 8.64, 7.53], rel=0.15)
 
 
-def test_the_probe_folds_its_scaling_into_the_layer():
-    x, y = 50 + 9 * torch.randn(200, 3), torch.randint(2, (200,))
-    layer, standard = (train.logistic_regression(v, y, 2, 0.01) for v in (x, (x - 50) / 9))
-    torch.testing.assert_close(layer(x).softmax(1), standard((x - 50) / 9).softmax(1), atol=1e-3, rtol=0)
-
-
 def test_bad_folders_and_models():
     datafiles.write_folder(Path("all/train"), ["a", "b"], 20)
     datafiles.write_folder(Path("all/test"), ["a", "c"], 20)
     for data, message in [
-        (images.Data("folder", "all/train", "all/test"), r"only one has \['b', 'c'\]"),
-        (images.Data("folder", "all/train", "all/train"), "test_root is data.root"),
-        (images.Data("folder", "all"), "holds splits"),
-        (images.Data("folder", "all/train", heldout=0.8), "too few images"),
+        (recipes.Data("folder", "all/train", "all/test"), r"only one has \['b', 'c'\]"),
+        (recipes.Data("folder", "all/train", "all/train"), "test_root is data.root"),
+        (recipes.Data("folder", "all"), "are splits"),
+        (recipes.Data("folder", "all/train", heldout=0.8), "too few images"),
     ]:
         with pytest.raises(ValueError, match=message):
-            images.Splits(data, 0)
-    with pytest.raises(ValueError, match=r"the last are \['fc'\]"):
-        networks.create(networks.Model("timm", "test_resnet", "head", pretrained=False), 2)
-    with pytest.raises(ValueError, match="not a timm model"):
-        networks.create(networks.Model("timm", "resnet-18", "fc"), 2)
+            recipes.Splits(data, ts.pretrained("timm:test_resnet", untrained=True), 0)
+    for override, message in {
+        "model.layer=head": "which is 'fc'",
+        "model.name=resnet-18": "not a timm",
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            run(train, "train_folder", *QUICK, override)
 
 
 def test_outputs_from_elsewhere_and_a_class_file():
@@ -197,10 +198,18 @@ def test_a_mistake_on_the_command_line_gives_one_line():
     )
 
 
+@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.py")), ids=lambda path: path.name)
+def test_a_recipe_needs_no_other(recipe):
+    others = [path.stem for path in recipe.parent.glob("*.py")]
+    with mock.patch.dict(sys.modules, dict.fromkeys(others)):
+        assert callable(runpy.run_path(shutil.copy(recipe, "alone.py"))["main"])
+
+
 def test_demo(capsys):
     demo.main()
     lines = capsys.readouterr().out.splitlines()
     assert "95% sets, by shape" in Path(lines[-1].split()[-1]).read_text("utf-8")
+    assert ts.load("runs/demo/predictor.safetensors", stored_outputs=True).selector.risk == 0.05
     coverage = next(line for line in lines if line.startswith("95% sets  ")).split()[2]
     assert float(coverage.rstrip("%")) == pytest.approx(95, abs=3)
     assert any(line.split()[:5] == ["coverage", "set", "size", "accepted", "risk"] for line in lines)

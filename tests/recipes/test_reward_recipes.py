@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from PIL import Image
 from timm.data import ImageNetInfo
 
 import photo
 import simplex
-import wordnet
 from torchsets import config, rewards
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,7 @@ def write_wordnet():
     lines += [
         f"0000000{i} 03 n 01 {name} 0 001 @ 00000001 n 0000 | x" for i, name in [(2, "fish"), (3, "thing")]
     ]
-    for label, (synset, name) in enumerate(zip(INFO.label_names(), wordnet.first_names(INFO), strict=True)):
+    for label, (synset, name) in enumerate(zip(INFO.label_names(), photo.first_names(INFO), strict=True)):
         pointers = f"002 ~ 00000001 n 0000 @ 0000000{2 if label < 2 else 3} n 0000"
         lines.append(f"{synset[1:]} 05 n 01 {name.replace(' ', '_')} 0 {pointers} | x")
     Path("data.noun").write_text("\n".join(lines) + "\n")
@@ -61,8 +61,8 @@ def write_wordnet():
 def label(monkeypatch, capsys):
     """Run the recipe with a model that has these probabilities for its first classes."""
     Image.new("P", (50, 40)).save("a.png")
-    model = photo.timm.create_model("test_resnet").requires_grad_(False)
-    monkeypatch.setattr(photo.timm, "create_model", lambda name, pretrained: model)
+    model = timm.create_model("test_resnet").requires_grad_(False)
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: model)
 
     def run(probs, *options):
         model.fc.weight.zero_()

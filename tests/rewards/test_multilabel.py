@@ -194,7 +194,7 @@ def labelled(rule=None):
         (lambda: multilabel.FMeasure()([[0.2, 0.1], [0, math.nan]]), "row 1 holds NaN"),
         (lambda: multilabel.Hamming()([0.2, 0.1]), r"shape \[B, N\]"),
         (lambda: multilabel.Hamming().reward([[1, 0]], [1]), "multi-hot"),
-        (lambda: multilabel.Hamming().reward([[1, 0]], [[0.9, 0.1]]), "labels must be boolean, or 0 and 1"),
+        (lambda: multilabel.Hamming().reward([[1, 0]], [[0.9, 0.1]]), "soft labels"),
         (lambda: multilabel.Additive([0, 1, 2])(torch.rand(1, 3)), "got 3 classes, but g"),
         (lambda: multilabel.Multiplicative(lambda m: 1 / m)(torch.rand(1, 3)), r"g\(0\) = inf"),
         (lambda: multilabel.FMeasure()(torch.rand(1, 10001)), "limited to 10000 labels"),

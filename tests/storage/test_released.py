@@ -80,7 +80,7 @@ def test_the_same_rows_give_the_same_fit_and_the_same_records(name):
     for key, x in stored_state(name).items():
         if key.endswith("_extra_state"):
             old, new = (json.loads(each.numpy().tobytes()) for each in (x, state[key]))
-            assert keys(old) <= keys(new) and old["settings"] == new["settings"]
+            assert keys(old) <= keys(new) and old["settings"].items() <= new["settings"].items()
 
 
 def test_a_selector_that_was_stored_out_of_date_stays_so():

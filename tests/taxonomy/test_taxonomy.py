@@ -45,7 +45,6 @@ def test_names_are_kept_as_typed(tmp_path):
         ("", "got none"),
         ("a/b\n\na/c", "line 2 is blank"),
         ("a/b\na//c", "line 2 .* empty name"),
-        ("a\na/b", "line 1, 'a', is both a class and a group"),
         ("a/é".encode("latin-1"), "save it as UTF-8"),
         (CLEAN.encode("utf-16"), "save it as UTF-8"),
     ],

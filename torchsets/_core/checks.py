@@ -264,7 +264,16 @@ def multi_hot(value: Any, reference: Tensor) -> Tensor:
             f"labels must be multi-hot, of shape {list(reference.shape)} with 1 for each true label; got "
             f"{list(y.shape)}. For one true class a row, use torch.nn.functional.one_hot"
         )
+    refuse_soft_labels(y)
     return mask(y, reference, "labels")
+
+
+def refuse_soft_labels(y: Tensor) -> None:
+    if y.is_floating_point() and ((y > 0) & (y < 1)).any():
+        raise TypeError(
+            "labels has a column for each class with values between 0 and 1, as soft labels do; give each "
+            "row's true class, such as labels.argmax(1), or 0 and 1 for several true labels a row"
+        )
 
 
 def uncertainty(value: Any, rows: int | None = None, checker: Checker = AT_ONCE) -> Tensor:

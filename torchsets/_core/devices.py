@@ -14,6 +14,16 @@ _NUMPY_FLOATS = (torch.float32, torch.float64)
 _COPIES = WeakIdKeyDictionary()
 
 
+def named_device(name: str) -> torch.device:
+    """For "auto", the accelerator if there is one."""
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"device {name!r} is not available; use 'auto' or 'cpu'") from error
+
+
 def tracing() -> bool:
     """Whether a compiler or exporter is recording the operations, so that no branch may read a value."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]

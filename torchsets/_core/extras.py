@@ -3,6 +3,9 @@
 from importlib.util import find_spec
 
 
-def require(*modules: str) -> None:
+def require(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
-        raise ImportError(f"this needs {' and '.join(missing)}; run: pip install {' '.join(missing)}")
+        raise ImportError(
+            f'this needs {" and ".join(missing)}, of the extra "{extra}"; run: pip install '
+            f"{' '.join(missing)}"
+        )

@@ -4,11 +4,12 @@ import os
 import pickle
 import secrets
 import shutil
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 import torch
@@ -17,6 +18,10 @@ from torch import Tensor
 
 Name = str | os.PathLike[str]
 MAX_TEXT_BYTES = 64 * 2**20
+_OBJECTS = (
+    "has the dtype object, which only unpickling could read, and that can run code; save it as "
+    "array.astype(str) or array.astype(int)"
+)
 
 
 def writable(path: Name) -> Path:
@@ -70,7 +75,11 @@ def read_text(path: Name) -> str:
 
 def read_npz(path: Name) -> dict[str, Any]:
     with _reading(path, "an .npz archive of plain arrays", "Outputs.save or numpy.savez") as file:
-        return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+        with zipfile.ZipFile(file) as archive:
+            objects = [name for name in archive.namelist() if _holds_objects(archive.open(name))]
+        if not objects:
+            return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+    raise ValueError(f"{path}: the array {objects[0].removesuffix('.npy')!r} {_OBJECTS}")
 
 
 def read_arrays(path: Name) -> dict[str, Any]:
@@ -80,14 +89,23 @@ def read_arrays(path: Name) -> dict[str, Any]:
         return read_npz(path)
     if suffix == ".npy":
         with _reading(path, "an .npy file of numbers", "numpy.save") as file:
-            return {"": np.lib.format.read_array(file, allow_pickle=False)}
-    if suffix == ".safetensors":
+            if not _holds_objects(file):
+                file.seek(0)
+                return {"": np.lib.format.read_array(file, allow_pickle=False)}
+        raise ValueError(f"{path} {_OBJECTS}")
+    if suffix not in (".safetensors", ".pt", ".pth"):
+        raise ValueError(
+            f"{path} must be an .npz, .npy, .pt, .safetensors, .csv, .tsv or .parquet file; convert it, as "
+            "with numpy.save"
+        )
+    return read_tensors(path)
+
+
+def read_tensors(path: Name) -> dict[str, Any]:
+    """From a safetensors file, or from what `torch.save` wrote."""
+    if Path(path).suffix.lower() == ".safetensors":
         with _reading(path, "a safetensors file", "safetensors.torch.save_file"):
             return dict(load_file(path))
-    if suffix not in (".pt", ".pth"):
-        raise ValueError(
-            f"{path} must be an .npz, .npy, .pt or .safetensors file; convert it, as with numpy.save"
-        )
     with _reading(
         path, "a tensor or a dict of tensors", 'torch.save({"logits": …, "labels": …}, path)'
     ) as file:
@@ -95,6 +113,10 @@ def read_arrays(path: Name) -> dict[str, Any]:
         if not isinstance(found, Tensor | Mapping):
             raise TypeError(f"it holds a {type(found).__name__}")
     return {"": found} if isinstance(found, Tensor) else {str(name): x for name, x in found.items()}
+
+
+def _holds_objects(array_file: IO[bytes]) -> bool:
+    return b"'descr': '|O'" in array_file.read(64)
 
 
 @contextmanager

@@ -17,9 +17,13 @@ from torchsets._core.ranking import count_up_to
 from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Promise
 from torchsets.calibration import _groups, _ranks
-from torchsets.calibration._split import SplitConformal, SplitFacts
+from torchsets.calibration._split import SplitConformal, SplitFacts, too_many_ruled_out
+from torchsets.scores import APS, LAC, Ancestor, Composite
 from torchsets.scores._score import at_least
 from torchsets.taxonomy import Taxonomy
+
+_FROM_0 = LAC, APS, Composite, Ancestor
+"""The scores that are never negative."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,12 +157,21 @@ class Conformal(SplitConformal[ConformalFacts]):
             size_of_group
         ]
         places = torch.where(ranks > 0, self.counts.cumsum(0) - self.counts + ranks, 0)
-        thresholds = F.pad(self.sorted_scores, (1, 0), value=-math.inf)[:, places][:, self.groups]
+        of_groups = F.pad(self.sorted_scores, (1, 0), value=-math.inf)[:, places]
+        group_of_row, scores = torch.repeat_interleave(self.counts), self.sorted_scores[0]
+        if facts.ruled_out and (scores.isneginf() & of_groups[0, group_of_row].isneginf()).any():
+            raise too_many_ruled_out(facts.ruled_out)
+        thresholds, short = of_groups[:, self.groups], (ranks == 0)[self.groups]
         self.threshold, self.float32_threshold = thresholds[0].clone(), thresholds[-1].clone()
-        too_few = self._too_few((ranks == 0)[self.groups], facts.rows)
+        if facts.allowed is not None and self.by not in (None, "group"):
+            short &= torch.isin(torch.arange(len(short)), torch.tensor(facts.allowed)).to(short.device)
+        too_few = self._too_few(short, facts.rows)
         self._facts = replace(facts, digest=digest(self.threshold), too_few=too_few)
         if too_few:
             warn(too_few, TooFewRowsWarning)
+        if (of_groups[0] == 0).any() and type(self) is Conformal and isinstance(self.chosen_score, _FROM_0):
+            zeros = group_of_row[scores <= 0].bincount(minlength=len(self.counts))
+            _warn_of_zeros(zeros[of_groups[0] == 0], self.counts[of_groups[0] == 0], self.by is not None)
 
     def _too_few(self, short: Tensor, rows: int) -> str | None:
         """A warning about the entries of `threshold` that are `short` of rows."""
@@ -227,3 +240,21 @@ class Conformal(SplitConformal[ConformalFacts]):
         if facts.too_few:
             lines.append(f"There were too few rows: {facts.too_few}.")
         return Promise(lines + self._tuning_in_words(), coverage=1 - self.alpha)
+
+
+def _warn_of_zeros(zeros: Tensor, rows: Tensor, grouped: bool) -> None:
+    """For the groups whose threshold is 0: how many of their true classes scored 0, and of how many rows."""
+    least = math.ceil(1e4 * float(((zeros + 1).double() / (rows + 1)).max())) / 1e4
+    where, result = (
+        (f" in {len(rows)} groups", "they exclude nothing")
+        if grouped
+        else ("", "every set holds all classes")
+    )
+    remedy = (
+        f"The smallest alpha that these rows can serve is {least:g}" if least < 1 else "No alpha mends that"
+    )
+    warn(
+        f"the threshold is 0{where}, so {result}: {int(zeros.sum())} of {int(rows.sum())} true classes "
+        f"scored 0, as when probabilities are rounded or only the top few are kept. {remedy}; or give "
+        "unrounded outputs"
+    )

@@ -84,11 +84,11 @@ class CovariateConformal(Conformal):
         return super()._p_values(self._residuals(scores, per_row["covariates"]), version)
 
     def _linked(self, scores: Tensor, checker: Checker = AT_ONCE) -> Tensor:
-        if self.log and checker.bad_row(lambda: scores < 0) is not None:
+        if self.log and checker.bad_row(lambda: (scores < 0) & scores.isfinite()) is not None:
             raise ValueError(
                 f"log=True needs scores that are never negative, got {scores.min():g}; use log=False"
             )
-        return to_float64(scores).log() if self.log else to_float64(scores)
+        return to_float64(scores).clamp(min=0).log() if self.log else to_float64(scores)
 
     def _residuals(self, scores: Tensor, x: Tensor, checker: Checker = AT_ONCE) -> Tensor:
         if x.shape[1] != len(self.coefficients):

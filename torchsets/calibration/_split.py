@@ -20,14 +20,29 @@ from torchsets._parts.part import checked_values, title
 from torchsets.calibration._rule import ScoreFacts, ScoreRule, versions
 from torchsets.calibration._tuned import Tuned, best_candidate
 from torchsets.scores._score import scores_at, scores_of
+from torchsets.taxonomy._matching import listed
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitFacts(ScoreFacts):
-    """`choice` is the candidate that `Tuned` chose, on another `tuning_rows` rows."""
+    """`choice` is the candidate that `Tuned` chose, on another `tuning_rows` rows.
+
+    `ruled_out` has the labels of the rows that score −∞ since their class was not allowed. `allowed` has the
+    classes that can be in a set, unless all can.
+    """
 
     choice: int | None
     tuning_rows: int
+    ruled_out: list[int] | None = None
+    allowed: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Restriction:
+    """Which of n rows have a label that is not allowed, [n]; and the classes that are allowed at all."""
+
+    ruled_out: Tensor | None = None
+    allowed: list[int] | None = None
 
 
 S = TypeVar("S", bound=SplitFacts)
@@ -90,14 +105,8 @@ class SplitConformal(ScoreRule[S]):
         if units is not None:
             rows = first_of_each_unit(as_units(units, probs), self._shuffled(len(probs)))
             probs, labels, values = probs[rows], labels[rows], {k: v[rows] for k, v in values.items()}
-        score, choice = self.score, None
-        if isinstance(score, Tuned):
-            tuning = self._tuning_rows(labels)
-            choice = best_candidate(score, probs[tuning], labels[tuning], self.alpha)
-            score = score.candidates[choice]
         with all_or_nothing(self):
-            scores = true_scores(score, probs, labels)
-            self._calibrate_on_scores(scores, labels, probs.shape[1], values, choice, units is not None)
+            self._calibrate(probs, labels, values, Restriction(), by_unit=units is not None)
         return self
 
     def forward(self, probs: Any, **per_row: Any) -> Tensor:
@@ -139,17 +148,37 @@ class SplitConformal(ScoreRule[S]):
         rule._set_thresholds(replace(facts, state=upstream))
         return rule
 
+    def _calibrate(
+        self,
+        probs: Tensor,
+        labels: Tensor,
+        per_row: Mapping[str, Tensor],
+        only: Restriction,
+        by_unit: bool = False,
+    ) -> None:
+        score, choice = self.score, None
+        if isinstance(score, Tuned):
+            tuning = self._tuning_rows(labels)
+            choice = best_candidate(score, probs[tuning], labels[tuning], self.alpha)
+            score = score.candidates[choice]
+        scores = true_scores(score, probs, labels)
+        self._calibrate_on_scores(scores, labels, probs.shape[1], per_row, only, choice, by_unit)
+
     def _calibrate_on_scores(
         self,
         scores: Tensor,
         labels: Tensor,
         classes: int,
         per_row: Mapping[str, Tensor],
+        only: Restriction,
         choice: int | None = None,
         by_unit: bool = False,
     ) -> None:
         tuning = self._tuning_rows(labels)
-        held = int(tuning.sum())
+        held, ruled_out = int(tuning.sum()), None
+        if only.ruled_out is not None and only.ruled_out.any():
+            scores = scores.masked_fill(only.ruled_out[:, None], -torch.inf)
+            ruled_out = labels[only.ruled_out].unique().tolist()
         facts = SplitFacts(
             rows=len(labels) - held,
             by_unit=by_unit,
@@ -157,6 +186,8 @@ class SplitConformal(ScoreRule[S]):
             versions=scores.shape[1],
             choice=choice,
             tuning_rows=held,
+            ruled_out=ruled_out,
+            allowed=only.allowed,
         )
         self._set_thresholds(self._store(facts, scores.T, labels, tuning, **per_row))
 
@@ -201,15 +232,33 @@ def true_scores(score: nn.Module, probs: Tensor, labels: Tensor) -> Tensor:
     return in_cache(reduced, probs, labels)
 
 
-def calibrates_on_scores(rule: nn.Module) -> bool:
-    """Whether `calibrate_on_scores` does all that the rule's `calibrate` would."""
-    is_own = getattr(type(rule), "calibrate", None) is SplitConformal.calibrate and "calibrate" not in vars(
+def has_own_calibrate(rule: nn.Module) -> bool:
+    """Whether the next two do all that the rule's `calibrate` would."""
+    return getattr(type(rule), "calibrate", None) is SplitConformal.calibrate and "calibrate" not in vars(
         rule
     )
-    return is_own and not isinstance(rule.score, Tuned)
+
+
+def calibrate_on_probs(
+    rule: SplitConformal[Any], probs: Tensor, labels: Tensor, per_row: Mapping[str, Tensor], only: Restriction
+) -> None:
+    rule._calibrate(probs, labels, checked_values(rule, probs, per_row, AT_ONCE), only)
 
 
 def calibrate_on_scores(
-    rule: SplitConformal[Any], scores: Tensor, labels: Tensor, classes: int, per_row: Mapping[str, Tensor]
+    rule: SplitConformal[Any],
+    scores: Tensor,
+    labels: Tensor,
+    classes: int,
+    per_row: Mapping[str, Tensor],
+    only: Restriction,
 ) -> None:
-    rule._calibrate_on_scores(scores, labels, classes, checked_values(rule, scores, per_row, AT_ONCE))
+    """For a rule whose score is not `Tuned`."""
+    rule._calibrate_on_scores(scores, labels, classes, checked_values(rule, scores, per_row, AT_ONCE), only)
+
+
+def too_many_ruled_out(labels: list[int]) -> ValueError:
+    return ValueError(
+        f"calibration rows have the labels {listed(labels)}, which allowed= rules out. No set can cover "
+        "them, and they alone use up alpha; allow those classes, or drop their rows if they cannot occur"
+    )

@@ -16,7 +16,7 @@ from torchsets._core.errors import TooFewRowsWarning, warn
 from torchsets._core.ranking import count_up_to
 from torchsets._parts.fitted import Promise
 from torchsets.calibration import _ranks
-from torchsets.calibration._split import SplitConformal, SplitFacts
+from torchsets.calibration._split import SplitConformal, SplitFacts, too_many_ruled_out
 from torchsets.scores._score import scores_of
 
 
@@ -95,6 +95,9 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
         return WeightedFacts(**vars(facts), scale=scale, effective_rows=effective_rows)
 
     def _set_thresholds(self, facts: WeightedFacts) -> None:
+        lost = self.masses[0, int(self.sorted_scores[0].isneginf().sum())]
+        if facts.ruled_out and (1 + lost) / (1 + self.masses[0, -1]) > self.alpha:
+            raise too_many_ruled_out(facts.ruled_out)
         self._facts = facts
         if facts.effective_rows < _ranks.rows_needed(self.alpha):
             warn(

@@ -46,7 +46,7 @@ def allocate(
     if trained:
         order = Order(batch.labels, sketches(batch, robust=True))
         rest = {"thresholds": sum(thresholds.values())} if thresholds else {}
-        dealt = _deal(order, batch.units, trained | rest, seed)
+        dealt = deal(order, batch.units, trained | rest, seed)
         used = torch.isin(order.rows, torch.cat([dealt[name] for name in trained]))
         for name in trained:
             splits[name] = batch[dealt[name]]
@@ -62,13 +62,13 @@ def calibration_sets(
     order: Order, units: Tensor | None, weights: Mapping[str, float], seed: int
 ) -> dict[str, Tensor]:
     """The indices of a split for each threshold, with one random row of each of its units."""
-    splits = _deal(order, units, weights, seed)
+    splits = deal(order, units, weights, seed)
     return (
         splits if units is None else {name: first_of_each_unit(units, rows) for name, rows in splits.items()}
     )
 
 
-def _deal(order: Order, units: Tensor | None, weights: Mapping[str, float], seed: int) -> dict[str, Tensor]:
+def deal(order: Order, units: Tensor | None, weights: Mapping[str, float], seed: int) -> dict[str, Tensor]:
     """The indices of disjoint random splits in the proportions of `weights`. A unit goes to one step whole.
 
     Each is in random order, and holds the same rows however a loader shuffled them.

@@ -8,10 +8,12 @@ import torch
 
 from torchsets._core import checks
 from torchsets._core.checker import AT_ONCE, NEVER, Checker, Deferred
-from torchsets._core.errors import NotCalibratedError
+from torchsets._core.errors import NotCalibratedError, warn
 from torchsets._parts.fingerprints import threshold_digest
 from torchsets._parts.fitted import Facts, facts_of
 from torchsets.classifier import _drift
+from torchsets.classifier._allowed import ALLOWED
+from torchsets.classifier._chance import warn_if_at_chance
 from torchsets.classifier._evaluation import Weighting
 from torchsets.classifier._pipeline import Pipeline
 from torchsets.classifier._prediction import Prediction
@@ -21,11 +23,14 @@ from torchsets.classifier._summary import Summary, summarize
 from torchsets.outputs import Outputs
 from torchsets.outputs._batch import Batch
 from torchsets.outputs._kinds import Kind
+from torchsets.outputs._origin import Origin, origin_of
+from torchsets.outputs._outputs import in_the_order_of, values_of
 from torchsets.outputs._source import Source
 from torchsets.taxonomy._names import Names, as_names, check_order, first_fitting
 
 Data = Outputs | Iterable[Any]
 
+OTHER_MODEL = "these outputs come from another model than the classifier's, or another preprocessing"
 _PREDICTED = ("mask", "probs", "uncertainty", "accepted")
 
 
@@ -40,6 +45,7 @@ class ChainFacts(Facts):
         classes, per_row: how many classes the rows had, and which values per row, if anything was fitted on
             them.
         profile: of a sample of those rows.
+        origin: the model that the rows came from, if they said so.
         finds_channels: False in older files, whose features were pooled along fixed axes.
     """
 
@@ -49,15 +55,18 @@ class ChainFacts(Facts):
     classes: int | None = None
     per_row: list[str] | None = None
     profile: _drift.Profile | None = None
+    origin: Origin | None = None
     finds_channels: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return super().to_json() | ({"profile": self.profile.to_json()} if self.profile else {})
+        return {key: x.to_json() if isinstance(x, Facts) else x for key, x in super().to_json().items()}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         profile = _drift.Profile.from_json(record["profile"]) if "profile" in record else None
-        return super().from_json({**record, "names": as_names(record.get("names")), "profile": profile})
+        origin = Origin.from_json(record["origin"]) if "origin" in record else None
+        names = as_names(record.get("names"))
+        return super().from_json({**record, "names": names, "profile": profile, "origin": origin})
 
 
 class Chain:
@@ -99,8 +108,9 @@ class Chain:
         return self.prediction(batch)
 
     def _predicted(self, x: Any, per_row: Mapping[str, Any], checker: Checker) -> Batch:
+        x = self.source.as_outputs(x)
         stored = isinstance(x, Outputs)
-        batch = Batch.of(x) if stored else self.source.run(x, checker)
+        batch = self._batch_of(x) if stored else self.source.run(x, checker)
         batch.checker = checker
         self._admit(batch, per_row, sniff=stored)
         self._require_as_calibrated(batch)
@@ -108,17 +118,22 @@ class Chain:
         return self.pipeline.run(batch, _PREDICTED)
 
     def prediction(self, batch: Batch) -> Prediction:
-        names = [*self.source.names.values(), batch.classes, self.facts.names if self.facts else None]
-        classes = first_fitting(batch.class_count, *names)
-        return Prediction(batch.mask, batch.probs, batch.uncertainty, batch.accepted, classes)
+        return Prediction(batch.mask, batch.probs, batch.uncertainty, batch.accepted, batch.names)
+
+    def names(self, count: int, own: Names | None = None) -> Names | None:
+        """Of `count` classes. `own` are those that some rows came with."""
+        return first_fitting(
+            count, *self.source.names.values(), own, self.facts.names if self.facts else None
+        )
 
     def measured(self, data: Data, labels: bool | None) -> Batch:
         """The rows after all steps. `labels` is True to require them, False to ignore them, or None."""
         self.readiness.require()
-        batch = self.rows(data, bool(labels))
+        batch = self.rows(self.source.as_outputs(data), bool(labels))
         self._require_as_calibrated(batch)
         if labels is False:
             batch.labels = None
+        warn_if_at_chance(batch)
         return self.pipeline.run(batch, (*_PREDICTED, "risk", "losses", "labels", "units"))
 
     def weighting(self, batch: Batch) -> Weighting:
@@ -155,7 +170,7 @@ class Chain:
     # The door
 
     def rows(self, data: Data, labelled: bool, sniff: bool = True) -> Batch:
-        batch = Batch.of(data if isinstance(data, Outputs) else self.source.collect(data))
+        batch = self._batch_of(data if isinstance(data, Outputs) else self.source.collect(data))
         self._admit(batch, {}, sniff)
         checks.some_rows("data", len(batch))
         if batch.labels is not None:
@@ -165,6 +180,9 @@ class Chain:
                 "data has no labels; give batches (x, y), mappings with 'labels', or Outputs(labels=…)"
             )
         return batch
+
+    def _batch_of(self, outputs: Outputs) -> Batch:
+        return Batch.of(in_the_order_of(outputs, self.names(values_of(outputs).shape[1])))
 
     def _admit(self, batch: Batch, per_row: Mapping[str, Any], sniff: bool) -> None:
         """Refuse outputs that this classifier would not have made, and drop what it does not read."""
@@ -190,6 +208,7 @@ class Chain:
             checks.same_classes(batch.class_count, len(classes), "the list of class names")
         if batch.classes is not None:
             check_order({**source.names, "the outputs": batch.classes})
+        batch.names = self.names(batch.class_count, batch.classes)
         if sniff:
             source.kind.warn_if_probabilities(batch.values, batch.checker)
         if per_row or batch.per_row:
@@ -205,13 +224,37 @@ class Chain:
             batch.view_logits = None
 
     def _require_as_calibrated(self, batch: Batch) -> None:
-        if self.facts is None or self.facts.classes is None:
+        facts = self.facts
+        if self.is_foreign(batch.origin):
+            warn(f"{OTHER_MODEL}, so nothing is promised for them; collect them with that model")
+        if facts is None or facts.classes is None:
             return
-        checks.same_classes(batch.class_count, self.facts.classes, "the calibration")
+        checks.same_classes(batch.class_count, facts.classes, "the calibration")
         if batch.classes is not None:
-            check_order({"the calibration": self.facts.names, "the outputs": batch.classes})
-        if sorted(batch.per_row) != self.facts.per_row:
+            check_order({"the calibration": facts.names, "the outputs": batch.classes})
+        if (given := sorted(batch.per_row)) == facts.per_row:
+            return
+        if [name for name in given if name != ALLOWED] != facts.per_row:
             raise ValueError(
-                f"the calibration had the values per row {self.facts.per_row}, but these rows have "
-                f"{sorted(batch.per_row)}; give the same ones, or calibrate again"
+                f"the calibration had the values per row {facts.per_row}, but these rows have {given}; give "
+                "the same ones, or calibrate again"
             )
+        warn(
+            "the calibration rows had no allowed=, so the guarantees may not hold for rows that have; "
+            'calibrate with Outputs(per_row={"allowed": mask}), or with SetClassifier(allowed=…)'
+        )
+
+    def is_foreign(self, origin: Origin | None) -> bool:
+        """Whether outputs are known to be from another model than the one that is calibrated."""
+        known = self.facts and (
+            self.facts.origin or (self.facts.weights and Origin(weights=self.facts.weights))
+        )
+        return origin is not None and origin.differs_from(known or self.origin())
+
+    def origin(self) -> Origin | None:
+        """That of the outputs which the model gives now."""
+        model, features = self.source.model, self.source.features
+        return None if model is None else origin_of(model, self.model_weights(), features and features.layers)
+
+    def model_weights(self) -> str | None:
+        return self.pipeline.steps[0].state()["weights"]

@@ -9,34 +9,33 @@ from torch import Tensor, nn
 
 from torchsets._core import checks
 from torchsets._core.devices import tracing
-from torchsets._core.modules import is_trainable, set_eval
+from torchsets._core.modules import set_eval
 from torchsets._parts.fingerprints import threshold_digest
 from torchsets._parts.fitted import Fitted, keeping_dtype, set_facts
 from torchsets._parts.part import title
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import SplitConformal
 from torchsets.classifier._allocation import split_weights
+from torchsets.classifier._allowed import ALLOWED, AllowedStep, allowed_setting, warn_of_zero_priors
 from torchsets.classifier._chain import Chain, ChainFacts, Data
 from torchsets.classifier._drift import Drift
 from torchsets.classifier._evaluation import Evaluation, evaluation_of
 from torchsets.classifier._learning import learn
 from torchsets.classifier._prediction import Prediction
-from torchsets.classifier._selection_steps import HeadStep, LossStep, SelectorStep
-from torchsets.classifier._set_steps import ModelStep, ProbabilityStep, RuleStep, ScalingStep
+from torchsets.classifier._selection_steps import HeadStep, LossStep, SelectorStep, check_true_risk
+from torchsets.classifier._set_steps import ModelStep, ProbabilityStep, ProbeStep, RuleStep, ScalingStep
 from torchsets.classifier._summary import Summary
-from torchsets.heads import Head, PlugIn
 from torchsets.outputs import Outputs
 from torchsets.outputs._features import Features, Layers, find_layer, layer_names
 from torchsets.outputs._kinds import Kind
-from torchsets.outputs._model import View, model_names, warn_if_multilabel
+from torchsets.outputs._model import View, model_names, synonyms_of, warn_if_multilabel
 from torchsets.outputs._source import Source, Unpack
-from torchsets.rewards import TopK
 from torchsets.selection import Selector, SeleTrainer
 from torchsets.selection._head import record_of
 from torchsets.selection._losses import LossSetting, loss_of, loss_setting
 from torchsets.selection._record import TrainingRecord, starting_weights
-from torchsets.selection._selector import needs_rows, warn_if_never_worth_it
 from torchsets.taxonomy._names import as_names, check_order, of_taxonomies
+from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
 _CHANGEABLE = ("model", "features", "classes", "trainer", "unpack", "progress", "distributed")
 """The attributes that may be assigned to, and that the chain is made from."""
@@ -75,6 +74,9 @@ class SetClassifier(Fitted[ChainFacts]):
             device. Shapes are checked regardless, and so is everything that is calibrated or evaluated.
         distributed: whether the processes of an initialised `torch.distributed` divide a loader's batches.
             All of them must then make the call.
+        allowed: the names or labels of the classes that can occur. The rest get the probability 0, and are in
+            no set. A call also takes `allowed=`, as a mask [B, N].
+        taxonomy: the tree of the classes, which gives their names, and is saved with the predictor.
 
     Example:
         >>> model, heldout = torch.nn.Linear(4, 3), [(torch.randn(99, 4), torch.randint(3, (99,)))]
@@ -93,6 +95,7 @@ class SetClassifier(Fitted[ChainFacts]):
         "model_priors",
         "loss",
         "views",
+        "allowed",
     )
     _facts_type = ChainFacts
 
@@ -118,6 +121,8 @@ class SetClassifier(Fitted[ChainFacts]):
         progress: bool = True,
         check_values: bool = True,
         distributed: bool = True,
+        allowed: Iterable[str] | Iterable[int] | None = None,
+        taxonomy: Taxonomy | None = None,
     ) -> None:
         super().__init__()
         kind = Kind.named(outputs)
@@ -145,7 +150,7 @@ class SetClassifier(Fitted[ChainFacts]):
         kind.check_part("rule", rule)
         kind.check_part("loss", self.loss)
         if selector is not None and selector.true_risk:
-            self._check_true_risk(selector)
+            check_true_risk(selector, self.head, self.loss)
         self.views = None if views is None else tuple(views)
         self.seed = checks.integer("seed", seed, 0)
         self.progress = checks.flag("progress", progress)
@@ -155,26 +160,29 @@ class SetClassifier(Fitted[ChainFacts]):
         self.unpack = unpack
         self._own_record, self._temperature_record = TrainingRecord(), TrainingRecord()
         self._head_start = {} if head is None else starting_weights(head)
-        given = {"`classes`": as_names(classes), **of_taxonomies(rule, self.loss)}
+        self.allowed = allowed_setting(allowed)
+        self.taxonomy = None if taxonomy is None else require_taxonomy(taxonomy)
+        given = {"`classes`": as_names(classes), **of_taxonomies(rule, self.loss, self.taxonomy)}
         self.classes = next(filter(None, given.values()), None)
         self._rebuild(None)
         self.split = split_weights(split, self._chain.pipeline.steps)
         warn_if_multilabel(model, kind)
+        warn_of_zero_priors(self.priors, rule, self.allowed)
         self.register_load_state_dict_post_hook(SetClassifier._note_state)
 
     def _assemble(self, facts: ChainFacts | None) -> Chain:
         """The one place that knows the links, and their order."""
-        kind, rule, names = Kind.named(self.outputs), self.rule, {"`classes`": as_names(self.classes)}
+        kind, rule = Kind.named(self.outputs), self.rule
+        declared = {name for part in (rule, self.loss) for name in getattr(part, "per_row", ())}
+        names = {"`classes`": as_names(self.classes)} | of_taxonomies(rule, self.loss, self.taxonomy)
         source = Source(
             model=self.model,
             kind=kind,
             features=None if self.features is None else Features(self.features),
             views=self.views,
             view_names=None if self.views is None else tuple(map(title, self.views)),
-            per_row=tuple(
-                sorted({name for part in (rule, self.loss) for name in getattr(part, "per_row", ())})
-            ),
-            names=names | of_taxonomies(rule, self.loss) | {"the model's id2label": model_names(self.model)},
+            per_row=tuple(sorted({*declared, ALLOWED})),
+            names=names | {"the model's id2label": model_names(self.model)},
             unpack=self.unpack,
             progress=self.progress,
             distributed=self.distributed,
@@ -183,6 +191,8 @@ class SetClassifier(Fitted[ChainFacts]):
         record = record_of(self.head) or self._own_record
         steps = [
             ModelStep(source),
+            ProbeStep(self.model),
+            AllowedStep(self.allowed, synonyms_of(self.model), reads_rows=ALLOWED not in declared),
             ScalingStep(self._scaling, self._temperature_record),
             ProbabilityStep(None),
             RuleStep(rule, has_selector=self.selector is not None),
@@ -207,9 +217,7 @@ class SetClassifier(Fitted[ChainFacts]):
                     "give the classifier a batch: the model's input, or with no model its outputs"
                 )
         if per_row and (unknown := sorted(set(per_row) - set(declared))):
-            raise TypeError(
-                f"got {unknown} as values per row, but the rule and loss take {list(declared) or 'none'}"
-            )
+            raise TypeError(f"got {unknown} as values per row, but the classifier takes {list(declared)}")
         return chain.predict(x, per_row, self.check_values)
 
     def collect(self, loader: Iterable[Any]) -> Outputs:
@@ -281,16 +289,6 @@ class SetClassifier(Fitted[ChainFacts]):
         chain = self._current_chain()
         learn(chain, data, chain.learners(train), self.split, self.seed, parts_of(self))
         return self
-
-    def _check_true_risk(self, selector: Selector) -> None:
-        ranks_only = isinstance(self.head, Head) and not isinstance(self.head, PlugIn)
-        if ranks_only or (self.head is not None and is_trainable(self.head)):
-            raise ValueError(
-                "true_risk=True needs an uncertainty in the units of the loss, but a head only ranks the "
-                "rows; leave out one of them"
-            )
-        if not needs_rows(selector) and isinstance(self.loss, str | TopK):
-            warn_if_never_worth_it(selector, 1)
 
     # The chain holds the facts. It is built anew for a copy, and when what it was made from is replaced.
 

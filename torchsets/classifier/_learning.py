@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from torchsets._core import checks
-from torchsets._core.errors import rows_from
+from torchsets._core.errors import rows_from, warn
 from torchsets._core.modules import all_or_nothing
 from torchsets._parts.fingerprints import threshold_digest
 from torchsets.classifier import _drift
 from torchsets.classifier._allocation import allocate, calibration_sets
-from torchsets.classifier._chain import Chain, ChainFacts, Data
+from torchsets.classifier._chain import OTHER_MODEL, Chain, ChainFacts, Data
+from torchsets.classifier._chance import warn_if_at_chance
 from torchsets.classifier._sketches import Order, sketches
 from torchsets.classifier._step import Step
 from torchsets.outputs import Outputs
@@ -26,6 +27,7 @@ def learn(
     chain: Chain, data: Data, steps: list[Step], split: Mapping[str, float], seed: int, parts: nn.Module
 ) -> None:
     """Change all of `steps` or, on any failure, none. `parts` holds their modules."""
+    data = chain.source.as_outputs(data)
     weights, from_loader = {step.name: split[step.name] for step in steps}, not isinstance(data, Outputs)
     saw_rows = any(step.record is not None and len(step.record.used) for step in chain.pipeline.steps)
     with all_or_nothing(parts):
@@ -37,15 +39,21 @@ def learn(
             chain.pipeline.fit(splits)
             last = splits.get(chain.pipeline.steps[-1].name)
             seen = _drift.sampled(last or unseen or rows, chain.pipeline.loops)
+        # Outputs that name another model than the classifier's calibrate that one.
+        origin = chain.origin() if from_loader else seen.origin
+        if origin is not None and origin.differs_from(chain.origin()):
+            warn(f"{OTHER_MODEL}, so no promise holds; collect them with this classifier")
         if from_loader and chain.source.has_peers():
             # Each has learned from the same rows, but training on a GPU does not repeat to the last bit.
             adopt_first(parts)
+        warn_if_at_chance(seen)
         profile = chain.measure_profile(seen)
-        chain.pipeline.stamp()
+        chain.pipeline.stamp({"model.weights": origin.weights} if origin and origin.weights else {})
     thresholds = {step.name: threshold_digest(step.module) for step in steps if step.record is None}
     facts = ChainFacts(
         names=seen.classes,
-        weights=chain.pipeline.steps[0].state()["weights"],
+        weights=chain.model_weights(),
+        origin=origin,
         profile=profile,
         finds_channels=chain.facts is None or chain.facts.finds_channels,
     )

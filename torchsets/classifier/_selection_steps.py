@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchsets._core import checks
@@ -14,13 +15,15 @@ from torchsets._parts.fitted import facts_of
 from torchsets._parts.part import call_checked, title
 from torchsets.calibration._weighted import WeightedConformal
 from torchsets.classifier._step import Status, Step, described, threshold_status
+from torchsets.heads import Head, PlugIn
 from torchsets.outputs._batch import Batch
 from torchsets.outputs._features import layer_names
 from torchsets.outputs._source import Source
+from torchsets.rewards import TopK
 from torchsets.selection import Evidence, Selector, SeleTrainer
 from torchsets.selection._losses import Loss, LossSetting
 from torchsets.selection._record import TrainingRecord
-from torchsets.selection._selector import check_losses, needs_rows
+from torchsets.selection._selector import check_losses, needs_rows, warn_if_never_worth_it
 
 
 class LossStep(Step):
@@ -30,10 +33,15 @@ class LossStep(Step):
 
     def __init__(self, loss: Loss, setting: LossSetting, rule: nn.Module) -> None:
         super().__init__(None if setting is rule or isinstance(setting, str) else setting)
-        self.loss, self.setting = loss, setting
+        self.loss, self.setting, self.is_rule = loss, setting, setting is rule
+
+    def judged(self, batch: Batch) -> Tensor:
+        """The sets that have the loss. A reward judges its own answers before they are cleared: to `Reject`,
+        all allowed classes must stand for all classes."""
+        return batch.answers if self.is_rule and batch.answers is not None else batch.mask
 
     def apply(self, batch: Batch) -> None:
-        mask, probs = batch.mask, batch.probs
+        mask, probs = self.judged(batch), batch.probs
         values = self.loss.checked_values(probs, batch.values_for(self.setting), batch.checker)
         risk = self.loss.expected(mask, probs, values)
         batch.risk = batch.uncertainty = risk = risk if risk.dtype == probs.dtype else risk.to(probs)
@@ -45,6 +53,8 @@ class LossStep(Step):
                 "temperature, or a reward that is NaN for its set",
             )
         if batch.labels is not None:
+            if batch.ruled_out is not None:  # A true class that was cleared is no hit.
+                mask = torch.where(batch.ruled_out.view(len(mask), -1).any(1, keepdim=True), batch.mask, mask)
             losses = self.loss.observed(mask, probs, batch.labels, values)
             batch.losses = checks.finite("the loss", losses.to(probs))
 
@@ -148,7 +158,7 @@ class SelectorStep(Step):
         if self.selector.delta is not None and not batch.kind.multilabel:
             # A rare large loss that these rows happen to lack would void the certificate.
             values = batch.values_for(self.loss_step.setting)
-            possible = self.loss_step.loss.by_class(batch.mask, batch.probs, values)
+            possible = self.loss_step.loss.by_class(self.loss_step.judged(batch), batch.probs, values)
             check_losses(self.selector, possible, "could have")
 
     def fit(self, batch: Batch) -> None:
@@ -171,6 +181,17 @@ class SelectorStep(Step):
             )
         status = threshold_status(f"Selector: {title(selector)}.", selector, stale, caveat)
         return replace(status, headline=headline)
+
+
+def check_true_risk(selector: Selector, head: nn.Module | None, loss: LossSetting) -> None:
+    ranks_only = isinstance(head, Head) and not isinstance(head, PlugIn)
+    if ranks_only or (head is not None and is_trainable(head)):
+        raise ValueError(
+            "true_risk=True needs an uncertainty in the units of the loss, but a head only ranks the "
+            "rows; leave out one of them"
+        )
+    if not needs_rows(selector) and isinstance(loss, str | TopK):
+        warn_if_never_worth_it(selector, 1)
 
 
 def _evidence(batch: Batch) -> Evidence:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import nn
+from torch.nn import functional as F
 
 from torchsets._core import checks
 from torchsets._core.errors import RowError
@@ -12,9 +13,18 @@ from torchsets._core.modules import evaluating
 from torchsets._parts.fingerprints import Watch
 from torchsets._parts.fitted import Calibrated, facts_of
 from torchsets._parts.part import call_checked, checked_values, is_built_in, title
-from torchsets.calibration import AverageSize
+from torchsets.calibration import AverageSize, Tuned
 from torchsets.calibration._scaling import Scaling
-from torchsets.calibration._split import calibrate_on_scores, calibrates_on_scores, true_scores
+from torchsets.calibration._split import (
+    Restriction,
+    calibrate_on_probs,
+    calibrate_on_scores,
+    has_own_calibrate,
+    too_many_ruled_out,
+    true_scores,
+)
+from torchsets.classifier._allowed import clear_the_rest
+from torchsets.classifier._probe import probe_of
 from torchsets.classifier._step import Status, Step, described, threshold_status
 from torchsets.outputs._batch import Batch
 from torchsets.outputs._source import Source
@@ -42,6 +52,26 @@ class ModelStep(Step):
 
     def state(self) -> dict[str, str | None]:
         return {"weights": self.watch.weights() if self.watch else None}
+
+
+class ProbeStep(Step):
+    """Stands for a probe within the model, so that the rows that it was trained on set no threshold."""
+
+    name, active = "probe", False
+
+    def __init__(self, model: nn.Module | None) -> None:
+        super().__init__(None)
+        probe = probe_of(model)
+        self.record = None if probe is None else probe.record
+
+    def apply(self, batch: Batch) -> None:
+        pass
+
+    def status(self, stale: str | None) -> Status:
+        if self.record is None:
+            return Status()
+        rows = int(self.record.used.sum())
+        return Status((f"Probe: a new last layer, trained on {rows} rows of its own.",), rows=rows)
 
 
 class ScalingStep(Step):
@@ -101,20 +131,24 @@ class RuleStep(Step):
 
     @property
     def streams(self) -> bool:  # type: ignore[override]
-        return calibrates_on_scores(self.rule)
+        return has_own_calibrate(self.rule) and not isinstance(self.rule.score, Tuned)
 
     @property
     def needs(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("true_scores",) if self.streams else ("probs",)
+        return "true_scores" if self.streams else "probs", "ruled_out"
 
     def apply(self, batch: Batch) -> None:
         rule, probs = self.rule, batch.probs
         if self.is_trusted:
             batch.mask = call_checked(rule, probs, batch.checker, batch.values_for(rule))
-            return
-        with evaluating(rule):
-            mask = call_checked(rule, probs, batch.checker, batch.values_for(rule))
-        batch.mask = checks.mask(mask, probs, f"the result of the rule {type(rule).__name__}", batch.checker)
+        else:
+            with evaluating(rule):
+                mask = call_checked(rule, probs, batch.checker, batch.values_for(rule))
+            batch.mask = checks.mask(
+                mask, probs, f"the result of the rule {type(rule).__name__}", batch.checker
+            )
+        if batch.allowed is not None:
+            clear_the_rest(rule, batch, batch.allowed)
 
     def takes_rows(self) -> bool:
         return hasattr(self.rule, "calibrate")
@@ -131,12 +165,22 @@ class RuleStep(Step):
                 batch.true_scores = true_scores(self.rule.score, batch.probs, batch.true_labels)
 
     def fit(self, batch: Batch) -> None:
-        values = batch.values_for(self.rule)
+        rule, values = self.rule, batch.values_for(self.rule)
+        only = Restriction(batch.ruled_out, batch.allowed_labels)
         if self.streams:
-            calibrate_on_scores(self.rule, batch.true_scores, batch.true_labels, batch.class_count, values)
+            calibrate_on_scores(rule, batch.true_scores, batch.true_labels, batch.class_count, values, only)
             return
-        with evaluating(self.rule):
-            self.rule.calibrate(batch.probs, batch.labels, **values)
+        with evaluating(rule):
+            if has_own_calibrate(rule):
+                calibrate_on_probs(rule, batch.probs, batch.true_labels, values, only)
+                return
+            rule.calibrate(batch.probs, batch.labels, **values)
+            if (ruled_out := batch.ruled_out) is not None and ruled_out.any():
+                # Such a rule cannot be told. It is still right if it has counted each of them as a miss.
+                if ruled_out.ndim == 1:
+                    ruled_out = F.one_hot(batch.true_labels, batch.class_count).bool() & ruled_out[:, None]
+                if (rule(batch.probs, **values).bool() & ruled_out).any():
+                    raise too_many_ruled_out(ruled_out.any(0).nonzero()[:, 0].tolist())
 
     @cached_property
     def description(self) -> Any:

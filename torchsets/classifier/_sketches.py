@@ -74,7 +74,8 @@ def without_used_rows(record: TrainingRecord, batch: Batch, step: str) -> Batch:
     """
     if not len(record.used):
         return batch
-    order = Order(batch.labels, sketches(batch, robust=True))
+    seen = batch if record.reads_features else batch.with_columns({"values": batch.values})
+    order = Order(batch.labels, sketches(seen, robust=True))
     old_labels, old, used = record.labels.cpu(), record.prints.cpu(), record.used.cpu()
     new = order.sketches[:, : old.shape[1]]  # An older file holds the first two alone.
     # A second pass of the model may differ in its last bits. That can swap neighbours in the order of the

@@ -1,4 +1,4 @@
-"""The command line: `torchsets fit`, `predict` and `evaluate`."""
+"""The command line: `torchsets fit`, `predict`, `evaluate` and `collect`."""
 
 from torchsets.cli._main import main
 

@@ -1,113 +1,179 @@
-"""What `torchsets fit`, `predict` and `evaluate` do. Results go to standard output, and the rest does not."""
+"""`torchsets fit` and `collect`."""
 
 import copy
-import json
-import math
 import sys
-from collections.abc import Mapping
-from pathlib import Path
+from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
-from tqdm.auto import tqdm
-
-from torchsets import config as configs
-from torchsets import storage
-from torchsets._core import checks, extras, files
-from torchsets._core.chunks import by_class_rows
-from torchsets.classifier._classifier import chain_of
-from torchsets.classifier._prediction import some_rows
+from torchsets import config, rewards, storage, views
+from torchsets._core import checks
+from torchsets._parts.part import title
+from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.classifier._probe import probe
+from torchsets.cli import _inputs
 from torchsets.outputs._kinds import Kind
-from torchsets.outputs._outputs import Outputs, arguments_in, values_of
-from torchsets.report._findings import Findings
-from torchsets.report._page import write_findings
+from torchsets.outputs._model import model_names, synonyms_of
+from torchsets.outputs._outputs import Outputs, values_of
+from torchsets.taxonomy import Taxonomy
 
-_DEFAULT_RULE = {"type": "Conformal", "alpha": 0.1}
 _RECIPE_KEYS = ("run", "source", "heldout", "test", "device")
+_FOR_IMAGES = ("model", "checkpoint", "size", "probe", "map", "skip_bad")
 
 
-def fit(
-    heldout: str,
-    output: str,
-    labels: str | None,
-    alpha: float | None,
-    classes: str | None,
-    config: str | None,
-    name: str | None,
-    overrides: list[str],
-) -> None:
-    _check_target(output, heldout, labels, classes, config)
-    table = {} if config is None else configs.read(config)
-    if config is not None and not table:
-        raise ValueError(f"{config} holds no settings; leave out --config for the default rule")
-    settings = _one_predictor(table, name)
-    named = configs.overridden(copy.deepcopy(settings), overrides).get("outputs")
-    declared = None if named is None else Kind.named(named)
-    outputs = _read(heldout, labels, declared)
-    kind = declared or Kind(outputs.kind, outputs.multilabel)
-    lac = {"type": "multilabel.Conformal"} if kind.multilabel else {"score": {"type": "scores.LAC"}}
-    settings = configs.overridden(
-        {"rule": _DEFAULT_RULE | lac} | settings,
-        overrides + ([] if alpha is None else [f"rule.alpha={alpha}"]),
+def fit(options: Namespace) -> None:
+    sources = (
+        options.labels,
+        options.classes,
+        options.config,
+        options.allowed,
+        options.checkpoint,
+        options.map,
     )
-    defaults: dict[str, Any] = {"model": None, "outputs": kind.name, "progress": sys.stderr.isatty()}
-    source = settings.pop("taxonomy", None)
-    if (source := classes or source) is not None:
-        taxonomy = configs.taxonomy(source, outputs.classes)
-        checks.same_classes(values_of(outputs).shape[1], len(taxonomy), classes or "the taxonomy")
-        defaults |= {"taxonomy": taxonomy, "classes": taxonomy.names}
-    classifier = configs.build({**settings, "type": "SetClassifier"}, config or "settings", **defaults)
-    if outputs.labels is None and any(
-        step.needs_labels for step in chain_of(classifier).learners(train=True)
-    ):
-        raise ValueError(f"{heldout} has no labels; add an array named labels, or give --labels FILE")
-    storage.save(classifier.fit(outputs), output)
+    _inputs.check_target(options.output, options.heldout, *sources)
+    table = {} if options.config is None else config.read(options.config)
+    if options.config is not None and not table:
+        raise ValueError(f"{options.config} holds no settings; leave out --config for the default rule")
+    own = _one_predictor(table, options.name)
+    given = config.overridden(copy.deepcopy(own), options.overrides)
+    kind = None if given.get("outputs") is None else Kind.named(given["outputs"])
+    taxonomy = _inputs.read_taxonomy(options)
+    if taxonomy is None and isinstance(given.get("taxonomy"), str):
+        taxonomy = Taxonomy.from_file(given["taxonomy"])
+    if _inputs.are_images(options.heldout):
+        classifier, outputs = _from_images(options, own, taxonomy, kind or Kind.named("logits"))
+    else:
+        _inputs.refuse_options(options, _FOR_IMAGES, "is for a folder of images")
+        outputs = _inputs.read_outputs(options, options.heldout, kind, taxonomy.names if taxonomy else None)
+        kind = kind or Kind(outputs.kind, outputs.multilabel)
+        if taxonomy is not None and outputs.classes not in (None, tuple(taxonomy.names)):
+            taxonomy = _in_order(taxonomy, outputs, outputs.classes or ())
+        classifier = _build(options, own, kind, None, taxonomy, outputs)
+    needs_labels = any(step.needs_labels for step in chain_of(classifier).learners(train=True))
+    if outputs.labels is None and needs_labels:
+        raise ValueError(
+            f"{options.heldout} has no labels; add an array named labels or a column named label, or give "
+            "--label-column NAME or --labels FILE"
+        )
+    storage.save(classifier.fit(outputs), options.output)
     print(classifier.summary)
-    rows = f"{len(outputs)} rows of {kind.name} for {values_of(outputs).shape[1]} classes"
-    print(f"Wrote {output}, from {rows}", file=sys.stderr)
+    rows = f"{len(outputs)} rows of {classifier.outputs} for {values_of(outputs).shape[1]} classes"
+    _inputs.say(f"Wrote {options.output}, from {rows}")
 
 
-def predict(predictor: str, outputs: str) -> None:
-    classifier = storage.load(predictor, stored_outputs=True, progress=False)
-    prediction = classifier(_read(outputs, None, Kind.named(classifier.outputs), labelled=False))
-    step = max(1, 2**20 // prediction.mask.shape[1])
-    with tqdm(
-        total=len(prediction), unit=" rows", leave=False, disable=sys.stdout.isatty() or None
-    ) as progress:
-        for start in range(0, len(prediction), step):
-            part = some_rows(prediction, slice(start, start + step))
-            columns = part.sets(), part.probs.numpy(), part.uncertainty.tolist(), part.accepted.tolist()
-            for row, (members, probs, uncertainty, accepted) in enumerate(zip(*columns, strict=True), start):
-                line = {"row": row, "classes": members, "probs": probs[members].tolist()}
-                if part.classes is not None:
-                    line["names"] = [part.classes[label] for label in members]
-                print(_json(line | {"uncertainty": uncertainty, "accepted": accepted}))
-            progress.update(len(part))
+def collect(options: Namespace) -> None:
+    _inputs.check_target(options.output, options.classes, options.checkpoint, options.map, *options.images)
+    if not options.output.lower().endswith(".npz"):
+        raise ValueError(f"{options.output} must end in .npz, by which fit, predict and evaluate know it")
+    model: Any = _inputs.model_for(options)
+    if model_names(model) is None:
+        raise ValueError(f"{options.model} has no trained last layer; use it with fit --probe")
+    if (taxonomy := _inputs.read_taxonomy(options)) is not None:
+        _name_by(taxonomy, model)
+    loader = _inputs.images_for(options, options.images, model, None if options.unlabelled else "model")
+    more: Any = {"views": _inputs.views_for(options), "progress": sys.stderr.isatty()}
+    outputs = SetClassifier(model, rewards.TopK(1), features=model.last_layer, **more).collect(loader)
+    outputs.save(options.output)
+    _inputs.say(f"Wrote {options.output}: {outputs}")
 
 
-def evaluate(predictor: str, outputs: str, labels: str | None, as_json: bool, report: str | None) -> None:
-    classifier = storage.load(predictor, stored_outputs=True, progress=False)
-    if report is not None:
-        _check_target(report, predictor, outputs, labels)
-        extras.require("matplotlib", "jinja2")
-    rows = _read(outputs, labels, Kind.named(classifier.outputs))
-    findings = Findings(classifier, rows)
-    if report is not None:
-        write_findings({Path(predictor).name: findings}, report, Path(outputs).name)
-        print(f"Wrote {report}", file=sys.stderr)
-    print(_json(findings.figures) if as_json else f"{classifier.summary}\n\n{findings.as_text()}")
+def _from_images(
+    options: Namespace, own: dict[str, Any], taxonomy: Taxonomy | None, kind: Kind
+) -> tuple[SetClassifier, Outputs]:
+    """Settings are built once before the model runs, so that a mistake in them costs no wait."""
+    model: Any = _inputs.model_for(options)
+    if options.probe:
+        _inputs.refuse_options(options, ["map"], "is for the model's own classes, not for --probe")
+    elif taxonomy is not None:
+        taxonomy = _name_by(taxonomy, model)
+    loader = _inputs.images_for(options, [options.heldout], model, "folders" if options.probe else "model")
+    images: Any = loader.dataset
+    if images.targets is None:
+        raise ValueError(f"{options.heldout} has no labels; put its images in a folder for each class")
+    if options.probe:
+        model.classes, model.synonyms = images.classes, []
+        taxonomy = taxonomy and config.in_order(taxonomy, images.classes)
+    classifier = _build(options, own, kind, model, taxonomy, None)
+    if options.probe:
+        more = {"views": classifier.views, "seed": classifier.seed, "progress": classifier.progress}
+        classifier.model, outputs = probe(model, loader, **more)  # type: ignore[arg-type]
+        is_enough = classifier.features in (None, model.last_layer)
+        return classifier, outputs if is_enough else classifier.collect(loader)
+    if (found := len(set(images.targets))) < len(images.classes) and classifier.allowed is None:
+        _inputs.say(
+            f"The folders hold {found} of the model's {len(images.classes)} classes, and sets may hold any. "
+            "If only some can occur, list them in a file, one on each line, and give --allowed FILE."
+        )
+    return classifier, classifier.collect(loader)
 
 
-def _json(figures: Mapping[str, Any]) -> str:
-    """JSON has no infinity, so null stands for it."""
-    return json.dumps(
-        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in figures.items()}
+def _in_order(taxonomy: Taxonomy, outputs: Outputs, classes: Sequence[str]) -> Taxonomy:
+    """A class file's words replace those of a model from `pretrained`. Others must be the same."""
+    if outputs.origin is None or outputs.origin.name is None:
+        return config.in_order(taxonomy, classes)
+    taxonomy = _inputs.in_label_order(taxonomy, classes)
+    outputs.classes = tuple(taxonomy.names)
+    return taxonomy
+
+
+def _name_by(taxonomy: Taxonomy, model: Any) -> Taxonomy:
+    taxonomy = _inputs.in_label_order(taxonomy, model_names(model) or (), synonyms_of(model))
+    _inputs.rename_classes(model, taxonomy.names)
+    return taxonomy
+
+
+def _build(
+    options: Namespace,
+    own: dict[str, Any],
+    kind: Kind,
+    model: Any,
+    taxonomy: Taxonomy | None,
+    outputs: Outputs | None,
+) -> SetClassifier:
+    """From the settings of a config, the defaults for what it lacks, and the options."""
+    settings = config.overridden(_default_parts(options, kind, own) | copy.deepcopy(own), options.overrides)
+    flags = {"rule.alpha": options.alpha, "selector.risk": options.risk}
+    flags["selector.delta" if "selector" in settings else "rule.delta"] = options.delta
+    settings = config.overridden(settings, [f"{key}={x}" for key, x in flags.items() if x is not None])
+    names = model_names(model) if outputs is None else outputs.classes
+    if (blocks := settings.pop("taxonomy", None)) is not None and taxonomy is None:
+        taxonomy = config.taxonomy(blocks, names)
+    defaults: dict[str, Any] = {"model": model, "outputs": kind.name, "progress": sys.stderr.isatty()}
+    defaults["views"] = _inputs.views_for(options) or _views_of(outputs)
+    if taxonomy is not None:
+        if outputs is not None:
+            checks.same_classes(values_of(outputs).shape[1], len(taxonomy), options.classes or "the taxonomy")
+        defaults["taxonomy"], names = taxonomy, tuple(taxonomy.names)
+    if options.allowed is not None:
+        settings["allowed"] = _inputs.allowed_in(options.allowed, names, taxonomy, synonyms_of(model))
+    if model is not None and "head" in settings:
+        defaults["features"] = model.last_layer
+    return config.build({**settings, "type": "SetClassifier"}, options.config or "settings", **defaults)
+
+
+def _default_parts(options: Namespace, kind: Kind, own: dict[str, Any]) -> dict[str, Any]:
+    lac = (
+        {"type": "multilabel.Conformal"}
+        if kind.multilabel
+        else {"type": "Conformal", "score": {"type": "scores.LAC"}}
     )
+    parts: dict[str, Any] = {"rule": {**lac, "alpha": 0.1}}
+    if options.risk is not None and "selector" not in own:
+        parts |= {"selector": {"type": "Selector", "delta": 0.05}, "loss": "top1"}
+        if (
+            options.alpha is None
+            and not kind.multilabel
+            and not any(x.startswith("rule") for x in options.overrides)
+        ):
+            parts["rule"] = {"type": "rewards.TopK", "k": 1}
+    return parts
 
 
-def _check_target(target: str, *sources: str | None) -> None:
-    file = files.writable(target)
-    if file.exists() and any(source and file.samefile(source) for source in sources):
-        raise ValueError(f"{target} is also an input, and would be lost; write to another file")
+def _views_of(outputs: Outputs | None) -> list[views.View] | None:
+    """Those of `collect --views`, if the outputs have them."""
+    held = (outputs and outputs.views) or ()
+    found = views.images(6)[: len(held)]
+    return found if held and held == tuple(map(title, found)) else None
 
 
 def _one_predictor(table: dict[str, Any], name: str | None) -> dict[str, Any]:
@@ -125,43 +191,3 @@ def _one_predictor(table: dict[str, Any], name: str | None) -> dict[str, Any]:
     if name not in predictors:
         raise ValueError(f"choose one of the config's predictors with --name: {', '.join(predictors)}")
     return {key: value for key, value in table.items() if key not in _RECIPE_KEYS} | predictors[name]
-
-
-def _read(path: str, labels: str | None, kind: Kind | None, labelled: bool = True) -> Outputs:
-    """`kind` is what the outputs should be, if that is known."""
-    arrays = files.read_arrays(path)
-    if not labelled:
-        arrays.pop("labels", None)
-    if len(arrays) == 1 and not arrays.keys() & {"logits", "probs", "labels"}:
-        values = checks.tensor(path, *arrays.values())
-        arrays = {_field(values, kind): values}
-    if labels is not None:
-        found = files.read_arrays(labels)
-        if "labels" not in found and len(found) != 1:
-            raise ValueError(f"{labels} has no array named labels, only {list(found)}")
-        arrays["labels"] = found.get("labels", next(iter(found.values())))
-    if kind is not None and kind.multilabel:
-        arrays["multilabel"] = True
-    try:
-        outputs = Outputs(**arguments_in(arrays, "the file"))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from error
-    if kind is not None and outputs.kind != kind.field:
-        raise ValueError(
-            f"{path} holds {outputs.kind}, but the predictor takes {kind.field}; fit one on {outputs.kind}, "
-            f"or give it {kind.field}, in an array of that name"
-        )
-    return outputs
-
-
-def _field(values: Any, kind: Kind | None) -> str:
-    """Whether an array without a name holds "logits" or "probs".
-
-    The majority of its rows decides, so that a damaged row is refused, and does not turn the rest to logits.
-    """
-    if kind is not None and (kind.multilabel or kind.field == "probs"):
-        return kind.field
-    if values.ndim != 2 or not values.numel():
-        return "logits"
-    distributions = by_class_rows(lambda rows: checks.is_distribution(rows.float()), values)
-    return "probs" if 2 * distributions.sum() > len(values) else "logits"

@@ -9,7 +9,9 @@ from torch import Tensor
 from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.units import as_units
 from torchsets.outputs._kinds import Kind
-from torchsets.outputs._outputs import PER_ROW, Outputs, values_of
+from torchsets.outputs._origin import Origin
+from torchsets.outputs._outputs import Outputs, values_of
+from torchsets.outputs._reading import PER_ROW
 
 
 class Batch:
@@ -21,6 +23,10 @@ class Batch:
         values: [B, N], the model's outputs as the steps so far have left them. `kind` says what they are.
         class_count: N.
         checker: looks at the values that arise on the way, such as those of the user's own score.
+        names: of the classes, from wherever they are known; `classes` are those that the rows came with.
+        allowed: [B, N], if not every class is. `allowed_labels` are those that the classifier allows at all.
+        ruled_out: which labels are not allowed, in the shape of `labels`.
+        answers: the rule's sets, before what is not allowed was cleared from `mask`.
         room: in a chunk, where some columns will be copied to. A step may write one there at once.
     """
 
@@ -31,6 +37,12 @@ class Batch:
     per_row: Mapping[str, Tensor] = {}
     classes: tuple[str, ...] | None = None
     views: tuple[str, ...] | None = None
+    origin: Origin | None = None
+    names: tuple[str, ...] | None = None
+    allowed: Tensor | None = None
+    allowed_labels: list[int] | None = None
+    ruled_out: Tensor | None = None
+    answers: Tensor | None = None
     checker: Checker = AT_ONCE
     room: Mapping[str, Tensor] = {}
 
@@ -61,6 +73,7 @@ class Batch:
             per_row=outputs.per_row,
             classes=outputs.classes,
             views=outputs.views,
+            origin=outputs.origin,
         )
 
     @property

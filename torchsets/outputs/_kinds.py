@@ -47,7 +47,12 @@ class Kind:
 
     def labels(self, labels: Any, reference: Tensor) -> Tensor:
         """Class indices [B], or multi-hot labels [B, N], for the rows of `reference` [B, N]."""
-        return (checks.multi_hot if self.multilabel else checks.labels)(labels, reference)
+        if self.multilabel:
+            return checks.multi_hot(labels, reference)
+        if checks.is_multi_hot(labels, reference):
+            hot = checks.multi_hot(labels, reference)
+            labels = hot.byte().argmax(1) if is_one_hot(hot) else labels
+        return checks.labels(labels, reference)
 
     def logits(self, values: Tensor) -> Tensor:
         if self.field == "logits":
@@ -96,6 +101,10 @@ class Kind:
                 f"these logits look like probabilities: {sign}. If they are, use "
                 f'outputs="{Kind("probs", self.multilabel).name}", or they will go through a second {step}'
             )
+
+
+def is_one_hot(labels: Tensor) -> bool:
+    return bool((labels.count_nonzero(1) == 1).all())
 
 
 def _are_plain_logits(values: Tensor) -> bool:

@@ -18,6 +18,12 @@ _REPEATS = (
 )
 
 
+class BatchWithPaths(tuple[Any, ...]):
+    """A batch that knows the file of each row."""
+
+    paths: list[str]
+
+
 def require_loader(loader: object) -> None:
     lone_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
     if (

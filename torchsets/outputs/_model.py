@@ -10,6 +10,7 @@ from torchsets._core.errors import warn
 from torchsets._core.modules import within_wrappers
 from torchsets.outputs._features import Features
 from torchsets.outputs._kinds import Kind
+from torchsets.taxonomy._matching import Synonyms
 from torchsets.taxonomy._names import Names, as_names
 
 View = Callable[[Any], Any]
@@ -24,8 +25,18 @@ def run_once(model: nn.Module, x: Any, field: str, features: Features | None) ->
 
 
 def model_names(model: nn.Module | None) -> Names | None:
+    """Its `classes`, as `pretrained` sets them, or else its Hugging Face `id2label`."""
+    classes = None if model is None else getattr(within_wrappers(model)[-1], "classes", None)
+    if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
+        return tuple(classes) or None
     id2label = _configured(model, "id2label")
     return as_names([id2label[key] for key in sorted(id2label, key=int)]) if id2label else None
+
+
+def synonyms_of(model: nn.Module | None) -> Synonyms:
+    """More names for each of its classes, or none."""
+    synonyms = () if model is None else getattr(within_wrappers(model)[-1], "synonyms", ())
+    return synonyms if isinstance(synonyms, list) and len(synonyms) == len(model_names(model) or ()) else ()
 
 
 def warn_if_multilabel(model: nn.Module | None, kind: Kind) -> None:

@@ -1,11 +1,13 @@
 """One pass of a model, kept."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchsets._core import checks, files
@@ -13,22 +15,24 @@ from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.chunks import check_rows
 from torchsets._core.errors import warn
 from torchsets._core.units import as_units
-from torchsets.outputs._kinds import Kind
-from torchsets.taxonomy._names import as_names
+from torchsets.outputs._frames import is_frame, numbered, of_frame
+from torchsets.outputs._kinds import Kind, is_one_hot
+from torchsets.outputs._origin import Origin
+from torchsets.outputs._reading import FORMAT, NAMES, PER_ROW, TENSORS, TEXTS, arguments_in, table_arrays
+from torchsets.outputs._tables import Columns, is_table
+from torchsets.taxonomy._names import as_names, places_of
 
-_FORMAT = 1
-_TENSORS = ("logits", "probs", "labels", "features", "view_logits", "units")
-_NAMES = ("classes", "views")
-PER_ROW = "per_row."
+_FEW_ROWS = 10
 
 
 class Outputs:
     """A model's outputs on n rows. Tensors, arrays and lists all work; `outputs[rows]` selects rows.
 
     Attributes:
-        logits: [n, N], averaged over views, before temperature. Give either this or `probs`.
+        logits: [n, N], averaged over views, before temperature. Give either this or `probs`. The columns of a
+            DataFrame name the classes, and are matched to a classifier's by name.
         probs: [n, N], for a model that ends in a softmax.
-        labels: [n], the true classes, from 0; or multi-hot, [n, N].
+        labels: [n], the true classes, from 0 or by their names in `classes`; or multi-hot, [n, N].
         features: [n, D], what a head reads; further dimensions are flattened.
         view_logits: [n, V, N], the logits of each view.
         classes: the N names in label order.
@@ -36,12 +40,16 @@ class Outputs:
         per_row: named values, each [n, …], for the rules that declare them.
         views: the V names of the views, by which a classifier recognises those that are not its own.
         multilabel: whether each class has a probability of its own. Multi-hot labels imply it.
+        ids, paths: [n], text by which to know each row, and the file that it came from.
+        origin: the model that made them, as `collect` notes it. `origin.weights` is a digest of its weights.
 
     Example:
         >>> ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0]], labels=[0, 1]).save("rows.npz")
         >>> ts.Outputs.load("rows.npz").labels
         tensor([0, 1])
     """
+
+    _from_table = _labels_by_name = False
 
     def __init__(
         self,
@@ -56,14 +64,28 @@ class Outputs:
         per_row: Mapping[str, Any] | None = None,
         views: Sequence[str] | None = None,
         multilabel: bool | None = None,
+        ids: Any = None,
+        paths: Any = None,
+        origin: Origin | None = None,
     ) -> None:
         if (logits is None) == (probs is None):
             raise ValueError("Outputs needs exactly one of logits and probs")
+        if is_frame(frame := probs if logits is None else logits):
+            values, labels, classes = of_frame(frame, labels, classes)
+            (logits, probs), self._from_table = (None, values) if logits is None else (values, None), True
+        self.classes, self.views, self.origin = as_names(classes), as_names(views), origin
+        labels, self._labels_by_name = numbered(labels, self.classes)
         self.logits = None if logits is None else checks.tensor("logits", logits).detach()
         self.probs = None if probs is None else checks.tensor("probs", probs).detach()
         values = values_of(self)
         if multilabel is None:
             multilabel = labels is not None and checks.is_multi_hot(labels, values)
+            if multilabel and is_one_hot(checks.multi_hot(labels, values)) and len(values) >= _FEW_ROWS:
+                warn(
+                    "the labels are one-hot, and are read as multi-label, with a sigmoid for each class. For "
+                    "one true class a row, say multilabel=False (--set outputs=logits, or =probs); to keep "
+                    "this reading, multilabel=True (--set outputs=multilabel, or =multilabel_probs)"
+                )
         self.multilabel = checks.flag("multilabel", multilabel)
         kind = Kind(self.kind, self.multilabel)
         kind.check_values(values)
@@ -75,7 +97,8 @@ class Outputs:
         )
         self.units = None if units is None else as_units(units, values)
         self.per_row = {name: checks.per_row(name, value, values) for name, value in (per_row or {}).items()}
-        self.classes, self.views = as_names(classes), as_names(views)
+        self.ids = None if ids is None else _texts("ids", ids, len(values))
+        self.paths = None if paths is None else _texts("paths", paths, len(values))
         views_held = 0 if self.view_logits is None else self.view_logits.shape[1]
         if self.views is not None and len(self.views) != views_held:
             raise ValueError(f"views has {len(self.views)} names, but view_logits holds {views_held} views")
@@ -94,7 +117,12 @@ class Outputs:
         """The rows that a slice, a list of indices or a boolean [n] selects."""
         if isinstance(rows, int):
             raise TypeError(f"Outputs takes a slice or a list of rows, got {rows}; write outputs[[{rows}]]")
-        return with_columns(self, {name: x[rows] for name, x in columns_of(self).items()})
+        texts = texts_of(self)
+        places = (
+            torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows].numpy() if texts else ()
+        )
+        columns = {name: x[rows] for name, x in columns_of(self).items()}
+        return with_columns(self, columns, {name: x[places] for name, x in texts.items()})
 
     def __repr__(self) -> str:
         shapes = (f"{name.removeprefix(PER_ROW)}={list(x.shape)}" for name, x in columns_of(self).items())
@@ -106,15 +134,29 @@ class Outputs:
             name: (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
             for name, value in columns_of(self).items()
         }
-        arrays |= {name: np.array(names) for name in _NAMES if (names := getattr(self, name)) is not None}
-        if self.multilabel:
-            arrays["multilabel"] = True
-        files.write_whole(path, lambda file: np.savez(file, format_version=_FORMAT, **arrays))
+        arrays |= {name: np.array(names) for name in NAMES if (names := getattr(self, name)) is not None}
+        arrays |= texts_of(self) | ({"multilabel": True} if self.multilabel else {})
+        if self.origin is not None:
+            arrays["model_origin"] = json.dumps(self.origin.to_json())
+        files.write_whole(path, lambda file: np.savez(file, format_version=FORMAT, **arrays))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Outputs":
-        """Read what `save` wrote, or any .npz whose arrays are named as the attributes. No code is run."""
-        return cls(**arguments_in(files.read_npz(path), path))
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        label_column: str | None = None,
+        id_column: str | None = None,
+        ignore_columns: Sequence[str] = (),
+    ) -> "Outputs":
+        """Read what `save` wrote, an .npz with arrays named as the attributes, or a table. No code is run.
+
+        The header of a .csv, .tsv or .parquet file names the classes, and its column `label` has the truth.
+        Scores that all lie in [0, 1] are probabilities, and others logits.
+        """
+        if not is_table(path):
+            return cls(**arguments_in(files.read_npz(path), path))
+        return from_table(cls(**table_arrays(path, Columns(label_column, id_column, ignore_columns), None)))
 
 
 def values_of(outputs: Outputs) -> Tensor:
@@ -124,31 +166,61 @@ def values_of(outputs: Outputs) -> Tensor:
 
 def columns_of(outputs: Outputs) -> dict[str, Tensor]:
     """All that has a value for each row, under the names that a file uses."""
-    fields = {name: x for name in _TENSORS if (x := getattr(outputs, name)) is not None}
+    fields = {name: x for name in TENSORS if (x := getattr(outputs, name)) is not None}
     return fields | {PER_ROW + name: x for name, x in outputs.per_row.items()}
 
 
-def with_columns(outputs: Outputs, columns: Mapping[str, Any]) -> Outputs:
+def texts_of(outputs: Outputs) -> dict[str, NDArray[Any]]:
+    return {name: x for name in TEXTS if (x := getattr(outputs, name)) is not None}
+
+
+def with_columns(outputs: Outputs, columns: Mapping[str, Any], texts: Mapping[str, Any]) -> Outputs:
     """Outputs of the same kind, with other rows."""
     names = {"classes": outputs.classes, "views": outputs.views, "multilabel": outputs.multilabel}
-    return type(outputs)(**arguments_in({**columns, **names}, "Outputs"))
+    other = type(outputs)(**arguments_in({**columns, **names}, "Outputs"), **texts)
+    vars(other).update(
+        {name: getattr(outputs, name) for name in ("origin", "_from_table", "_labels_by_name")}
+    )
+    return other
 
 
-def arguments_in(arrays: dict[str, Any], path: object) -> dict[str, Any]:
-    """The arguments of `Outputs` in the arrays of a file."""
-    if (version := checks.tensor("format_version", arrays.pop("format_version", _FORMAT)).max()) > _FORMAT:
-        raise ValueError(
-            f"{path} has the newer format {version}, and this version reads up to {_FORMAT}; "
-            "upgrade torchsets"
+def from_table(outputs: Outputs) -> Outputs:
+    """Note that the names of its classes are a header, and so say more than the order does."""
+    outputs._from_table = True
+    return outputs
+
+
+def in_the_order_of(outputs: Outputs, classes: Sequence[str] | None) -> Outputs:
+    """Outputs from a table or DataFrame with their columns matched to `classes` by name; others as given."""
+    order = outputs.classes and classes and outputs._from_table and places_of(classes, outputs.classes)
+    if not order or order == sorted(order):
+        return outputs
+    columns = columns_of(outputs)
+    for name in {outputs.kind, "view_logits", PER_ROW + "allowed"} & columns.keys():
+        columns[name] = columns[name][..., order]
+    if (labels := outputs.labels) is not None:
+        columns["labels"] = (
+            labels[:, order] if outputs.multilabel else labels.new_tensor(order).argsort()[labels]
         )
-    if "logits" not in arrays and "probs" not in arrays:
-        raise ValueError(f"{path} has no array named logits or probs, only {list(arrays)}")
-    known = {name: arrays.pop(name) for name in (*_TENSORS, *_NAMES) if name in arrays}
-    multilabel = bool(arrays.pop("multilabel")) if "multilabel" in arrays else None
-    per_row = {key.removeprefix(PER_ROW): arrays.pop(key) for key in [*arrays] if key.startswith(PER_ROW)}
-    if arrays:
-        warn(f"{path}: ignoring the arrays {list(arrays)}; the known ones are {[*_TENSORS, *_NAMES]}")
-    return known | {"per_row": per_row, "multilabel": multilabel}
+        if not (outputs.multilabel or outputs._labels_by_name):
+            top = columns[outputs.kind].argmax(1)
+            is_own = (columns["labels"] == top).sum() > (labels == top).sum()
+            columns["labels"] = columns["labels"] if is_own else labels
+            warn(
+                "the columns are not in the order of the classes, so labels that are numbers could count "
+                f"either. They are taken to count the {'columns' if is_own else 'classes'}, which agrees "
+                "better with the scores; give the labels by name"
+            )
+    matched = with_columns(outputs, columns, texts_of(outputs))
+    matched.classes = as_names(classes)
+    return matched
+
+
+def _texts(name: str, value: Any, rows: int) -> NDArray[Any]:
+    texts = np.asarray(value).astype(str)
+    if texts.shape != (rows,):
+        raise ValueError(f"{name} must have one entry for each of {rows} rows, got {list(texts.shape)}")
+    return texts
 
 
 def as_features(value: Any, reference: Tensor, checker: Checker = AT_ONCE) -> Tensor:

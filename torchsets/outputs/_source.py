@@ -17,9 +17,18 @@ from torchsets._parts.fingerprints import weights_digest
 from torchsets.outputs import _distributed, _loaders
 from torchsets.outputs._batch import Batch, Rows
 from torchsets.outputs._features import Features
+from torchsets.outputs._frames import is_frame
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import View, moved, run_once
-from torchsets.outputs._outputs import Outputs, as_features, as_view_logits, columns_of, with_columns
+from torchsets.outputs._origin import origin_of
+from torchsets.outputs._outputs import (
+    Outputs,
+    as_features,
+    as_view_logits,
+    columns_of,
+    texts_of,
+    with_columns,
+)
 from torchsets.taxonomy._names import Names, check_order, first_fitting
 
 Unpack = Callable[[Any], tuple[Any, ...]]
@@ -33,6 +42,7 @@ class Source:
         view_names: by which stored outputs are recognised.
         per_row: the names of the values per row to take from a loader's batches.
         names: the lists of class names that are known, by where each is from, the most trusted first.
+        names_rows: whether the outputs are for the classes of the loader's data set.
         distributed: whether the processes of an initialised `torch.distributed` divide a loader's batches.
     """
 
@@ -46,9 +56,15 @@ class Source:
     unpack: Unpack | None = None
     progress: bool = True
     distributed: bool = True
+    names_rows: bool = True
 
     def has_peers(self) -> bool:
         return self.distributed and _distributed.has_peers()
+
+    def as_outputs(self, x: Any) -> Any:
+        """A DataFrame as `Outputs`, if it is not for a model. Anything else as it is."""
+        is_outputs = self.model is None and is_frame(x)
+        return Outputs(**{self.kind.field: x}, multilabel=self.kind.multilabel) if is_outputs else x
 
     def run(self, x: Any, checker: Checker) -> Batch:
         """The checked outputs for one input, on the model's device."""
@@ -64,15 +80,21 @@ class Source:
 
     def collect(self, loader: Iterable[Any]) -> Outputs:
         """All the rows of a loader, on the CPU."""
-        rows = Rows()
+        rows, paths = Rows(), list[str]()
         for outputs, units in self.read(loader):
             rows.add(columns_of(outputs), units)
-        return with_columns(outputs, rows.joined())
+            paths += [] if outputs.paths is None else outputs.paths.tolist()
+        outputs = with_columns(outputs, rows.joined(), {"paths": paths} if paths else {})
+        if self.model is not None:
+            outputs.origin = origin_of(
+                self.model, weights_digest(self.model), self.features and self.features.layers
+            )
+        return outputs
 
     def read(self, loader: Iterable[Any]) -> Iterator[tuple[Outputs, list[Any]]]:
         """The outputs of each batch that has rows, and its units, which are not yet numbered."""
         _loaders.require_loader(loader)
-        own_names = _loaders.dataset_names(loader)
+        own_names = _loaders.dataset_names(loader) if self.names_rows else {}
         check_order({**self.names, **own_names})
         # The data set's names come first: they say what the labels mean.
         names, divided = [*own_names.values(), *self.names.values()], self.has_peers()
@@ -82,13 +104,16 @@ class Source:
             units = per_row.pop("units", [])
             try:
                 fields: Any = self._fields(x) | {"views": self.view_names if self.model is not None else None}
+                fields["classes"] = first_fitting(fields[self.kind.field].shape[1:2].numel(), *names)
+                fields["paths"] = batch.paths if isinstance(batch, _loaders.BatchWithPaths) else None
                 outputs = Outputs(**fields, labels=labels, per_row=per_row, multilabel=self.kind.multilabel)
             except ValueError as error:
                 return error  # Raised below, where it is known how many rows came before.
-            outputs.classes = first_fitting(fields[self.kind.field].shape[1], *names)
             if divided:  # A copy is pickled without the rest of the memory that a tensor may be a view of.
                 outputs = with_columns(
-                    outputs, {k: v.to("cpu", copy=True) for k, v in columns_of(outputs).items()}
+                    outputs,
+                    {k: v.to("cpu", copy=True) for k, v in columns_of(outputs).items()},
+                    texts_of(outputs),
                 )
             return outputs, units.tolist() if hasattr(units, "tolist") else list(units)
 

@@ -38,7 +38,7 @@ def write(
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
         >>> ts.report.write(ts.SetClassifier(None, ts.rewards.TopK(1)), rows, "report.html")
     """
-    extras.require("matplotlib", "jinja2")
+    extras.require("report", "matplotlib", "jinja2")
     files.writable(path)
     named = {"": classifiers} if isinstance(classifiers, SetClassifier) else classifiers
     if not (

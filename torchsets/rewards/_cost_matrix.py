@@ -43,14 +43,22 @@ class CostMatrix(Reward):
         return -devices.cast_to(self._least, like)
 
     def solve(self, probs: Tensor) -> Tensor:
+        return self._cheapest(probs, None)
+
+    def _cheapest(self, probs: Tensor, allowed: Tensor | None) -> Tensor:
         probs = to_float64(probs)
         costs = self._costs_for(probs)
         # A matrix product adds in an order that depends on the batch. So that this never decides a tie,
         # answers count as tied if their difference is within the bound on its rounding.
-        expected = probs @ costs
+        expected = probs @ costs if allowed is None else (probs @ costs).masked_fill(~allowed, torch.inf)
         rounding = (probs @ devices.cast_to(self._sizes, probs)) * (len(costs) * torch.finfo(probs.dtype).eps)
         return top_class((expected - rounding <= (expected + rounding).amin(1, keepdim=True)).float())
 
     def _costs_for(self, x: Tensor) -> Tensor:
         checks.same_classes(x.shape[1], len(self._costs), "costs")
         return devices.cast_to(self._costs, x)
+
+
+def cheapest_allowed(rule: CostMatrix, probs: Tensor, allowed: Tensor) -> Tensor:
+    """The best answer [B, N] among those that are `allowed` [B, N]."""
+    return rule._cheapest(probs, allowed)

@@ -28,6 +28,7 @@ class TrainingRecord(Fitted[TrainingFacts]):
         prints: [n, S], the sketches: a few projections of each row's outputs and features. Stored files have
             fixed that name.
         used: [n], true for the rows that a learned step got.
+        reads_features: whether the sketches take in the features, where a head reads any.
     """
 
     _facts_type = TrainingFacts
@@ -35,6 +36,7 @@ class TrainingRecord(Fitted[TrainingFacts]):
     labels: Tensor
     prints: Tensor
     used: Tensor
+    reads_features = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -14,13 +14,15 @@ from torchsets._parts.part import Part, is_built_in, settings_of
 from torchsets.classifier import SetClassifier
 from torchsets.rewards._sizes import WithG, table_of_g
 
+_OPTIONAL = ("allowed", "taxonomy")
+
 
 def arguments(c: SetClassifier, classes: int) -> dict[str, Any]:
     """The constructor's arguments but the model, with each function g replaced by its table if it can be."""
     found = {
         name: describe(getattr(c, name))
-        for name in (*settings_of(c), "features", "split", "seed", "check_values")
-        if name not in ("rule", "loss")
+        for name in (*settings_of(c), "features", "split", "seed", "check_values", "taxonomy")
+        if name not in ("rule", "loss") and (name not in _OPTIONAL or getattr(c, name) is not None)
     }
     found["rule"] = _tabulated(c.rule, classes, searched=True)
     found["loss"] = None if c.loss is c.rule else _tabulated(c.loss, classes, searched=False)

@@ -21,18 +21,19 @@ from torchsets._parts.fingerprints import threshold_digest, weights_digest
 from torchsets._parts.fitted import Calibrated, facts_of, read_record, set_facts
 from torchsets.classifier._chain import ChainFacts
 from torchsets.classifier._classifier import SetClassifier, chain_of, parts_of
-from torchsets.storage import _arguments
+from torchsets.storage import _arguments, _models
 from torchsets.taxonomy._names import first_fitting
 
 _NAME, _VERSION = "torchsets predictor", 1
 _MAX_HEADER = 100_000_000
+_OPTIONS = {"features", "unpack", "trainer", "progress", "check_values", "distributed"}
 
 
 def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
     """Write a classifier that is ready to predict. If that fails, an earlier file at `path` stays whole.
 
-    A function g is stored as its table. The model, other functions and the code of your own classes are not
-    stored, and `load` asks for them.
+    A function g is stored as its table. Of a model from `pretrained`, the name is stored, and any `probe`.
+    Other models and functions, and the code of your own classes, are not, and `load` asks for them.
 
     Example:
         >>> ts.save(ts.SetClassifier(None, ts.rewards.TopK(1)), "top.safetensors")
@@ -61,7 +62,8 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
         or first_fitting(classes, *chain.source.names.values(), chain.facts.names if chain.facts else None)
     )
 
-    tensors = _state(c)
+    of_model, tensors = _models.model_record(c)
+    tensors |= _state(c)
     record = {
         "arguments": _arguments.without_tables(arguments, tensors, "table"),
         "weights": calibrated,
@@ -69,7 +71,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
         "attributes": _arguments.attributes(parts_of(c)),
         "summary": c.summary.text,
     }
-    text = json.dumps(record, allow_nan=False)
+    text = json.dumps(record | of_model, allow_nan=False)
     metadata = {"format": _NAME, "format_version": str(_VERSION), "description": text}
     content = safetensors.torch.save(tensors, metadata | {"sha256": _checksum(text, tensors)})
     files.write_whole(path, lambda file: file.write(content))
@@ -90,7 +92,8 @@ def load(
     """The classifier that `save` wrote, on the device of `model`. No code from the file is run.
 
     Args:
-        model: required if the classifier had one, with the same weights.
+        model: required if the classifier had one, with the same weights. One from `pretrained` is fetched by
+            its name if you give none.
         rule, head, loss, views: required where they hold a function or class of your own. Build them as they
             were; what they learned comes from the file.
         stored_outputs: do without the model and its views, and predict from the outputs that they gave.
@@ -103,17 +106,14 @@ def load(
         >>> ts.load("top.safetensors")([[0.0, 2.0]]).sets()
         [[1]]
     """
-    if unknown := options.keys() - {
-        "features",
-        "unpack",
-        "trainer",
-        "progress",
-        "check_values",
-        "distributed",
-    }:
+    if unknown := options.keys() - _OPTIONS:
         raise TypeError(f"load cannot change {sorted(unknown)}; build a new SetClassifier, and calibrate it")
     record, tensors = _read(path)
     arguments = _arguments.with_tables(record["arguments"], tensors)
+    if model is None and not stored_outputs and record["weights"] and "model" in record:
+        model = _models.recorded_model(record, path, None, None)
+    if model is not None:
+        model = _models.with_recorded_probe(checks.module("model", model, "a network"), record, tensors)
     _check_model(path, model, record["weights"], stored_outputs, check_weights)
     if stored_outputs and views is None and arguments["views"]:
         views = [_stand_in(view) for view in arguments["views"]]
@@ -141,6 +141,17 @@ def load(
     if (device := device_of(model)) is not None:
         parts_of(c).to(device)
     chain_of(c).readiness.stale()  # An older file lacks some digests, which are taken now.
+    return c
+
+
+def load_with_its_model(path: str, name: str | None, checkpoint: str | None, progress: bool) -> SetClassifier:
+    """Also for a predictor that was fitted on the stored outputs of a model from `pretrained`."""
+    record, _ = _read(path)
+    model = _models.recorded_model(record, path, name, checkpoint)
+    features = record["arguments"]["head"] and record.get("model", {}).get("features")
+    c = load(path, model, progress=progress, **({"features": features} if features else {}))
+    if chain_of(c).is_foreign(chain_of(c).origin()):
+        raise ValueError(f"the model's weights differ from those that {path} was calibrated for; fit again")
     return c
 
 
@@ -180,13 +191,9 @@ def _restore(c: SetClassifier, record: Mapping[str, Any], tensors: dict[str, Ten
         raise ValueError(f"{path} was calibrated with other parts: {changed}; pass them as they were")
     c.set_extra_state(own)
     # A classifier that was never calibrated has no facts, and still expects the model that it was saved with.
-    set_facts(
-        c,
-        replace(
-            facts_of(c) or ChainFacts(names=None, weights=None, finds_channels=True),
-            weights=record["weights"],
-        ),
-    )
+    facts = facts_of(c) or ChainFacts(names=None, weights=None, finds_channels=True)
+    of_outputs = facts.origin.weights if facts.origin and c.model is not None else None
+    set_facts(c, replace(facts, weights=record["weights"] or of_outputs))
     for name, generator in _generators(c).items():
         generator.set_state(tensors[name])
 

@@ -20,16 +20,22 @@ def as_names(classes: Any) -> Names | None:
     return tuple(map(str, classes.tolist() if hasattr(classes, "tolist") else classes))
 
 
-def of_taxonomies(*parts: object) -> dict[str, Names | None]:
-    """The leaves of each taxonomy within `parts`."""
-    return {
-        f"the taxonomy of {type(module).__name__}": leaf_names(taxonomy)
+def taxonomies_in(*parts: object) -> dict[str, Taxonomy]:
+    """Those among or within `parts`, by where each is from."""
+    own = [part for part in parts if isinstance(part, Taxonomy)]
+    return dict(zip(["`taxonomy`"], own, strict=False)) | {
+        f"the taxonomy of {type(module).__name__}": taxonomy
         for part in parts
         if isinstance(part, nn.Module)
         for module in part.modules()
         for setting in ("taxonomy", "by")
         if isinstance(taxonomy := getattr(module, setting, None), Taxonomy)
     }
+
+
+def of_taxonomies(*parts: object) -> dict[str, Names | None]:
+    """The leaves of each of those."""
+    return {source: leaf_names(taxonomy) for source, taxonomy in taxonomies_in(*parts).items()}
 
 
 def first_fitting(count: int, *candidates: Sequence[str] | None) -> Names | None:
@@ -44,6 +50,18 @@ def first_fitting(count: int, *candidates: Sequence[str] | None) -> Names | None
                 return tuple(names)
             found = tuple(names)
     return found
+
+
+def places_of(names: Sequence[str], among: Sequence[str]) -> list[int] | None:
+    """Where each of `names` stands `among` the same names. None if they differ, or if it is ambiguous."""
+    if list(names) == list(among):
+        return list(range(len(names)))
+    place = {name: at for at, name in enumerate(among)}
+    return (
+        [place[name] for name in names]
+        if sorted(names) == sorted(place) and len(place) == len(among)
+        else None
+    )
 
 
 def check_order(sources: Mapping[str, Names | None]) -> None:

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from torchsets._core import checks, files
 from torchsets._parts.descriptions import describe
+from torchsets.taxonomy._class_files import entries_in
 from torchsets.taxonomy._tree import Tree
 
 _Path = tuple[str, ...]
 _MAX_DEPTH = 256
+_NO_FINER = ", of no finer kind"
 
 
 class Taxonomy:
@@ -38,13 +40,26 @@ class Taxonomy:
         self._paths = tuple(_paths)
         self._ids = None if _ids is None else tuple(_ids)
         self._named = _named
+        groups = {path[:length] for path in _paths for length in range(1, len(path))}
+        # A class that is also a parent is a leaf below its own node.
+        self._branches = tuple(
+            (*path, f"{path[-1]}{_NO_FINER}") if path in groups else path for path in _paths
+        )
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> "Taxonomy":
-        """Read a UTF-8 file with one `a/b/leaf` line for each class, in label order."""
+    def from_file(
+        cls, path: str | os.PathLike[str], *, separator: str | None = None, ranks: Sequence[str] | None = None
+    ) -> "Taxonomy":
+        """Read a UTF-8 file: an `a/b/leaf` line for each class in label order, JSON, or a table of ranks.
+
+        Args:
+            separator: what divides the names on a line, or "" if each line is one name. By default it is
+                found, with a warning where that is in doubt.
+            ranks: the columns of a table that make the tree, from the top.
+        """
         text = files.read_text(path).rstrip()
         try:
-            return cls(_parse(text.split("\n", checks.MAX_CLASSES) if text else [], "line", start=1))
+            return cls(_parse(entries_in(text, path, separator, ranks), "line", start=1))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -79,7 +94,7 @@ class Taxonomy:
     @property
     def depth(self) -> int:
         """The number of names in the longest path."""
-        return max(map(len, self._paths))
+        return max(map(len, self._branches))
 
     @property
     def blocks(self) -> Tensor:
@@ -98,7 +113,7 @@ class Taxonomy:
         """
         depth = checks.integer("depth", depth, 1)
         ids = _by_first_appearance(
-            path[:depth] if len(path) > depth else label for label, path in enumerate(self._paths)
+            path[:depth] if len(path) > depth else label for label, path in enumerate(self._branches)
         )
         return Taxonomy([("/".join(path[:depth]), path[-1]) for path in self._paths], ids, self._named)
 
@@ -162,24 +177,43 @@ class Taxonomy:
             names[row].append(self._node_names[node])
         return names
 
+    def mass(self, probs: Any, depth: int) -> tuple[list[str], Tensor]:
+        """The K nodes `depth` levels down, where 1 is the top, and their probabilities [B, K], from [B, N].
+
+        They are the blocks of `cut(depth)`, in the order of their first classes.
+        """
+        probs, depth = checks.probs(probs), checks.integer("depth", depth, 1)
+        checks.same_classes(probs.shape[1], len(self), "the taxonomy")
+        ids = (
+            self.cut(depth).blocks
+            if self._ids is None or depth > 1
+            else torch.tensor(_by_first_appearance(self._ids))
+        )
+        paths = dict(zip(ids.tolist(), (path[:depth] for path in self._branches), strict=True))
+        masses = probs.new_zeros(len(probs), len(paths)).index_add(1, ids.to(probs.device), probs)
+        return _told_apart(list(paths.values())), masses
+
+    @cached_property
+    def _distinct_names(self) -> list[str]:
+        counts = Counter(self._paths)
+        names = dict(zip(counts, _told_apart(list(counts)), strict=True))
+        return [names[path] for path in self._paths]
+
     @cached_property
     def _tree(self) -> Tree:
-        return Tree([path[:-1] for path in self._paths] if self._ids is None else [(i,) for i in self._ids])
+        return Tree(
+            [path[:-1] for path in self._branches] if self._ids is None else [(i,) for i in self._ids]
+        )
 
     @cached_property
     def _node_names(self) -> list[str]:
-        paths = [self._paths[label][:depth] or ("anything",) for label, depth in self._tree.origins]
+        paths = [self._branches[label][:depth] or ("anything",) for label, depth in self._tree.origins]
         if not self._named:
             depths = (depth for _, depth in self._tree.origins)
             return [
                 ("block " if depth == 1 else "") + path[-1] for path, depth in zip(paths, depths, strict=True)
             ]
-        names = Counter(path[-1] for path in paths)
-        uses = Counter(path[at:] for path in paths if names[path[-1]] > 1 for at in range(len(path)))
-        return [
-            "/".join(next((path[at:] for at in reversed(range(len(path))) if uses[path[at:]] < 2), path))
-            for path in paths
-        ]
+        return _told_apart(paths)
 
     def _description(self) -> dict[str, Any]:
         if not self._named:
@@ -220,7 +254,22 @@ def leaf_names(taxonomy: Taxonomy) -> tuple[str, ...] | None:
     return tuple(taxonomy.names) if taxonomy._named else None
 
 
+def distinct_names(taxonomy: Taxonomy) -> list[str]:
+    """The leaves, with as much of their paths as tells those of one name apart."""
+    return taxonomy._distinct_names
+
+
 describe.register(Taxonomy, Taxonomy._description)
+
+
+def _told_apart(paths: Sequence[_Path]) -> list[str]:
+    """The last name of each path, after as many of those before it as no other path ends in."""
+    names = Counter(path[-1] for path in paths)
+    uses = Counter(path[at:] for path in paths if names[path[-1]] > 1 for at in range(len(path)))
+    return [
+        "/".join(next((path[at:] for at in reversed(range(len(path))) if uses[path[at:]] < 2), path))
+        for path in paths
+    ]
 
 
 def _by_first_appearance(keys: Iterable[Hashable]) -> list[int]:
@@ -248,11 +297,4 @@ def _parse(entries: Iterable[str | Sequence[str]], unit: str, start: int) -> lis
                 f"{unit} {position} is blank or has an empty name: {entry!r}; each must be one class's path"
             )
         paths.append(path)
-    groups = {path[:length] for path in paths for length in range(1, len(path))}
-    for position, path in enumerate(paths, start):
-        if path in groups:
-            raise ValueError(
-                f"{unit} {position}, {'/'.join(path)!r}, is both a class and a group of classes; "
-                "list only the classes, or give this one a leaf of its own"
-            )
     return paths

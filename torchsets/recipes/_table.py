@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torchsets as ts
+from torchsets.classifier._evaluation import Evaluation
 
-COLUMNS = {
+_COLUMNS = {
     "passes": ("passes", "d"),
     "top1": ("top-1", ".2%"),
     "coverage": ("coverage", ".2%"),
@@ -21,8 +21,14 @@ COLUMNS = {
 }
 
 
-def figures(evaluation: ts.Evaluation) -> dict[str, Any]:
-    """One row of the table. Without a selector, the risk and the AURC decide nothing and are left out."""
+def figures(evaluation: Evaluation) -> dict[str, Any]:
+    """One row of the table. Without a selector, the risk and the AURC decide nothing and are left out.
+
+    Example:
+        >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0]], labels=[0, 0])
+        >>> ts.recipes.figures(ts.SetClassifier(None, ts.rewards.TopK(1)).evaluate(rows))["coverage"]
+        0.5
+    """
     row = dict(evaluation)
     row["head"] = {None: None, True: "kept", False: "dropped"}[evaluation.summary.head_kept]
     if "selector" not in evaluation.summary.rows:
@@ -30,7 +36,14 @@ def figures(evaluation: ts.Evaluation) -> dict[str, Any]:
     return row
 
 
-def render(rows: Mapping[str, Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = COLUMNS) -> str:
+def table(rows: Mapping[str, Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = _COLUMNS) -> str:
+    """Named rows as text. `columns` has a heading and a format for each key; one with no values is left out.
+
+    Example:
+        >>> print(ts.recipes.table({"LAC": {"coverage": 0.9, "mean_size": 2.5}}))
+             coverage  set size
+        LAC    90.00%      2.50
+    """
     shown = {key: c for key, c in columns.items() if any(row.get(key) is not None for row in rows.values())}
     lines = [["", *(heading for heading, _ in shown.values())]]
     for name, row in rows.items():

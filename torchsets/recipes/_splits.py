@@ -1,27 +1,33 @@
 """Image data sets, split into training, held-out and test rows."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import distributed as dist
+from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset
-from torchvision import datasets
-from torchvision.transforms import v2
 
-from processes import first_leads
+from torchsets.outputs._folders import image_folder
+from torchsets.recipes._launch import is_first
 
-DOWNLOADS = {
-    "cifar10": datasets.CIFAR10,
-    "cifar100": datasets.CIFAR100,
-    "fashion_mnist": datasets.FashionMNIST,
-}
+_DOWNLOADS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion_mnist": "FashionMNIST"}
 
 
 @dataclass
 class Data:
+    """Which images a run has, and how they are divided.
+
+    Example:
+        >>> ts.recipes.Data("folder", root="photos", heldout=0.5).size
+        128
+    """
+
     name: Literal["cifar10", "cifar100", "fashion_mnist", "folder"]
     root: str = "data"  # Where to download to; for "folder", the folder of class folders.
     test_root: str | None = None  # For "folder". Without it, the fraction `test` of `root` is set aside.
@@ -43,12 +49,22 @@ class Data:
 
 
 class Splits:
-    """Three disjoint parts of a data set: `train`, `heldout` and `test`."""
+    """Three disjoint parts of a data set: `train`, `heldout` and `test`, for a `pretrained` model.
 
-    def __init__(self, data: Data, seed: int) -> None:
-        self.data, self.seed = data, seed
-        with first_leads():  # So that only one process downloads.
-            pool, test = _open(data)
+    Example:
+        >>> import pathlib, PIL.Image
+        >>> for number in range(10):
+        ...     pathlib.Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        ...     PIL.Image.new("RGB", (8, 8)).save(f"photos/{number % 2}/{number}.png")
+        >>> model = ts.pretrained("torchvision:resnet18", untrained=True)
+        >>> print(ts.recipes.Splits(ts.recipes.Data("folder", "photos"), model, seed=0))
+        4 to train on, 4 held out, 2 to test on
+    """
+
+    def __init__(self, data: Data, model: nn.Module, seed: int) -> None:
+        self._data, self._seed = data, seed
+        with _first_leads():  # So that only one process downloads.
+            pool, test = _open(data, model)
         self.classes: list[str] = pool.classes
         order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed)).tolist()
         held = round(data.heldout * len(pool))
@@ -58,25 +74,15 @@ class Splits:
         if min(len(self.train), len(self.heldout), len(self.test)) < 2:
             raise ValueError(f"too few images: {self}; give more, or change data.heldout and data.test")
         # Adding or removing a file deals the rows anew, and would put training images among the held-out.
-        files = [Path(file).name for file, _ in getattr(pool, "samples", [])]
+        files = [file.name for file in getattr(pool, "paths", [])]
         self.digest = hashlib.sha256(repr((order, list(map(int, pool.targets)), files)).encode()).hexdigest()
 
-    def loader(
-        self, part: Any, mean: list[float], std: list[float], shuffle: bool = False
-    ) -> DataLoader[Any]:
-        size, batch_size = self.data.size, self.data.batch_size
-        part.dataset.transform = v2.Compose(
-            [
-                v2.Resize(size, v2.InterpolationMode.BICUBIC),
-                v2.CenterCrop(size),
-                v2.RGB(),
-                v2.ToImage(),
-                v2.ToDtype(torch.float32, scale=True),
-                v2.Normalize(mean, std),
-            ]
-        )
+    def loader(self, part: Subset[Any], shuffle: bool = False) -> DataLoader[Any]:
+        batch_size = self._data.batch_size
         # For training, each process takes its own rows. torchsets divides any other loader itself.
-        sampler: Any = DistributedSampler(part, seed=self.seed) if shuffle and dist.is_initialized() else None
+        sampler: Any = (
+            DistributedSampler(part, seed=self._seed) if shuffle and dist.is_initialized() else None
+        )
         # Batch norm cannot train on a last batch of one image.
         drop_last = shuffle and len(sampler or part) % batch_size == 1
         return DataLoader(
@@ -84,7 +90,7 @@ class Splits:
             batch_size,
             shuffle and not sampler,
             sampler,
-            num_workers=self.data.workers,
+            num_workers=self._data.workers,
             drop_last=drop_last,
         )
 
@@ -92,20 +98,34 @@ class Splits:
         return f"{len(self.train)} to train on, {len(self.heldout)} held out, {len(self.test)} to test on"
 
 
-def _open(data: Data) -> tuple[Any, Any]:
+def _open(data: Data, model: nn.Module) -> tuple[Any, Any]:
     """The images to split, and the test set if there is one."""
     if data.name != "folder":
-        kind = DOWNLOADS[data.name]
-        return kind(data.root, train=True, download=True), kind(data.root, train=False, download=True)
-    pool = datasets.ImageFolder(data.root)
-    if pool.classes in (["test", "train"], ["train", "val"], ["test", "train", "val"]):
-        raise ValueError(f"{data.root} holds splits, not classes; point data.root at its train folder")
+        from torchvision import datasets  # Slow to import.
+
+        kind = partial(
+            getattr(datasets, _DOWNLOADS[data.name]), data.root, download=True, transform=model.preprocess
+        )
+        return kind(train=True), kind(train=False)
+    pool: Any = image_folder(data.root, model, labels="folders").dataset
+    if pool.classes is None:
+        raise ValueError(f"{data.root} has no class folders; put its images in one for each class")
     if data.test_root is None:
         return pool, None
-    test = datasets.ImageFolder(data.test_root)
+    test: Any = image_folder(data.test_root, model, labels="folders").dataset
     if test.classes != pool.classes:
-        odd = sorted(set(test.classes) ^ set(pool.classes))
+        odd = sorted(set(test.classes or ()) ^ set(pool.classes))
         raise ValueError(f"data.root and data.test_root must have the same class folders; only one has {odd}")
-    if Path(test.root).samefile(pool.root):
+    if Path(data.test_root).samefile(data.root):
         raise ValueError("data.test_root is data.root; leave it out to have test images set aside")
     return pool, test
+
+
+@contextmanager
+def _first_leads() -> Iterator[None]:
+    """The other processes enter the block when the first has left it."""
+    if dist.is_initialized() and not is_first():
+        dist.barrier()
+    yield
+    if dist.is_initialized() and is_first():
+        dist.barrier()

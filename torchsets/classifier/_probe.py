@@ -1,0 +1,198 @@
+"""A new last layer for classes that the model does not know, trained on its features."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from tqdm.auto import tqdm
+
+from torchsets._core import checks
+from torchsets._core.modules import device_of, evaluating, within_wrappers
+from torchsets._parts.fingerprints import weights_digest
+from torchsets._parts.part import title
+from torchsets.classifier._allocation import deal
+from torchsets.classifier._sketches import Order, sketches
+from torchsets.outputs import Outputs
+from torchsets.outputs._batch import Batch
+from torchsets.outputs._kinds import Kind
+from torchsets.outputs._loaders import dataset_names, split_batch
+from torchsets.outputs._model import View, moved, run_once
+from torchsets.outputs._origin import origin_of
+from torchsets.outputs._source import Source
+from torchsets.selection._record import TrainingRecord
+
+_LOGITS = Kind("logits", False)
+
+
+class Probe(nn.Linear):
+    """It remembers the rows that it saw, so that a classifier keeps them from its thresholds."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__(width, classes, device="meta")
+        self.weight = nn.Parameter(torch.zeros(classes, width), requires_grad=False)
+        self.bias = nn.Parameter(torch.zeros(classes), requires_grad=False)
+        self.record = TrainingRecord()
+        self.record.reads_features = False
+
+
+def probe(
+    model: nn.Module,
+    loader: Iterable[Any],
+    *,
+    fraction: float = 0.7,
+    layer: str | None = None,
+    penalties: Sequence[float] = (0.1, 0.03, 0.01, 0.003, 0.001),
+    views: Sequence[View] | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> tuple[nn.Module, Outputs]:
+    """A copy of the model with a new last layer for the loader's classes, and its outputs on those rows.
+
+    The layer is a logistic regression on a random `fraction` of the rows. Fit a classifier of the new model
+    on those outputs, or on the same loader: it leaves out the rows that the layer was trained on. `save`
+    stores the layer. The model runs once, and is not changed.
+
+    Args:
+        layer: the name of the final linear layer; by default the `last_layer` of a `pretrained` model.
+        penalties: the L2 penalties to choose from, on a fifth of the layer's rows.
+        views: those that the classifier will have.
+
+    Example:
+        >>> network = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1000))
+        >>> model, rows = ts.probe(network, [(torch.randn(100, 4), torch.arange(100) % 3)], layer="1")
+        >>> ts.SetClassifier(model, ts.Conformal(ts.scores.LAC(), 0.1)).fit(rows).summary.rows
+        {'probe': 70, 'rule': 30}
+    """
+    fraction = checks.number("fraction", fraction, 0, 1, "(]")
+    penalties = [checks.number("each penalty", x, 0, ends="()") for x in penalties]
+    original = within_wrappers(checks.module("model", model, "pretrained(…)"))[-1]
+    if (layer := layer or getattr(original, "last_layer", None)) is None or not penalties:
+        raise ValueError("a probe needs penalties, and the name of the model's final linear layer as layer=")
+    backbone = with_last_layer(original, layer, nn.Identity())
+    found = _features(backbone, original, layer, loader, views, progress)
+    assert found.logits is not None
+    features, labels = found.logits.float(), checks.integers("labels", found.per_row["label"])
+    names = next(iter(dataset_names(loader).values()), None)
+    new = Probe(features.shape[1], len(names) if names else int(labels.max()) + 1)
+    labels = checks.labels(labels, torch.empty(1, 1).expand(len(labels), new.out_features))
+    if len(labels.unique()) < 2:
+        raise ValueError("a probe needs rows of two or more classes, and these have one")
+
+    weights = {"probe": fraction} | ({"thresholds": 1 - fraction} if fraction < 1 else {})
+    own = deal(Order(labels, sketches(Batch(features, _LOGITS))), found.units, weights, seed)["probe"]
+    device = device_of(original)
+    new.weight.data, new.bias.data = _best(
+        features[own].to(device), labels[own].to(device), new.out_features, penalties, progress
+    )
+    outputs = Outputs(
+        logits=new(features),
+        labels=labels,
+        features=features,
+        view_logits=None if found.view_logits is None else new(found.view_logits.float()),
+        views=found.views,
+        units=found.units,
+        classes=names,
+        paths=found.paths,
+    )
+    order = Order(labels, sketches(Batch(new(features), _LOGITS), robust=True))
+    new.record.note_rows(order.labels, order.sketches, torch.isin(order.rows, own))
+    probed = with_probe(original, layer, new, names)
+    outputs.origin = origin_of(probed, weights_digest(probed), layer)
+    return probed, outputs
+
+
+def probe_of(model: nn.Module | None) -> Probe | None:
+    return None if model is None else next((x for x in model.modules() if isinstance(x, Probe)), None)
+
+
+def with_probe(model: nn.Module, layer: str, new: Probe, classes: Sequence[str] | None) -> nn.Module:
+    reference = next(model.parameters(), new.weight)
+    probed: Any = with_last_layer(model, layer, new.to(reference.device, reference.dtype))
+    probed.classes, probed.synonyms, probed.last_layer = classes and list(classes), [], layer
+    return probed
+
+
+def with_last_layer(model: nn.Module, layer: str, new: nn.Module) -> nn.Module:
+    """A copy of the model."""
+    old = dict(model.named_modules()).get(layer)
+    if not isinstance(old, nn.Linear | nn.Identity):
+        linear = [name for name, x in model.named_modules() if isinstance(x, nn.Linear)]
+        raise ValueError(f"layer {layer!r} is not a linear layer of the model; the last are {linear[-3:]}")
+    return copy.deepcopy(model, {id(old): new.train(old.training)})
+
+
+def _features(
+    backbone: nn.Module, model: nn.Module, layer: str, loader: Iterable[Any], views: Any, progress: bool
+) -> Outputs:
+    """The backbone's outputs, with the labels as a value per row, since they need not fit its width."""
+    is_checked = False
+
+    def unpack(batch: Any) -> tuple[Any, ...]:
+        nonlocal is_checked
+        x, labels, more = split_batch(batch, ("units",))
+        if labels is None:
+            raise ValueError("a probe needs labels; put the images in a folder for each class")
+        if not is_checked:
+            _require_last(backbone, model, layer, moved(x, device_of(model)))
+            is_checked = True
+        return x, None, more | {"label": labels}
+
+    names = None if views is None else tuple(map(title, views))
+    source = Source(model=backbone, kind=_LOGITS, names={}, views=views, view_names=names, progress=progress)
+    return replace(source, unpack=unpack, per_row=("label",), names_rows=False).collect(loader)
+
+
+def _require_last(backbone: nn.Module, model: nn.Module, layer: str, x: Any) -> None:
+    with torch.no_grad(), evaluating(model), evaluating(backbone):
+        features, logits = (run_once(one, x, "logits", None)["logits"] for one in (backbone, model))
+        last = model.get_submodule(layer)
+        fits = features.ndim == 2 and features.shape[1] == getattr(last, "in_features", features.shape[1])
+        if not (
+            fits
+            and last(features).shape == logits.shape
+            and torch.allclose(last(features), logits, 1e-2, 1e-2)
+        ):
+            raise ValueError(
+                f"the model's outputs are not those of its layer {layer!r}, so no probe can replace it"
+            )
+
+
+def _best(
+    x: Tensor, y: Tensor, classes: int, penalties: list[float], progress: bool
+) -> tuple[Tensor, Tensor]:
+    """The weights and biases, on the CPU. The first fifth of the shuffled rows chooses the penalty."""
+    held = max(1, len(x) // 5)
+
+    def validation_loss(penalty: float) -> float:
+        return float(
+            F.cross_entropy(F.linear(x[:held], *_regression(x[held:], y[held:], classes, penalty)), y[:held])
+        )
+
+    choices = tqdm(penalties, "probe", leave=False, disable=not progress)
+    weight, bias = _regression(x, y, classes, min(choices, key=validation_loss))
+    return weight.cpu(), bias.cpu()
+
+
+def _regression(x: Tensor, y: Tensor, classes: int, penalty: float) -> tuple[Tensor, Tensor]:
+    """Minimise cross-entropy + penalty/2·|W|² on standardised features, and fold the scaling into W and b."""
+    center, scale = x.mean(0), x.var(0, correction=0).mean().sqrt().clamp(min=1e-12)
+    x = (x - center) / scale
+    weight, bias = (
+        x.new_zeros(classes, x.shape[1], requires_grad=True),
+        x.new_zeros(classes, requires_grad=True),
+    )
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(F.linear(x, weight, bias), y) + penalty / 2 * weight.square().sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(objective)
+    folded = weight.detach() / scale
+    return folded, bias.detach() - folded @ center

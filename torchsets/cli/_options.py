@@ -1,0 +1,159 @@
+"""The arguments of each command."""
+
+import argparse
+from typing import Any, NoReturn
+
+from torchsets._core import __version__
+
+_INPUTS = """\
+A folder of images has a folder for each class, named as the model names it.
+A table (.csv, .tsv, .parquet) has a column for each class, and one named label.
+A file of outputs is an .npz, .safetensors or .pt (a dict of tensors) that holds
+`logits` or `probs`, of shape [rows, classes], and `labels`, numbered from 0.
+An .npy, or a lone tensor, holds just the logits or probabilities."""
+
+_COMMANDS = {
+    "fit": (
+        "Calibrate a predictor on labelled rows that the model never trained on.",
+        "torchsets fit photos/heldout --model timm:resnet18.a1_in1k --alpha 0.05 -o p.safetensors",
+        "torchsets fit scores.csv --risk 0.02 -o q.safetensors",
+        "torchsets fit logits.npy --labels labels.npy -o q.safetensors --config my.toml",
+    ),
+    "predict": (
+        "Print each row's set as a line of JSON or CSV.",
+        "torchsets predict p.safetensors new_photos one.jpg > sets.jsonl",
+        "torchsets predict q.safetensors new.csv --format csv > sets.csv",
+    ),
+    "evaluate": (
+        "Measure a predictor on new rows. Without labels, look for drift.",
+        "torchsets evaluate p.safetensors photos/test --report report.html",
+    ),
+    "collect": (
+        "Run a model on images once, and keep its outputs for the other commands.",
+        "torchsets collect photos/heldout --model timm:resnet18.a1_in1k -o heldout.npz",
+    ),
+}
+
+_FLAG, _COUNT, _NUMBER = {"action": "store_true"}, {"type": int, "metavar": "N"}, {"type": float}
+_FILE, _NAME = {"metavar": "FILE"}, {"metavar": "NAME"}
+_ALL, _LOADING = "fit predict evaluate collect", "fit predict evaluate"
+
+# By group: each option, the commands that have it, its help, and its settings.
+_OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
+    "the predictor": [
+        ("--alpha", "fit", "the fraction of sets that may miss; by default 0.1", _NUMBER | {"metavar": "A"}),
+        (
+            "--risk",
+            "fit",
+            "answer one class or abstain, with at most R wrong answers",
+            _NUMBER | {"metavar": "R"},
+        ),
+        (
+            "--delta",
+            "fit",
+            "the chance that this may fail; for --risk, by default 0.05",
+            _NUMBER | {"metavar": "D"},
+        ),
+        ("--allowed", _LOADING, "the classes that can occur, one on each line", _FILE),
+        ("--config", "fit", "a TOML file with the rule, selector and head; by default LAC", _FILE),
+        ("--name", "fit", "which of the config's [predictors.NAME] to fit", {}),
+        (
+            "--set",
+            "fit",
+            "replace a setting, as in rule.by=class",
+            {"dest": "overrides", "action": "append", "default": [], "metavar": "KEY=VALUE"},
+        ),
+    ],
+    "the result": [
+        ("--format", "predict", "by default JSON lines", {"choices": ["json", "csv"], "default": "json"}),
+        ("--nodes", "predict", "also name each set by the fewest nodes of the class tree", _FLAG),
+        ("--json", "evaluate", "print one JSON object", _FLAG | {"dest": "as_json"}),
+        ("--report", "evaluate", "also write a page with intervals and plots", {"metavar": "FILE.html"}),
+    ],
+    "images": [
+        ("--model", _ALL, "timm:NAME, torchvision:NAME or hf:NAME; a predictor knows its own", _NAME),
+        ("--checkpoint", _ALL, "the model's weights, in place of its makers'", _FILE),
+        ("--size", "fit collect", "scale and crop to N x N pixels, in place of the makers' size", _COUNT),
+        ("--probe", "fit", "the folders are classes of your own: train a last layer for them", _FLAG),
+        ("--map", "fit evaluate collect", 'which class a folder means, as TOML: crane = "n02012849"', _FILE),
+        ("--views", "fit collect", "average over up to 6 views of each image, for smaller sets", _COUNT),
+        ("--device", _ALL, "such as cpu or cuda; by default the fastest", {"default": "auto"}),
+        ("--batch-size", _ALL, "by default 32", _COUNT | {"default": 32}),
+        ("--workers", _ALL, "processes that decode; by default one for each core, up to 8", _COUNT),
+        ("--skip-bad", _ALL, "leave out images that cannot be read, and count them", _FLAG),
+    ],
+    "labels, tables and arrays": [
+        ("--labels", "fit evaluate", "the labels, where they are in a file of their own", _FILE),
+        ("--unlabelled", "evaluate collect", "take no labels, as where folders are not classes", _FLAG),
+        ("--label-column", _LOADING, "the column or array that has the labels", _NAME),
+        ("--id-column", _LOADING, "the column by which to know each row", _NAME),
+        (
+            "--ignore-column",
+            _LOADING,
+            "a column that is no class; may be repeated",
+            _NAME | {"action": "append", "default": []},
+        ),
+        ("--scores", _LOADING, "the array that has the logits or probabilities", _NAME),
+    ],
+    "the classes": [
+        (
+            "--classes",
+            "fit predict collect",
+            "their names or tree: lines such as a/b/name, JSON, or a table",
+            _FILE,
+        ),
+        (
+            "--separator",
+            "fit predict collect",
+            'what divides the ranks in that file; "" for plain names',
+            {"metavar": "C"},
+        ),
+        (
+            "--ranks",
+            "fit predict collect",
+            "the columns of that file that make the tree, from the top",
+            {"metavar": "A,B"},
+        ),
+    ],
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, examples: list[str], **options: Any) -> None:
+        epilog = "\n  ".join([f"{_INPUTS}\n\nexample:", *examples])
+        super().__init__(
+            epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options
+        )
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}; see {self.prog} --help\n")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(
+        [example for _, example, *_ in _COMMANDS.values()],
+        prog="torchsets",
+        description="Prediction sets and abstention, from a model and images, or from its outputs.",
+    )
+    top.add_argument("--version", action="version", version=f"torchsets {__version__}")
+    subparsers = top.add_subparsers(dest="command", required=True)
+    commands = {
+        name: subparsers.add_parser(name, help=text, description=text, examples=examples)
+        for name, (text, *examples) in _COMMANDS.items()
+    }
+    fit, predict, evaluate, collect = commands.values()
+    fit.add_argument("heldout", metavar="HELDOUT", help="a folder of images, a table or a file of outputs")
+    collect.add_argument("images", nargs="+", metavar="FOLDER", help="folders or images")
+    for command, written in ((fit, "PREDICTOR"), (collect, "FILE.npz")):
+        command.add_argument("-o", "--output", required=True, metavar=written, help="the file to write")
+    for command in (predict, evaluate):
+        command.add_argument("predictor", metavar="PREDICTOR", help="a file from `torchsets fit` or ts.save")
+    predict.add_argument("outputs", nargs="+", metavar="NEW", help="folders and images, or one table or file")
+    evaluate.add_argument("outputs", metavar="TEST", help="a folder of images, a table or a file of outputs")
+    for name, command in commands.items():
+        for heading, options in _OPTIONS.items():
+            group = command.add_argument_group(heading)
+            for flag, users, text, settings in options:
+                if name in users.split():
+                    group.add_argument(flag, help=text, **settings)
+    return top

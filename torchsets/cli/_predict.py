@@ -1,0 +1,167 @@
+"""`torchsets predict` and `evaluate`. Results go to standard output, and the rest does not."""
+
+import csv
+import io
+import json
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from torchsets._core import extras
+from torchsets.classifier._allowed import ALLOWED, allowed_labels, allowed_setting
+from torchsets.classifier._classifier import SetClassifier
+from torchsets.classifier._prediction import Prediction, some_rows
+from torchsets.cli import _inputs
+from torchsets.outputs._images import read_image
+from torchsets.outputs._model import model_names, synonyms_of
+from torchsets.outputs._outputs import Outputs, texts_of, values_of
+from torchsets.report._findings import Findings
+from torchsets.report._page import write_findings
+from torchsets.taxonomy._names import taxonomies_in
+from torchsets.taxonomy._taxonomy import Taxonomy, distinct_names, leaf_names
+
+_Part = tuple[Prediction, Mapping[str, Sequence[str]]]
+"""Some rows, and their "id" or "path"."""
+
+
+def predict(options: Namespace) -> None:
+    if _inputs.are_images(*options.outputs):
+        classifier = _inputs.predictor_for_images(options, progress=False)
+        loader: Any = _inputs.images_for(options, options.outputs, classifier.model, labels=None)
+        allowed = _allowed(options, classifier, len(model_names(classifier.model) or ()))
+        parts: Iterator[_Part] = (
+            (classifier(batch[0], **allowed(len(batch[0]))), {"path": batch.paths}) for batch in loader
+        )
+        total = len(loader.dataset)
+    elif len(options.outputs) > 1:
+        raise ValueError("give one file of outputs, or any number of images and folders")
+    else:
+        classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs[0], labelled=False)
+        allowed = _allowed(options, classifier, values_of(outputs).shape[1])
+        parts, total = _in_parts(classifier(outputs, **allowed(len(outputs))), outputs), len(outputs)
+    taxonomy = _taxonomy(options, classifier)
+    write = _csv_writer() if options.format == "csv" else lambda line: print(_json(line))
+    with tqdm(total=total, unit=" rows", leave=False, disable=sys.stdout.isatty() or None) as progress:
+        start = 0
+        for part, texts in parts:
+            for line in _lines(part, texts, start, taxonomy, options.nodes):
+                write(line)
+            sys.stdout.flush()
+            start += len(part)
+            progress.update(len(part))
+
+
+def evaluate(options: Namespace) -> None:
+    if options.report is not None:
+        sources = options.labels, options.allowed, options.checkpoint, options.map
+        _inputs.check_target(options.report, options.predictor, options.outputs, *sources)
+        extras.require("report", "matplotlib", "jinja2")
+    images = None
+    if _inputs.are_images(options.outputs):
+        classifier = _inputs.predictor_for_images(options, progress=sys.stderr.isatty())
+        labels = None if options.unlabelled else "model"
+        loader: Any = _inputs.images_for(options, [options.outputs], classifier.model, labels)
+        outputs = classifier.collect(loader)
+        if options.report is not None:
+            images = _first_images(outputs, classifier.model)
+    else:
+        classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs, not options.unlabelled)
+    outputs.per_row |= _allowed(options, classifier, values_of(outputs).shape[1])(len(outputs))
+    findings = Findings(classifier, outputs)
+    if options.report is not None:
+        write_findings(
+            {Path(options.predictor).name: findings}, options.report, Path(options.outputs).name, images
+        )
+        _inputs.say(f"Wrote {options.report}")
+    print(_json(findings.figures) if options.as_json else f"{classifier.summary}\n\n{findings.as_text()}")
+
+
+def _first_images(outputs: Outputs, model: Any) -> torch.Tensor:
+    assert outputs.paths is not None
+    return torch.stack([model.preprocess(read_image(Path(path))) for path in outputs.paths[:12]])
+
+
+def _allowed(options: Namespace, classifier: SetClassifier, classes: int) -> Callable[[int], dict[str, Any]]:
+    """From a number of rows to their values per row for `--allowed`."""
+    if options.allowed is None:
+        return lambda rows: {}
+    names, model = classifier.classes, classifier.model
+    settings = (
+        allowed_setting(_inputs.allowed_in(options.allowed, names, classifier.taxonomy, synonyms_of(model))),
+        classifier.allowed,
+    )
+    wanted, own = (x and allowed_labels(x, names, classes, synonyms_of(model)) for x in settings)
+    mask = torch.isin(torch.arange(classes), torch.tensor(wanted))
+    return lambda rows: {} if wanted == own else {ALLOWED: mask.expand(rows, -1)}
+
+
+def _taxonomy(options: Namespace, classifier: SetClassifier) -> Taxonomy | None:
+    if (taxonomy := _inputs.read_taxonomy(options)) is not None and classifier.classes is not None:
+        taxonomy = _inputs.in_label_order(taxonomy, classifier.classes, synonyms_of(classifier.model))
+    taxonomy = taxonomy or classifier.taxonomy or next(iter(taxonomies_in(classifier.rule).values()), None)
+    if options.nodes and taxonomy is None:
+        raise ValueError("--nodes needs the tree of the classes; give --classes FILE, here or to fit")
+    return taxonomy
+
+
+def _in_parts(prediction: Prediction, outputs: Outputs) -> Iterator[_Part]:
+    step = max(1, 2**20 // prediction.mask.shape[1])
+    for rows in (slice(start, start + step) for start in range(0, len(prediction), step)):
+        yield (
+            some_rows(prediction, rows),
+            {name[:-1]: x[rows].tolist() for name, x in texts_of(outputs).items()},
+        )
+
+
+def _lines(
+    part: Prediction,
+    texts: Mapping[str, Sequence[str]],
+    start: int,
+    taxonomy: Taxonomy | None,
+    with_nodes: bool,
+) -> Iterator[dict[str, Any]]:
+    names = part.classes if taxonomy is None or leaf_names(taxonomy) is None else distinct_names(taxonomy)
+    nodes = taxonomy.nodes(part.mask, part.probs) if taxonomy is not None and with_nodes else None
+    columns = part.sets(), part.probs.cpu().numpy(), part.uncertainty.tolist(), part.accepted.tolist()
+    for row, (members, probs, uncertainty, accepted) in enumerate(zip(*columns, strict=True)):
+        line = {"row": start + row, **{key: x[row] for key, x in texts.items()}}
+        line |= {"classes": members, "probs": probs[members].tolist()}
+        if names is not None:
+            line["names"] = [names[label] for label in members]
+        if nodes is not None:
+            line["nodes"] = nodes[row]
+        yield line | {"uncertainty": uncertainty, "accepted": accepted}
+
+
+def _json(figures: Mapping[str, Any]) -> str:
+    """JSON has no infinity, so null stands for it."""
+    return json.dumps(
+        {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in figures.items()}
+    )
+
+
+def _csv_writer() -> Callable[[Mapping[str, Any]], None]:
+    """Lists are joined by "|". Text that a spreadsheet would take for a formula gets an apostrophe."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+
+    def cell(value: Any) -> Any:
+        text = "|".join(map(str, value)) if isinstance(value, list) else value
+        is_formula = isinstance(text, str) and text.lstrip(" ").startswith(
+            ("=", "+", "-", "@", "\t", "\r", "\n")
+        )
+        return f"'{text}" if is_formula else text
+
+    def write(line: Mapping[str, Any]) -> None:
+        if line["row"] == 0:
+            writer.writerow(line)
+        writer.writerow(map(cell, line.values()))
+
+    return write
