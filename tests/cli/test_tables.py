@@ -60,6 +60,8 @@ VARIANTS = {
     "labels as numbers": text(
         [ROWS[0], *([*row[:-1], f"{y}.0"] for row, y in zip(ROWS[1:], LABELS, strict=True))]
     ),
+    "a row of units": text([ROWS[0], ["-"] * 6, *ROWS[1:]]),
+    "a line break in a cell": text([ROWS[0], [*ROWS[1][:-1], ROWS[1][-1] + "\n"], *ROWS[2:]]),
     "no last newline": text().rstrip(),
 }
 

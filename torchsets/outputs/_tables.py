@@ -96,10 +96,13 @@ def _text(path: Name, given: Columns) -> tuple[Any, list[str], list[list[str]]]:
         lines = list(itertools.islice(iter(lambda: file.readline(_SAMPLE_CHARACTERS), ""), _SAMPLE_LINES))
 
     def split(separator: str) -> list[tuple[int, list[str]]]:
-        """The rows that are not blank, each with the number of lines up to its end."""
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-        return [(end, row) for end, row in rows if any(row)]
+        """The rows that are not blank, each with the number of lines before it."""
+        reader, rows, before = csv.reader(lines, delimiter=separator, skipinitialspace=True), [], 0
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                rows.append((before, cells))
+            before = reader.line_num
+        return rows
 
     def count_numbers(separator: str) -> int:
         try:
@@ -117,7 +120,7 @@ def _text(path: Name, given: Columns) -> tuple[Any, list[str], list[list[str]]]:
         Path(path),
         has_header=False,
         separator=separator,
-        skip_lines=rows[start][0] - 1 if start < len(rows) else len(lines),
+        skip_lines=rows[start][0] if start < len(rows) else len(lines),
         schema={f"column_{at + 1}": pl.String for at in range(width)},
         eol_char="\r" if lines[0].endswith("\r") else "\n",
         glob=False,
@@ -135,16 +138,22 @@ def _header(rows: list[list[str]], width: int, given: Columns) -> tuple[int, lis
             len(numeric) - 1, min(2, len(numeric))
         )
 
+    def names_a_role(row: list[str]) -> bool:
+        return any(cell.lower() in ("label", "id", (given.label or "id").lower()) for cell in row)
+
     def is_words(row: list[str]) -> bool:
-        names_a_role = any(cell.lower() in ("label", "id", (given.label or "id").lower()) for cell in row)
-        return names_a_role or 2 * sum(not _is_number(row[at]) for at in numeric) > len(numeric)
+        is_data = any(_is_fraction(row[at]) for at in numeric)
+        return names_a_role(row) or (
+            not is_data and 2 * sum(not _is_number(row[at]) for at in numeric) > len(numeric)
+        )
 
     full = [at for at, row in enumerate(rows) if is_full(row)]
     words = list(itertools.takewhile(lambda at: is_words(rows[at]), full))
     first = [rows[full[0]][at] for at in numeric]
     if words or (not any(map(_is_fraction, first)) and len(set(first)) == len(first)):
-        at = words[-1] if words else full[0]
-        return at + 1, rows[at]
+        # A row of units may follow the header. Its cells repeat.
+        header = max(words or full[:1], key=lambda at: (names_a_role(rows[at]), len(set(rows[at])), at))
+        return (words or full[:1])[-1] + 1, rows[header]
     # No header, as from numpy.savetxt. A row before this one is a title, unless it has numbers.
     if any(sum(map(_is_fraction, row)) > 1 or len(row) >= width - 1 > 1 for row in rows[: full[0]]):
         raise ValueError(

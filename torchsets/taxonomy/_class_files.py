@@ -39,7 +39,8 @@ def entries_in(text: str, source: object, separator: str | None, ranks: Sequence
         if len(separator) != 1:
             raise ValueError(f'separator must be one character, or "" for plain names; got {separator!r}')
         return _of_table(_rows(lines, separator), ranks)
-    if re.match(r"\s*(\{|\[\s*[\"'\[{\]])", text) and (data := _data(text, source)) is not None:
+    is_data = str(source).lower().endswith(".json") or re.match(r"\s*(\{|\[\s*[\"'\[{\]])", text)
+    if is_data and text and (data := _data(text, source)) is not None:
         return _of_data(data, ranks)
     filled = [line.strip() for line in lines if line.strip()]
     for candidate in "\t;|,":
@@ -217,9 +218,9 @@ def _of_data(data: Any, ranks: Sequence[str] | None) -> list[Entry]:
             raise ValueError(f"its keys are not the labels 0..{len(data) - 1}; give each class, with no gap")
         items = list(data.values())
         data = [items[at] for at in order]
-    items = list(data.values() if isinstance(data, Mapping) else data)
-    if isinstance(data, Mapping):
+    if not isinstance(data, list | tuple):
         return _of_nested(data, [])
+    items = list(data)
     if all(isinstance(item, str | int) for item in items):
         return _names_or_paths(list(map(str, items)))
     if all(isinstance(item, list | tuple) for item in items):
