@@ -60,9 +60,12 @@ def main() -> None:
             "a bare loop": partial(bare, 0),
             f"a bare loop with {workers} workers": partial(bare, workers),
             "collect": lambda: classifier.collect(ts.image_folder(few, model, labels=None)),
-            "predict, loading the model too": partial(predict, file, few, "--device", given.device),
+            "predict": partial(predict, file, few, "--device", given.device),
+            "start": partial(predict, file, few / "bee/0.jpg", "--device", given.device),
         }
         times = medians(calls, 40)
+        times["predict"] -= (start := times.pop("start"))
+        print(f"predict takes {start:.1f} s for one image, loading the model included. That is taken off.")
         for step, time in times.items():
             print(
                 f"{step:<32}{given.images / time:6.1f} images a "

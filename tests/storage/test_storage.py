@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+import datafiles
 import torchsets as ts
 from samples import draw, every_score, honest, tagged, telling
 from torchsets import config, heads, multilabel, rewards, scores
@@ -366,3 +367,23 @@ def test_a_file_with_fingerprints_units_and_hashed_draws_still_opens():
     assert torch.equal(prediction.accepted, rows.per_row["accepted"])
     assert before.coverage == 0.7 and "a new unit" in before.text
     assert classifier.calibrate(rows).summary.rows == before.rows
+
+
+@pytest.mark.parametrize("source", ["outputs", pytest.param("images", marks=pytest.mark.slow)])
+def test_a_file_with_a_named_model_a_probe_and_allowed_classes_still_opens(source, in_tmp):
+    rows, file = ts.Outputs.load(STORED / "probe_v1.npz"), STORED / "probe_v1.safetensors"
+    assert (rows.origin.name, rows.origin.size, len(rows.paths)) == ("timm:resnet18.a1_in1k", 32, 60)
+    classifier, expected = ts.load(file, stored_outputs=True), rows.per_row["mask"]
+    if source == "images":
+        try:
+            classifier = ts.load(file)
+        except ValueError as error:
+            if not isinstance(error.__cause__, OSError):
+                raise
+            pytest.skip("the weights cannot be downloaded")
+        datafiles.write_folder(Path("photos"), list("abc"), 60)
+        rows = classifier.collect(ts.image_folder("photos", classifier.model))
+    assert (classifier(rows).mask != expected).any(1).sum() <= (
+        source == "images"
+    )  # Rounding, at the threshold.
+    assert classifier.allowed == ("a", "b") and classifier.taxonomy.paths == [("a",), ("a", "b"), ("c",)]
