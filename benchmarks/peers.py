@@ -1,7 +1,7 @@
 """Each library's way from logits to sets. The peers are imported only here, and are no dependencies."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import Mock
@@ -92,3 +92,39 @@ def setvaluedprediction(name: str, logits: Tensor, labels: Tensor) -> Method:
         return torch.stack([torch.tensor(row).bincount(minlength=classes) for row in predict(z)])
 
     return Method(predict, sets, overhead=lambda z: F.linear(z, weight, bias))
+
+
+def torchcp_sets(logits: Tensor, labels: Tensor, new: Tensor, alpha: float) -> Iterator[tuple[str, Tensor]]:
+    """Each score's sets for `new`; also after a temperature ("+T") from a fifth of the rows."""
+    sys.modules.setdefault("torchsort", Mock())
+    from torchcp.classification import predictor, score
+
+    fifth = len(labels) // 5
+    scaled = ts.SetClassifier(None, ts.rewards.TopK(1), temperature="fit")
+    fitted = scaled.fit(ts.Outputs(logits=logits[:fifth], labels=labels[:fifth])).summary.temperature or 1
+    functions = [
+        score.LAC(),
+        score.APS(),
+        score.RAPS(penalty=0.01, kreg=1),
+        score.SAPS(),
+        score.TOPK(),
+        score.Margin(),
+    ]
+    for function in functions:
+        for suffix, temperature, start in [("", 1, 0), ("+T", fitted, fifth)]:
+            torch.manual_seed(0)
+            peer = predictor.SplitPredictor(function, alpha=alpha, device=logits.device)
+            peer.calculate_threshold(logits[start:] / temperature, labels[start:])
+            yield type(function).__name__ + suffix, peer.predict_with_logits(new / temperature).bool()
+
+
+def mapie_sets(logits: Tensor, labels: Tensor, new: Tensor, alpha: float) -> Iterator[tuple[str, Tensor]]:
+    from mapie.classification import SplitConformalClassifier
+
+    from mapie_lac import Stored
+
+    for name in ("lac", "aps", "raps", "top_k"):
+        peer = SplitConformalClassifier(Stored().fit(logits), 1 - alpha, name, prefit=True, random_state=0)
+        peer.conformalize(logits.softmax(1).numpy(), labels.numpy())
+        options = {"include_last_label": "randomized"} if name.endswith("aps") else None
+        yield name, torch.from_numpy(peer.predict_set(new.softmax(1).numpy(), options)[1][..., 0])

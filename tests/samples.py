@@ -44,6 +44,16 @@ def telling(rows, classes=6):
     return ts.Outputs(logits=logits, labels=labels, features=features)
 
 
+def distorted(rows, classes=6, informed=False):
+    """Overconfident outputs that favour some classes. If `informed`, the features know more than they do."""
+    logits, more = 1.5 * torch.randn(rows, classes), informed * 1.5 * torch.randn(rows, classes)
+    return ts.Outputs(
+        logits=3 * logits + torch.linspace(-3, 3, classes),
+        labels=draw((logits + more).softmax(1)),
+        features=more if informed else None,
+    )
+
+
 def votes(rows, classes=6, trees=10, dtype=torch.float32):
     """A forest's vote fractions: full of ties and zeros."""
     ballots = torch.multinomial((2 * torch.randn(rows, classes)).softmax(1), trees, replacement=True)

@@ -14,7 +14,7 @@ LAYERS = [
     {"_parts"},
     {"taxonomy", "views"},
     {"rewards", "scores"},
-    {"metrics"},
+    {"metrics", "stages"},
     {"calibration", "selection"},
     {"heads", "multilabel", "outputs"},
     {"classifier"},

@@ -3,7 +3,19 @@
 The examples in the docstrings assume `import torch` and `import torchsets as ts`.
 """
 
-from torchsets import config, heads, metrics, multilabel, plots, recipes, report, rewards, scores, views
+from torchsets import (
+    config,
+    heads,
+    metrics,
+    multilabel,
+    plots,
+    recipes,
+    report,
+    rewards,
+    scores,
+    stages,
+    views,
+)
 from torchsets._core import __version__ as __version__
 from torchsets._core.errors import NotCalibratedError
 from torchsets.calibration import (
@@ -16,6 +28,7 @@ from torchsets.calibration import (
     WeightedConformal,
 )
 from torchsets.classifier import SetClassifier
+from torchsets.classifier._auto import auto
 from torchsets.classifier._drift import Drift
 from torchsets.classifier._evaluation import Evaluation
 from torchsets.classifier._prediction import Prediction
@@ -48,6 +61,7 @@ __all__ = [
     "Taxonomy",
     "Tuned",
     "WeightedConformal",
+    "auto",
     "config",
     "heads",
     "image_folder",
@@ -63,5 +77,6 @@ __all__ = [
     "save",
     "scores",
     "sele_loss",
+    "stages",
     "views",
 ]

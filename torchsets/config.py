@@ -13,7 +13,7 @@ import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from torchsets import heads, multilabel, rewards, scores, views
+from torchsets import heads, multilabel, rewards, scores, stages, views
 from torchsets._core import checks, files
 from torchsets._parts.descriptions import describe
 from torchsets.calibration import AverageSize, Conformal, CovariateConformal, Tuned, WeightedConformal
@@ -47,7 +47,7 @@ _TYPES: dict[str, Callable[..., Any]] = {
     "Taxonomy.from_blocks": Taxonomy.from_blocks,
     **{
         f"{module.__name__.removeprefix('torchsets.')}.{name}": kind
-        for module in (rewards, multilabel, scores, heads, views)
+        for module in (rewards, multilabel, scores, heads, stages, views)
         for name in module.__all__
         if not inspect.isabstract(kind := getattr(module, name))
     },

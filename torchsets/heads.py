@@ -4,6 +4,7 @@ from torchsets.selection._baselines import Entropy, FromFeatures, Margin, MaxLog
 from torchsets.selection._head import Head
 from torchsets.selection._per_class import Linear, Quadratic
 from torchsets.selection._residual import Residual
+from torchsets.selection._stacked import Stacked
 
 __all__ = [
     "Entropy",
@@ -15,4 +16,5 @@ __all__ = [
     "PlugIn",
     "Quadratic",
     "Residual",
+    "Stacked",
 ]

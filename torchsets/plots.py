@@ -17,13 +17,14 @@ from torchsets._core import checks, extras, intervals
 from torchsets._core.errors import TooFewRowsWarning
 from torchsets.calibration._split import SplitConformal
 from torchsets.classifier._prediction import Prediction
+from torchsets.metrics._probabilities import BINS, by_confidence, checked_figures
 from torchsets.metrics._sets import class_rows
 from torchsets.taxonomy import _names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["class_coverage", "coverage_by_alpha", "images", "risk_by_acceptance", "set_sizes"]
+__all__ = ["class_coverage", "coverage_by_alpha", "images", "reliability", "risk_by_acceptance", "set_sizes"]
 
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _GUIDE: dict[str, Any] = {"color": "0.35", "linestyle": "--", "linewidth": 1}
@@ -131,8 +132,21 @@ def risk_by_acceptance(
     ax.plot(rates[kept], risks[kept], label=label)
     ax.set(xlabel="acceptance rate", ylabel="risk of the accepted", xlim=(0, 1))
     if label is not None:
-        for text in ax.legend(frameon=False).get_texts():
-            text.set(**_PLAIN)
+        _plain_legend(ax)
+    return ax
+
+
+def reliability(
+    probs: Any, labels: Any, *, bins: int = BINS, label: str | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """How often the top class is right, by its probability, with 95% intervals. Call it again to compare.
+
+    `probs` is [B, N] and `labels` [B]. Probabilities that are right lie on the diagonal.
+
+    Example:
+        >>> ts.plots.reliability([[0.8, 0.2], [0.3, 0.7]], [0, 0]).figure.savefig("reliability.png")
+    """
+    draw_reliability(ax := _axis(ax), checked_figures(probs, labels), checks.integer("bins", bins, 1), label)
     return ax
 
 
@@ -195,6 +209,24 @@ def draw_sizes(ax: "Axes", fractions: dict[str | None, Any]) -> None:
     ax.set(xlabel="set size", ylabel="fraction of the rows")
     if len(fractions) > 1:
         ax.legend(frameon=False)
+
+
+def draw_reliability(ax: "Axes", figures: torch.Tensor, bins: int, label: str | None) -> None:
+    """From the `row_figures` of some probabilities."""
+    rows, confidence, accuracy = (x.cpu().numpy() for x in by_confidence(figures, bins))
+    rows, confidence, accuracy = rows[rows > 0], confidence[rows > 0], accuracy[rows > 0]
+    low, high = intervals.of_rate((accuracy * rows).round(), rows)
+    ax.plot([0, 1], [0, 1], **_GUIDE)
+    (line,) = ax.plot(confidence, accuracy, marker=".", label=label)
+    ax.vlines(confidence, low, high, color=line.get_color(), alpha=0.35)
+    ax.set(xlabel="probability of the top class", ylabel="how often it is right")
+    if label is not None:
+        _plain_legend(ax)
+
+
+def _plain_legend(ax: "Axes") -> None:
+    for text in ax.legend(frameon=False).get_texts():
+        text.set(**_PLAIN)
 
 
 def _axis(ax: "Axes | None") -> "Axes":

@@ -1,7 +1,7 @@
 """Views of images, for `SetClassifier(views=…)`. Their average gives smaller sets from the same model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from torchsets._core import checks
 from torchsets._core.modules import without_autocast
-from torchsets._parts.part import Part
+from torchsets._parts.part import Part, title
 
 __all__ = ["View", "images"]
 
@@ -94,6 +94,12 @@ def images(count: int = 4) -> list[View]:
     if checks.integer("count", count, 1) > len(views):
         raise ValueError(f"count must be at most {len(views)}, got {count}; add your own View to the list")
     return views[:count]
+
+
+def titled(titles: Sequence[str] | None) -> list[View] | None:
+    """The views of stored outputs, if those are from `images`."""
+    found = images(6)[: len(titles or ())]
+    return found if titles and list(titles) == list(map(title, found)) else None
 
 
 def _blurred(x: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchsets as ts
-from samples import draw, every_score, keep_head, votes
-from torchsets import heads, multilabel, rewards, scores
+from samples import distorted, draw, every_score, keep_head, votes
+from torchsets import heads, multilabel, rewards, scores, stages
 from torchsets._parts.part import title
 
 pytestmark = pytest.mark.slow
@@ -43,6 +43,7 @@ RULES = [
 ]
 HEADS = [
     heads.Residual(),
+    heads.Stacked(),
     heads.Linear(),
     heads.Quadratic(),
     heads.FromFeatures(nn.Linear(4, 1), residual=True),
@@ -238,3 +239,14 @@ def test_rules_with_values_per_row(rule):
     classifier, x = WithValues().eval(), torch.randn(400, N)
     classifier.inner.calibrate(ts.Outputs(logits=x, labels=draw(x.softmax(1)), per_row=values(x)))
     assert_exports(classifier, lambda rows: torch.randn(rows, N))
+
+
+def test_stages_export():
+    rows = distorted(4000, informed=True)
+    model = nn.Sequential(nn.Linear(12, 6, bias=False))
+    model[0].weight.data = torch.eye(6, 12)
+    both = [stages.Affine(), stages.Stacked()]
+    classifier = ts.SetClassifier(model, ts.Conformal(scores.LAC(), 0.2), stages=both, features="0")
+    classifier.fit([(torch.cat([rows.logits, rows.features], 1), rows.labels)]).eval()
+    assert "ridge" in classifier.summary.text and "and the features" in classifier.summary.text
+    assert_exports(classifier, lambda rows: 2 * torch.randn(rows, 12))

@@ -8,8 +8,8 @@ import torch
 
 import torchsets as ts
 from samples import honest
-from torchsets.classifier import _classifier
-from torchsets.selection._record import TrainingRecord
+from torchsets._parts.record import TrainingRecord
+from torchsets.classifier import _assembly
 
 PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
 
@@ -18,11 +18,11 @@ PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
 def link(monkeypatch):
     names = {}
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
-    module, chain = torch.nn.Module(), _classifier.Chain
+    module, chain = torch.nn.Module(), _assembly.Chain
     module.register_buffer("mean", torch.zeros(6))
     step = names["CenterStep"](module, TrainingRecord())
     monkeypatch.setattr(
-        _classifier, "Chain", lambda source, s, facts: chain(source, [s[0], step, *s[1:]], facts)
+        _assembly, "Chain", lambda source, s, facts: chain(source, [s[0], step, *s[1:]], facts)
     )
     return step
 

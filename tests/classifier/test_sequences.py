@@ -16,7 +16,7 @@ from torch import nn
 
 import torchsets as ts
 from samples import draw
-from torchsets import heads, rewards, scores
+from torchsets import heads, rewards, scores, stages
 from torchsets.classifier._pipeline import Pipeline
 
 TEACHER = 1.5 * torch.randn(5, 6, generator=torch.Generator().manual_seed(0))
@@ -48,6 +48,7 @@ def build(kind, model):
         "frozen head": {"head": heads.FromFeatures(frozen, residual=True), **certified},
         "trained head": {"head": heads.Residual(memory=0), "temperature": 2, **certified},
         "top-1": certified,
+        "stage": {"stages": [stages.Stacked(memory=200)], **certified},
     }[kind]
     rule = rewards.TopK(1) if kind == "top-1" else ts.Conformal(scores.LAC(), 0.1)
     trainer = ts.SeleTrainer(epochs=1, weight_decay=0.1, progress=False)
@@ -157,7 +158,7 @@ def histories(kind, path):
             yield verdict(user.classifier, test, warned), history
 
 
-KINDS = ["plain", "temperature", "fitted temperature", "frozen head", "trained head", "top-1"]
+KINDS = ["plain", "temperature", "fitted temperature", "frozen head", "trained head", "top-1", "stage"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

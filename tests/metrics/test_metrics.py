@@ -79,3 +79,34 @@ def test_the_accepted_risk_of_each_class(device):
     accepted = torch.tensor([True, True, False, True, False], device=device)
     found = metrics.class_risk(accepted, [0, 1, 1, 2, 1], [0, 0, 0, 2, 1], 4)
     assert found.tolist() == pytest.approx([0.5, math.nan, 2, math.nan], nan_ok=True)
+
+
+@pytest.mark.parametrize("bins", [1, 4, 15])
+def test_measures_of_probabilities_are_their_definitions(bins, device):
+    probs = torch.cat([torch.randn(60, 4).double().softmax(1), torch.eye(4), torch.full((4, 4), 0.25)])
+    labels = torch.cat([torch.randint(4, (60,)), torch.arange(8) % 4])
+    rows = list(zip(probs.tolist(), labels.tolist(), strict=True))
+    gaps = [0.0] * bins
+    for p, y in rows:
+        gaps[next(b for b in range(bins) if max(p) <= (b + 1) / bins)] += max(p) - (p.index(max(p)) == y)
+    expected = [
+        sum(-math.log(p[y]) for p, y in rows),
+        sum((q - (i == y)) ** 2 for p, y in rows for i, q in enumerate(p)),
+        sum(map(abs, gaps)),
+    ]
+    probs = probs.to(device)
+    found = [metrics.nll(probs, labels), metrics.brier(probs, labels), metrics.ece(probs, labels, bins)]
+    assert [float(x) * 68 for x in found] == pytest.approx(expected)
+
+
+def test_a_true_class_of_probability_zero_and_logits_for_probabilities():
+    assert metrics.nll([[1.0, 0.0]], [1]) == math.inf and metrics.brier([[1.0, 0.0]], [1]) == 2
+    with pytest.raises(ValueError, match="prob"):
+        metrics.ece([[3.0, -1.0]], [0])
+
+
+def test_augrc_is_the_mean_over_every_order_of_the_ties():
+    s, losses = [0.1, 0.2, 0.2, 0.2, 0.3], [0, 1, 0, 2, 1]
+    orders = [(0, *middle, 4) for middle in itertools.permutations([1, 2, 3])]
+    areas = [sum(itertools.accumulate(losses[row] for row in order)) / 25 for order in orders]
+    assert float(metrics.augrc(s, losses)) == pytest.approx(sum(areas) / 6)

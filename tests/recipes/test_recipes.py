@@ -213,3 +213,5 @@ def test_demo(capsys):
     coverage = next(line for line in lines if line.startswith("95% sets  ")).split()[2]
     assert float(coverage.rstrip("%")) == pytest.approx(95, abs=3)
     assert any(line.split()[:5] == ["coverage", "set", "size", "accepted", "risk"] for line in lines)
+    plain, auto = (next(x for x in lines if x.startswith(name)) for name in ("95% sets  ", "95% sets, auto"))
+    assert float(auto.split()[4]) < 0.9 * float(plain.split()[3])

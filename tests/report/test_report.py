@@ -104,7 +104,7 @@ def test_the_page_stands_alone_and_names_stay_text(page):
     pictures = [
         ElementTree.fromstring(base64.b64decode(link.split(",")[1])) for link in links if "base64" in link
     ]
-    assert len(pictures) == 10 and set(NAMES) <= set(pictures[2].itertext())
+    assert len(pictures) == 12 and set(NAMES) <= set(pictures[2].itertext())
 
 
 @pytest.mark.skipif(shutil.which("chromium") is None, reason="no Chromium on the PATH")
@@ -130,7 +130,7 @@ def test_chromium_shows_every_picture(page):
         page.as_uri(),
     ]
     assert (
-        "<title>10 shown</title>"
+        "<title>12 shown</title>"
         in subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
     )
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import torchsets as ts
-from samples import draw, evidence_for, honest, same_state, telling, votes
+from samples import distorted, draw, evidence_for, honest, keep_head, same_state, telling, votes
 from torchsets import config, heads, metrics, rewards
 
 QUICK = ts.SeleTrainer(epochs=15, weight_decay=0.1, lr=0.01)
@@ -167,3 +167,66 @@ def test_features_from_several_layers():
     for features, message in [([], "a list of names"), (["1", "fc"], "'fc' is not a layer")]:
         with pytest.raises((ValueError, TypeError), match=message):
             ts.SetClassifier(model, rewards.TopK(1), features=features)
+
+
+@pytest.mark.parametrize(
+    "rule, loss",
+    [(rewards.TopK(1), None), (rewards.FBeta(1), None), (rewards.TopK(2), None), (rewards.TopK(3), "top1")],
+)
+def test_the_stacked_head_serves_any_rule_and_loss(rule, loss):
+    classifier = ts.SetClassifier(None, rule, loss=loss, head=heads.Stacked(), trainer=QUICK)
+    new = distorted(2000, informed=True)
+    found = classifier.fit(distorted(1500, informed=True)).evaluate(new)
+    assert found.summary.head_kept and found.aurc < 0.85 * found.baseline_aurc
+    parts = [
+        ts.Outputs(logits=z, features=x)
+        for z, x in zip(new.logits.split(333), new.features.split(333), strict=True)
+    ]
+    assert torch.equal(
+        torch.cat([classifier(part).uncertainty for part in parts]), classifier(new).uncertainty
+    )
+
+
+def test_the_stacked_head_without_labels_with_masks_and_with_many_labels(device):
+    (evidence, losses), (new, new_losses) = (evidence_for(telling(1500)) for _ in range(2))
+    head = heads.Stacked()
+    assert QUICK.fit(head, evidence.to(device), losses).beat_baseline
+    assert metrics.aurc(head(new.to(device)), new_losses) < 0.7 * metrics.aurc(new.risk, new_losses)
+    probs = votes(600)
+    tags = ts.Outputs(logits=torch.randn(600, 6), labels=torch.rand(600, 6) < 0.2)
+    for rows, rule, outputs in [
+        (ts.Outputs(probs=probs, labels=draw(probs + 0.05)), rewards.Mass(0.99), "probs"),
+        (tags, ts.multilabel.FMeasure(), "multilabel"),
+    ]:
+        classifier = ts.SetClassifier(None, rule, head=heads.Stacked(), outputs=outputs, trainer=QUICK)
+        keep_head(classifier.fit(rows))
+        assert classifier(rows).uncertainty.isfinite().all()
+
+
+def test_every_row_is_judged_by_a_head_that_was_not_trained_on_it():
+    judged = []
+
+    class Witness(heads.Head):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(()))
+
+        def prepare(self, evidence, generator):
+            self.rows = evidence.features[:, 1]
+
+        def forward(self, evidence):
+            is_known = torch.isin(evidence.features[:, 1], self.rows)
+            assert is_known.all() if self.training else not is_known.any()
+            judged.extend([] if self.training else evidence.features[:, 1].tolist())
+            return self.weight * evidence.features[:, 0]
+
+    evidence, losses = evidence_for(telling(500))
+    result = QUICK.fit(Witness(), evidence, losses)
+    assert set(judged) == set(evidence.features[:, 1].tolist()) and result.folds == 5
+    assert result.cross_baseline_aurc == pytest.approx(float(metrics.aurc(evidence.risk, losses)), rel=0.03)
+
+
+@pytest.mark.slow
+def test_the_stacked_head_is_seldom_kept_where_nothing_can_beat_the_plug_in_risk():
+    rows = [honest(600) for _ in range(20)]
+    assert sum(QUICK.fit(heads.Stacked(), *evidence_for(x), labels=x.labels).beat_baseline for x in rows) <= 1

@@ -39,11 +39,11 @@ def assert_as_released(classifier, name, rows):
 def test_every_part_is_stored():
     parts = {
         getattr(module, name)
-        for module in (ts, ts.rewards, ts.multilabel, ts.scores, ts.heads, ts.views)
+        for module in (ts, ts.rewards, ts.multilabel, ts.scores, ts.stages, ts.heads, ts.views)
         for name in module.__all__
     }
     parts = {kind for kind in parts if inspect.isclass(kind) and issubclass(kind, torch.nn.Module)}
-    built = [released.build(name)[0] for name in NAMES]
+    built = [released.build(name)[0] for name in NAMES] + [ts.load(FOLDER.parent / "stages_v1.safetensors")]
     stored = {type(module) for c in built for module in (*c.modules(), *(c.views or ()))}
     assert {kind for kind in parts - stored if not inspect.isabstract(kind)} == set()
 

@@ -69,6 +69,7 @@ LABEL_RULES = [
 ]
 HEADS = [
     heads.Residual(8),
+    heads.Stacked(50),
     heads.Linear(),
     heads.Quadratic(),
     heads.PlugIn(),
@@ -128,6 +129,7 @@ def test_every_part_is_here():
         ts.SeleTrainer,
         ts.views.View,
         heads.FromFeatures,
+        ts.stages.Affine,
     }
 
 
@@ -387,3 +389,19 @@ def test_a_file_with_a_named_model_a_probe_and_allowed_classes_still_opens(sourc
         source == "images"
     )  # Rounding, at the threshold.
     assert classifier.allowed == ("a", "b") and classifier.taxonomy.paths == [("a",), ("a", "b"), ("c",)]
+
+
+@pytest.mark.parametrize("name, rows", [("stages", 64), ("auto", 533)])
+def test_a_file_with_stages_or_from_auto_still_opens(name, rows):
+    outputs, classifier = (
+        ts.Outputs.load(STORED / "stages_v1.npz"),
+        ts.load(STORED / f"{name}_v1.safetensors"),
+    )
+    found, expected = classifier(outputs), outputs.per_row
+    same = (found.mask == expected[f"{name}_mask"]).all(1)
+    assert (~same).sum() <= 1  # Rounding, at the threshold.
+    torch.testing.assert_close(
+        found.uncertainty[same], expected[f"{name}_uncertainty"][same], atol=1e-4, rtol=1e-4
+    )
+    assert "LAC(): mean size" in classifier.summary.text
+    assert classifier.calibrate(outputs).summary.rows["rule"] == rows

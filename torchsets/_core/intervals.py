@@ -1,5 +1,7 @@
 """95% intervals for what is measured on independent rows."""
 
+import statistics
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -32,3 +34,10 @@ def of_mean(values: Tensor, weights: Tensor) -> tuple[float, float] | None:
     mean = total / rows
     half = float(t.ppf(0.975, rows - 1) * ((x - mean).square() @ weights / (rows - 1) / rows) ** 0.5)
     return max(mean - half, 0), mean + half
+
+
+def standard_error(figure: Callable[[Tensor], Any], rows: int) -> float:
+    """Of a `figure` of the rows with some indices, by 100 seeded resamples of all `rows`."""
+    generator = torch.Generator().manual_seed(0)
+    draws = (torch.randint(rows, (rows,), generator=generator) for _ in range(100))
+    return statistics.stdev(float(figure(draw)) for draw in draws)

@@ -79,6 +79,22 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def training(device: torch.device, seed: int) -> Iterator[None]:
+    """Gradients on and autocast off, whatever the caller set. Draws such as dropout's are seeded."""
+    gpus = [device] if device.type == "cuda" else []
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        without_autocast(device),
+        torch.random.fork_rng(gpus),
+    ):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        yield
+
+
+@contextmanager
 def uncompiled() -> Iterator[None]:
     """Compiled modules run as plain ones inside. Compiled code would skip a hook that is added later."""
     with LOCK:

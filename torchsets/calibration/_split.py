@@ -18,14 +18,14 @@ from torchsets._core.modules import all_or_nothing
 from torchsets._core.units import as_units, first_of_each_unit
 from torchsets._parts.part import checked_values, title
 from torchsets.calibration._rule import ScoreFacts, ScoreRule, versions
-from torchsets.calibration._tuned import Tuned, best_candidate
+from torchsets.calibration._tuned import Tuned, worths
 from torchsets.scores._score import scores_at, scores_of
 from torchsets.taxonomy._matching import listed
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitFacts(ScoreFacts):
-    """`choice` is the candidate that `Tuned` chose, on another `tuning_rows` rows.
+    """`choice` is the candidate that `Tuned` chose, by its `worths` on another `tuning_rows` rows.
 
     `ruled_out` has the labels of the rows that score −∞ since their class was not allowed. `allowed` has the
     classes that can be in a set, unless all can.
@@ -33,6 +33,7 @@ class SplitFacts(ScoreFacts):
 
     choice: int | None
     tuning_rows: int
+    worths: list[float] | None = None
     ruled_out: list[int] | None = None
     allowed: list[int] | None = None
 
@@ -156,13 +157,13 @@ class SplitConformal(ScoreRule[S]):
         only: Restriction,
         by_unit: bool = False,
     ) -> None:
-        score, choice = self.score, None
+        score, found = self.score, None
         if isinstance(score, Tuned):
             tuning = self._tuning_rows(labels)
-            choice = best_candidate(score, probs[tuning], labels[tuning], self.alpha)
-            score = score.candidates[choice]
+            found = worths(score, probs[tuning], labels[tuning], self.alpha)
+            score = score.candidates[found.index(max(found))]
         scores = true_scores(score, probs, labels)
-        self._calibrate_on_scores(scores, labels, probs.shape[1], per_row, only, choice, by_unit)
+        self._calibrate_on_scores(scores, labels, probs.shape[1], per_row, only, found, by_unit)
 
     def _calibrate_on_scores(
         self,
@@ -171,7 +172,7 @@ class SplitConformal(ScoreRule[S]):
         classes: int,
         per_row: Mapping[str, Tensor],
         only: Restriction,
-        choice: int | None = None,
+        found: list[float] | None = None,
         by_unit: bool = False,
     ) -> None:
         tuning = self._tuning_rows(labels)
@@ -184,7 +185,8 @@ class SplitConformal(ScoreRule[S]):
             by_unit=by_unit,
             classes=classes,
             versions=scores.shape[1],
-            choice=choice,
+            choice=None if found is None else found.index(max(found)),
+            worths=found,
             tuning_rows=held,
             ruled_out=ruled_out,
             allowed=only.allowed,
@@ -220,7 +222,13 @@ class SplitConformal(ScoreRule[S]):
 
     def _tuning_in_words(self) -> list[str]:
         chose = f", and chose {title(self.chosen_score)}" if isinstance(self.score, Tuned) else ""
-        return [f"Another {self._calibration().tuning_rows} rows served for tuning{chose}."] * self._learns()
+        facts, score = self._calibration(), self.score
+        lines = [f"Another {facts.tuning_rows} rows served for tuning{chose}."] * self._learns()
+        if isinstance(score, Tuned) and facts.worths:
+            name, sign = ("mean size", -1) if score.reward is None else ("mean reward", 1)
+            pairs = zip(score.candidates, facts.worths, strict=True)
+            lines += [f"  {title(one)}: {name} {sign * worth:.3f}" for one, worth in pairs]
+        return lines
 
 
 def true_scores(score: nn.Module, probs: Tensor, labels: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ class Tuned(Part):
     """In place of a score: the one of `candidates` that gives the smallest sets, or the best mean `reward`.
 
     A conformal rule compares them at its α on its fraction `tuning` of the rows, which then set no threshold.
-    Its `chosen_score` is the winner, the first among ties.
+    Its `chosen_score` is the winner, the first among ties, and the summary shows each one's figure.
 
     Example:
         >>> probs = (3 * torch.randn(1000, 10)).softmax(1)
@@ -49,7 +49,9 @@ class Tuned(Part):
         )
 
 
-def best_candidate(tuned: Tuned, probs: Tensor, labels: Tensor, alpha: float) -> int:
+def worths(tuned: Tuned, probs: Tensor, labels: Tensor, alpha: float) -> list[float]:
+    """Of each candidate: its mean reward, or minus its mean size."""
+
     def worth(candidate: nn.Module) -> float:
         scores = scores_of(candidate, probs)
         mask = scores >= at_labels(scores, labels).kthvalue(max(1, rank(len(labels), alpha))).values
@@ -64,5 +66,4 @@ def best_candidate(tuned: Tuned, probs: Tensor, labels: Tensor, alpha: float) ->
             )
         return float(value)
 
-    values = list(map(worth, tuned.candidates))
-    return values.index(max(values))
+    return list(map(worth, tuned.candidates))

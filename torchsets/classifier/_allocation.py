@@ -1,6 +1,6 @@
 """Give each step that learns a split of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchsets._core import checks
 from torchsets._core.units import first_of_each_unit, number_units
-from torchsets.classifier._sketches import Order, sketches, without_used_rows
+from torchsets._parts.record import TrainingRecord
+from torchsets._parts.sketches import Order, sketches, unused_rows
 from torchsets.classifier._step import Step
 from torchsets.outputs._batch import Batch
 
@@ -37,25 +38,46 @@ def allocate(
     A seed gives the same splits in every release, so that order is fixed.
     """
     records = {step.name: step.record for step in reversed(steps) if step.record is not None}
-    for name, record in records.items():
-        if name not in weights:
-            batch = without_used_rows(record, batch, name)
+    # What was learned before any `fit`, such as a probe, saw its rows before the others were dealt theirs.
+    for step in [*(x for x in steps if not x.split_weight), *(x for x in reversed(steps) if x.split_weight)]:
+        if step.record is not None and len(step.record.used) and step.name not in weights:
+            batch = _without_used_rows(step.record, batch, step.name)
     trained = {name: weights[name] for name in records if name in weights}
     thresholds = {name: weight for name, weight in weights.items() if name not in trained}
     splits = {}
     if trained:
-        order = Order(batch.labels, sketches(batch, robust=True))
+        order = Order(batch.labels, sketches_of(batch, robust=True))
         rest = {"thresholds": sum(thresholds.values())} if thresholds else {}
         dealt = deal(order, batch.units, trained | rest, seed)
-        used = torch.isin(order.rows, torch.cat([dealt[name] for name in trained]))
-        for name in trained:
-            splits[name] = batch[dealt[name]]
-            records[name].note_rows(order.labels, order.sketches, used)
+        splits = {name: batch[dealt[name]] for name in trained}
+        used = note_rows(
+            [records[name] for name in trained], order, torch.cat([dealt[name] for name in trained])
+        )
         batch = batch[order.without(used)]
     if not thresholds or (batch.units is None and len(thresholds) == 1):
         return splits | dict.fromkeys(thresholds, batch), batch
-    dealt = calibration_sets(Order(batch.labels, sketches(batch)), batch.units, thresholds, seed)
+    dealt = calibration_sets(Order(batch.labels, sketches_of(batch)), batch.units, thresholds, seed)
     return splits | {name: batch[rows] for name, rows in dealt.items()}, batch
+
+
+def sketches_of(batch: Batch, robust: bool = False) -> Tensor:
+    return sketches(batch.values, batch.features, batch.kind.field == "probs", robust)
+
+
+def note_rows(records: Iterable[TrainingRecord], order: Order, rows: Tensor) -> Tensor:
+    """Have each record know all the rows in `order`, and that `rows` were used. Returns those as a mask."""
+    used = torch.isin(order.rows, rows)
+    for record in records:
+        record.note_rows(order.labels, order.sketches, used)
+    return used
+
+
+def _without_used_rows(record: TrainingRecord, batch: Batch, step: str) -> Batch:
+    """The step may have seen the rows with their features, or without."""
+    for seen in [batch, batch.with_columns({"values": batch.values})][: 1 + (batch.features is not None)]:
+        if (rows := unused_rows(record, Order(batch.labels, sketches_of(seen, True)), step)) is not None:
+            return batch[rows]
+    return batch
 
 
 def calibration_sets(

@@ -14,7 +14,7 @@ from torchsets._parts.fitted import Facts, facts_of
 from torchsets.classifier import _drift
 from torchsets.classifier._allowed import ALLOWED
 from torchsets.classifier._chance import warn_if_at_chance
-from torchsets.classifier._evaluation import Weighting
+from torchsets.classifier._evaluation import Weighting, model_figures
 from torchsets.classifier._pipeline import Pipeline
 from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._readiness import Readiness
@@ -134,7 +134,8 @@ class Chain:
         if labels is False:
             batch.labels = None
         warn_if_at_chance(batch)
-        return self.pipeline.run(batch, (*_PREDICTED, "risk", "losses", "labels", "units"))
+        batch.model_figures = model_figures(batch)
+        return self.pipeline.run(batch, (*_PREDICTED, "risk", "losses", "labels", "units", "model_figures"))
 
     def weighting(self, batch: Batch) -> Weighting:
         facts = (facts_of(step.threshold) for step in self.pipeline.steps if step.threshold is not None)
@@ -201,8 +202,8 @@ class Chain:
             )
         if "features" in self._reads and source.features is not None and batch.features is None:
             raise ValueError(
-                f"the head reads features={source.features.layers!r}, but the outputs have none; collect "
-                "them with this classifier, or give Outputs(features=…)"
+                f"the classifier reads features={source.features.layers!r}, but the outputs have none; "
+                "collect them with this classifier, or give Outputs(features=…)"
             )
         if (classes := source.names["`classes`"]) is not None:
             checks.same_classes(batch.class_count, len(classes), "the list of class names")

@@ -12,37 +12,39 @@ from torchsets._core.devices import tracing
 from torchsets._core.modules import set_eval
 from torchsets._parts.fingerprints import threshold_digest
 from torchsets._parts.fitted import Fitted, keeping_dtype, set_facts
-from torchsets._parts.part import title
+from torchsets._parts.part import is_built_in, title
+from torchsets._parts.record import TrainingRecord, starting_weights
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import SplitConformal
 from torchsets.classifier._allocation import split_weights
-from torchsets.classifier._allowed import ALLOWED, AllowedStep, allowed_setting, warn_of_zero_priors
+from torchsets.classifier._allowed import allowed_setting, warn_of_zero_priors
+from torchsets.classifier._assembly import assemble
 from torchsets.classifier._chain import Chain, ChainFacts, Data
+from torchsets.classifier._choice import Choice, holds_choice
 from torchsets.classifier._drift import Drift
 from torchsets.classifier._evaluation import Evaluation, evaluation_of
 from torchsets.classifier._learning import learn
 from torchsets.classifier._prediction import Prediction
-from torchsets.classifier._selection_steps import HeadStep, LossStep, SelectorStep, check_true_risk
-from torchsets.classifier._set_steps import ModelStep, ProbabilityStep, ProbeStep, RuleStep, ScalingStep
+from torchsets.classifier._selection_steps import check_true_risk
+from torchsets.classifier._stage_steps import stages_setting
 from torchsets.classifier._summary import Summary
 from torchsets.outputs import Outputs
-from torchsets.outputs._features import Features, Layers, find_layer, layer_names
+from torchsets.outputs._features import Layers, find_layer, layer_names
 from torchsets.outputs._kinds import Kind
-from torchsets.outputs._model import View, model_names, synonyms_of, warn_if_multilabel
-from torchsets.outputs._source import Source, Unpack
+from torchsets.outputs._model import View, warn_if_multilabel
+from torchsets.outputs._source import Unpack
 from torchsets.selection import Selector, SeleTrainer
-from torchsets.selection._head import record_of
-from torchsets.selection._losses import LossSetting, loss_of, loss_setting
-from torchsets.selection._record import TrainingRecord, starting_weights
-from torchsets.taxonomy._names import as_names, check_order, of_taxonomies
+from torchsets.selection._losses import LossSetting, loss_setting
+from torchsets.stages import Stage
+from torchsets.taxonomy._names import as_names, of_taxonomies
 from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
-_CHANGEABLE = ("model", "features", "classes", "trainer", "unpack", "progress", "distributed")
+_CHANGEABLE = ("model", "features", "classes", "trainer", "unpack", "progress", "distributed", "_choice")
 """The attributes that may be assigned to, and that the chain is made from."""
 
 
 class SetClassifier(Fitted[ChainFacts]):
-    """model → probabilities → `rule` → sets, and `head` → uncertainty → `selector` → accepted or not.
+    """model → `stages` → probabilities → `rule` → sets, and `head` → uncertainty → `selector` → accepted.
 
     The model runs in eval mode, without gradients and on its own device, and is never changed.
 
@@ -51,9 +53,9 @@ class SetClassifier(Fitted[ChainFacts]):
         rule: probabilities [B, N] → sets [B, N], such as a reward or a `Conformal`.
         selector: decides which rows are accepted. Without one, all are.
         head: `Evidence` → uncertainty [B]. Without one, the uncertainty is the plug-in risk.
-        features: the name of the layer whose input feeds the head; or a list of names, whose inputs are
-            averaged over positions or tokens and joined. With no model, the head gets whatever features
-            the `Outputs` hold.
+        features: the name of the layer whose input feeds the stages and the head; or a list of names, whose
+            inputs are averaged over positions or tokens and joined. With no model, they get whatever
+            features the `Outputs` hold.
         outputs: "logits", or "probs" for a model that ends in a softmax. With any number of true labels a
             row, "multilabel" for logits, or "multilabel_probs" for a model that ends in a sigmoid.
         temperature: divides the logits. With "fit", `fit` finds the one of least cross-entropy.
@@ -65,7 +67,7 @@ class SetClassifier(Fitted[ChainFacts]):
             The plain input is not added.
         classes: names in label order. The default is the taxonomy's, or else the model's `id2label`.
         split: the relative sizes of the splits for "head", "rule", "selector" and "temperature"; by default
-            4 : 1 : 1 : 0.25.
+            4 : 1 : 1 : 0.25. Each stage that learns has one too, "stage", "stage 2" and so on; by default 4.
         seed: fixes the splits, and the default trainer.
         trainer: trains the head in `fit`.
         unpack: a function from a loader's batch to `(x, y)` or `(x, y, values_per_row)`.
@@ -77,6 +79,7 @@ class SetClassifier(Fitted[ChainFacts]):
         allowed: the names or labels of the classes that can occur. The rest get the probability 0, and are in
             no set. A call also takes `allowed=`, as a mask [B, N].
         taxonomy: the tree of the classes, which gives their names, and is saved with the predictor.
+        stages: each improves the logits in turn, after the views and before the temperature.
 
     Example:
         >>> model, heldout = torch.nn.Linear(4, 3), [(torch.randn(99, 4), torch.randint(3, (99,)))]
@@ -96,6 +99,7 @@ class SetClassifier(Fitted[ChainFacts]):
         "loss",
         "views",
         "allowed",
+        "stages",
     )
     _facts_type = ChainFacts
 
@@ -123,6 +127,7 @@ class SetClassifier(Fitted[ChainFacts]):
         distributed: bool = True,
         allowed: Iterable[str] | Iterable[int] | None = None,
         taxonomy: Taxonomy | None = None,
+        stages: Sequence[Stage] | None = None,
     ) -> None:
         super().__init__()
         kind = Kind.named(outputs)
@@ -159,7 +164,11 @@ class SetClassifier(Fitted[ChainFacts]):
         self.trainer = trainer or SeleTrainer(seed=self.seed, progress=progress)
         self.unpack = unpack
         self._own_record, self._temperature_record = TrainingRecord(), TrainingRecord()
-        self._head_start = {} if head is None else starting_weights(head)
+        self.stages = stages_setting(stages, kind)
+        if self.stages is not None:
+            self._stages = nn.ModuleList(self.stages)
+        learners = [head, *(stage for stage in self.stages or () if not is_built_in(stage))]
+        self._starts = {part: starting_weights(part) for part in learners if part is not None}
         self.allowed = allowed_setting(allowed)
         self.taxonomy = None if taxonomy is None else require_taxonomy(taxonomy)
         given = {"`classes`": as_names(classes), **of_taxonomies(rule, self.loss, self.taxonomy)}
@@ -169,38 +178,6 @@ class SetClassifier(Fitted[ChainFacts]):
         warn_if_multilabel(model, kind)
         warn_of_zero_priors(self.priors, rule, self.allowed)
         self.register_load_state_dict_post_hook(SetClassifier._note_state)
-
-    def _assemble(self, facts: ChainFacts | None) -> Chain:
-        """The one place that knows the links, and their order."""
-        kind, rule = Kind.named(self.outputs), self.rule
-        declared = {name for part in (rule, self.loss) for name in getattr(part, "per_row", ())}
-        names = {"`classes`": as_names(self.classes)} | of_taxonomies(rule, self.loss, self.taxonomy)
-        source = Source(
-            model=self.model,
-            kind=kind,
-            features=None if self.features is None else Features(self.features),
-            views=self.views,
-            view_names=None if self.views is None else tuple(map(title, self.views)),
-            per_row=tuple(sorted({*declared, ALLOWED})),
-            names=names | {"the model's id2label": model_names(self.model)},
-            unpack=self.unpack,
-            progress=self.progress,
-            distributed=self.distributed,
-        )
-        check_order(source.names)
-        record = record_of(self.head) or self._own_record
-        steps = [
-            ModelStep(source),
-            ProbeStep(self.model),
-            AllowedStep(self.allowed, synonyms_of(self.model), reads_rows=ALLOWED not in declared),
-            ScalingStep(self._scaling, self._temperature_record),
-            ProbabilityStep(None),
-            RuleStep(rule, has_selector=self.selector is not None),
-            loss := LossStep(loss_of(self.loss, rule, kind.multilabel), self.loss, rule),
-            HeadStep(self.head, record, self._head_start, self.trainer, source),
-            SelectorStep(self.selector, loss, rule),
-        ]
-        return Chain(source, steps, facts)
 
     def forward(self, x: Any = None, **per_row: Any) -> Prediction:
         """Predict for the model's input `x`, for `Outputs`, or, with no model, for outputs [B, N].
@@ -238,7 +215,7 @@ class SetClassifier(Fitted[ChainFacts]):
         return self._learn(data, train=False)
 
     def fit(self, data: Data) -> Self:
-        """Learn the temperature and the head, and set the thresholds, each on its own split of the rows."""
+        """Learn the stages, the temperature and the head, and set the thresholds, each on its own rows."""
         return self._learn(data, train=True)
 
     def with_alpha(self, alpha: float) -> Self:
@@ -307,12 +284,17 @@ class SetClassifier(Fitted[ChainFacts]):
         return self._chain
 
     def _rebuild(self, facts: ChainFacts | None) -> None:
-        self._chain = self._assemble(facts)
+        self._chain = assemble(self, self._modules, self._starts, facts)
         self._note_state()
 
     def _note_state(self, *_: object) -> None:
         """Look at the parts now: a threshold takes the digests that it lacks, and an exporter cannot look."""
         self._chain.readiness.stale()
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        if holds_choice(state_dict, prefix):
+            add_choice(self)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -329,6 +311,12 @@ class SetClassifier(Fitted[ChainFacts]):
 
 def chain_of(classifier: SetClassifier) -> Chain:
     return classifier._current_chain()
+
+
+def add_choice(classifier: SetClassifier) -> Choice:
+    """Only a classifier from `auto` has this part."""
+    classifier._choice = choice = Choice()
+    return choice
 
 
 def parts_of(classifier: SetClassifier) -> nn.ModuleDict:

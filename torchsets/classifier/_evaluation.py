@@ -1,13 +1,18 @@
 """Measure a classifier on labelled rows."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchsets import metrics
+from torchsets._core import checks
+from torchsets._core.chunks import by_class_rows
 from torchsets._core.units import first_of_each_unit, number_units
 from torchsets.classifier._summary import Figures, Summary
+from torchsets.metrics._probabilities import calibration_error, row_figures
 from torchsets.metrics._sets import covered, missed_fractions
 from torchsets.outputs._batch import Batch
 
@@ -28,6 +33,10 @@ class Evaluation(Figures):
         risk: the mean loss of the accepted rows, or None if there are none.
         aurc: of the uncertainty, as a fraction.
         baseline_aurc: of the plug-in risk.
+        augrc: of the uncertainty.
+        nll, brier, ece: of the probabilities that the rule gets. None for multi-label outputs.
+        model_nll, model_brier, model_ece: of the model's own, before stages, allowed classes, temperature
+            and priors.
 
     Example:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
@@ -45,7 +54,15 @@ class Evaluation(Figures):
     aurc: float
     baseline_aurc: float
     summary: Summary
-    _units: int | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    augrc: float | None = None
+    nll: float | None = None
+    brier: float | None = None
+    ece: float | None = None
+    model_nll: float | None = None
+    model_brier: float | None = None
+    model_ece: float | None = None
+    _units: int | None = None
 
     def __repr__(self) -> str:
         risk = "no risk to measure" if self.risk is None else f"a mean loss of {self.risk:.4f}"
@@ -59,7 +76,35 @@ class Evaluation(Figures):
             f"mean size {self.mean_size:.3f}, mean loss {self.mean_loss:.4f}{missed}.\n"
             f"  {self.accept_rate:.2%} accepted, with {risk}. "
             f"AURC {self.aurc:.2%}, against {self.baseline_aurc:.2%} for the plug-in risk."
+            f"{self._probabilities_in_words()}"
         )
+
+    def _probabilities_in_words(self) -> str:
+        if self.nll is None:
+            return ""
+        now = f"cross-entropy {self.nll:.4f}, Brier score {self.brier:.4f}, ECE {self.ece:.2%}"
+        before = (
+            f"; the model's own have {self.model_nll:.4f}, {self.model_brier:.4f} and {self.model_ece:.2%}"
+        )
+        return f"\n  Probabilities: {now}{before * changes_probabilities(self)}."
+
+
+def changes_probabilities(evaluation: Evaluation) -> bool:
+    return evaluation.brier is not None and not math.isclose(
+        evaluation.brier, evaluation.model_brier or 0, rel_tol=1e-5
+    )
+
+
+def model_figures(batch: Batch) -> Tensor | None:
+    """The `row_figures` of rows before any step, if each has one true class."""
+    if batch.labels is None or batch.kind.multilabel:
+        return None
+
+    def figures(values: Tensor, labels: Tensor) -> Tensor:
+        values = checks.floats("outputs", values)
+        return row_figures(values if batch.kind.field == "probs" else batch.kind.probs(values), labels)
+
+    return by_class_rows(figures, batch.values, batch.labels)
 
 
 class Weighting:
@@ -90,6 +135,14 @@ def evaluation_of(batch: Batch, weighting: Weighting, summary: Summary) -> Evalu
     """From a labelled batch after all steps."""
     mask, labels, losses, sample = batch.mask, batch.true_labels, batch.losses, weighting.sample
     coverage = weighting.mean(covered(mask, labels))
+    more: dict[str, Any] = {}
+    if batch.model_figures is not None:
+        for prefix, x in {
+            "": by_class_rows(row_figures, batch.probs, labels),
+            "model_": batch.model_figures,
+        }.items():
+            more |= {f"{prefix}nll": weighting.mean(x[:, 0]), f"{prefix}brier": weighting.mean(x[:, 1])}
+            more[f"{prefix}ece"] = float(calibration_error(x[sample]))
     return Evaluation(
         rows=len(mask),
         coverage=coverage,
@@ -103,5 +156,7 @@ def evaluation_of(batch: Batch, weighting: Weighting, summary: Summary) -> Evalu
         aurc=float(metrics.aurc(batch.uncertainty[sample], losses[sample])),
         baseline_aurc=float(metrics.aurc(batch.risk[sample], losses[sample])),
         summary=summary,
+        augrc=float(metrics.augrc(batch.uncertainty[sample], losses[sample])),
+        **more,
         _units=weighting.units,
     )

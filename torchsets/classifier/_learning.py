@@ -11,11 +11,11 @@ from torchsets._core import checks
 from torchsets._core.errors import rows_from, warn
 from torchsets._core.modules import all_or_nothing
 from torchsets._parts.fingerprints import threshold_digest
+from torchsets._parts.sketches import Order
 from torchsets.classifier import _drift
-from torchsets.classifier._allocation import allocate, calibration_sets
+from torchsets.classifier._allocation import allocate, calibration_sets, sketches_of
 from torchsets.classifier._chain import OTHER_MODEL, Chain, ChainFacts, Data
 from torchsets.classifier._chance import warn_if_at_chance
-from torchsets.classifier._sketches import Order, sketches
 from torchsets.classifier._step import Step
 from torchsets.outputs import Outputs
 from torchsets.outputs._batch import Batch, Rows
@@ -75,7 +75,7 @@ def _fit_in_passing(
             checks.same_classes(batch.class_count, classes, "the first batch")
             prepared = chain.pipeline.prepare(step, batch)
         needed = prepared.only((*step.needs, "labels"))
-        kept.add(needed | ({"sketches": sketches(batch)} if units else {}), units)
+        kept.add(needed | ({"sketches": sketches_of(batch)} if units else {}), units)
         sample.add(batch.columns())
     columns, device = kept.joined(), prepared.true_labels.device
     if "units" in columns:

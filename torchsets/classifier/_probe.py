@@ -14,16 +14,15 @@ from torchsets._core import checks
 from torchsets._core.modules import device_of, evaluating, within_wrappers
 from torchsets._parts.fingerprints import weights_digest
 from torchsets._parts.part import title
+from torchsets._parts.record import TrainingRecord
+from torchsets._parts.sketches import Order, sketches
 from torchsets.classifier._allocation import deal
-from torchsets.classifier._sketches import Order, sketches
 from torchsets.outputs import Outputs
-from torchsets.outputs._batch import Batch
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._loaders import dataset_names, split_batch
 from torchsets.outputs._model import View, moved, run_once
 from torchsets.outputs._origin import origin_of
 from torchsets.outputs._source import Source
-from torchsets.selection._record import TrainingRecord
 
 _LOGITS = Kind("logits", False)
 
@@ -36,7 +35,6 @@ class Probe(nn.Linear):
         self.weight = nn.Parameter(torch.zeros(classes, width), requires_grad=False)
         self.bias = nn.Parameter(torch.zeros(classes), requires_grad=False)
         self.record = TrainingRecord()
-        self.record.reads_features = False
 
 
 def probe(
@@ -83,7 +81,7 @@ def probe(
         raise ValueError("a probe needs rows of two or more classes, and these have one")
 
     weights = {"probe": fraction} | ({"thresholds": 1 - fraction} if fraction < 1 else {})
-    own = deal(Order(labels, sketches(Batch(features, _LOGITS))), found.units, weights, seed)["probe"]
+    own = deal(Order(labels, sketches(features, None)), found.units, weights, seed)["probe"]
     device = device_of(original)
     new.weight.data, new.bias.data = _best(
         features[own].to(device), labels[own].to(device), new.out_features, penalties, progress
@@ -98,7 +96,7 @@ def probe(
         classes=names,
         paths=found.paths,
     )
-    order = Order(labels, sketches(Batch(new(features), _LOGITS), robust=True))
+    order = Order(labels, sketches(new(features), None, robust=True))
     new.record.note_rows(order.labels, order.sketches, torch.isin(order.rows, own))
     probed = with_probe(original, layer, new, names)
     outputs.origin = origin_of(probed, weights_digest(probed), layer)

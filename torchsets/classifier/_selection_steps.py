@@ -10,20 +10,19 @@ from torch import Tensor, nn
 from torchsets._core import checks
 from torchsets._core.errors import RowError
 from torchsets._core.modules import device_of, evaluating, is_trainable, without_autocast
-from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import facts_of
 from torchsets._parts.part import call_checked, title
+from torchsets._parts.record import TrainingRecord
 from torchsets.calibration._weighted import WeightedConformal
-from torchsets.classifier._step import Status, Step, described, threshold_status
+from torchsets.classifier._step import Status, Step, described, layers_digest, threshold_status
 from torchsets.heads import Head, PlugIn
 from torchsets.outputs._batch import Batch
-from torchsets.outputs._features import layer_names
 from torchsets.outputs._source import Source
 from torchsets.rewards import TopK
 from torchsets.selection import Evidence, Selector, SeleTrainer
 from torchsets.selection._losses import Loss, LossSetting
-from torchsets.selection._record import TrainingRecord
 from torchsets.selection._selector import check_losses, needs_rows, warn_if_never_worth_it
+from torchsets.selection._trainer import note_result
 
 
 class LossStep(Step):
@@ -90,7 +89,7 @@ class HeadStep(Step):
             return
         device = device_of(self.head) or batch.risk.device
         with without_autocast(device), evaluating(self.head):
-            uncertainty = self.head(_evidence(batch).to(device))
+            uncertainty = self.head(evidence_of(batch).to(device))
         uncertainty = checks.uncertainty(uncertainty, batch.risk.shape[0], batch.checker)
         batch.uncertainty = uncertainty.to(batch.risk.device)
 
@@ -101,8 +100,10 @@ class HeadStep(Step):
         # Weights from an earlier fit may have seen rows that now set a threshold.
         self.head.load_state_dict(self.start, strict=False)
         labels = None if batch.kind.multilabel else batch.labels
-        result = self.trainer.fit(self.head, _evidence(batch), batch.losses, labels=labels, units=batch.units)
-        self.record.note(self.head, result.rows, result.beat_baseline, result.aurc, result.baseline_aurc)
+        result = self.trainer.fit(
+            self.head, evidence_of(batch), batch.losses, labels=labels, units=batch.units
+        )
+        note_result(self.record, self.head, result)
 
     def not_ready(self) -> str | None:
         if facts_of(self.record) or not self.takes_rows():
@@ -116,10 +117,7 @@ class HeadStep(Step):
         return {"head": described(self.head)}
 
     def state(self) -> dict[str, str | None]:
-        training, features, layers = facts_of(self.record), self.source.features, None
-        if self.head is not None and self.source.model is not None and features is not None:
-            # A wrapper such as DataParallel changes the layers' names, and not the layers.
-            layers = digest([name.removeprefix("module.") for name in layer_names(features.layers)])
+        training, layers = facts_of(self.record), None if self.head is None else layers_digest(self.source)
         return {"training": training.digest if training else None, "features": layers} | super().state()
 
     def status(self, stale: str | None) -> Status:
@@ -130,8 +128,9 @@ class HeadStep(Step):
         verdict = (
             "The head was kept" if training.kept else "It was not clearly better, so the baseline was kept"
         )
+        measure = "validation AURC" if training.folds == 1 else "cross-validation AURC"
         line = (
-            f"  Trained on {training.rows} rows. {verdict}: validation AURC {training.aurc:.2%}, against "
+            f"  Trained on {training.rows} rows. {verdict}: {measure} {training.aurc:.2%}, against "
             f"{training.baseline_aurc:.2%} for the plug-in risk."
         )
         return Status((heading, line), rows=training.rows, head_kept=training.kept)
@@ -194,6 +193,6 @@ def check_true_risk(selector: Selector, head: nn.Module | None, loss: LossSettin
         warn_if_never_worth_it(selector, 1)
 
 
-def _evidence(batch: Batch) -> Evidence:
+def evidence_of(batch: Batch) -> Evidence:
     features = None if batch.features is None else checks.floats("features", batch.features)
     return Evidence(batch.logits, batch.probs, batch.mask, batch.risk, features, batch.view_logits)

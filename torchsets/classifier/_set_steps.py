@@ -13,6 +13,7 @@ from torchsets._core.modules import evaluating
 from torchsets._parts.fingerprints import Watch
 from torchsets._parts.fitted import Calibrated, facts_of
 from torchsets._parts.part import call_checked, checked_values, is_built_in, title
+from torchsets._parts.record import TrainingRecord
 from torchsets.calibration import AverageSize, Tuned
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import (
@@ -29,7 +30,6 @@ from torchsets.classifier._step import Status, Step, described, threshold_status
 from torchsets.outputs._batch import Batch
 from torchsets.outputs._source import Source
 from torchsets.scores import Score
-from torchsets.selection._record import TrainingRecord
 
 
 class ModelStep(Step):

@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from torchsets._parts.descriptions import abridged, describe
+from torchsets._parts.descriptions import abridged, describe, digest
 from torchsets._parts.fingerprints import Watch, threshold_digest
 from torchsets._parts.fitted import Calibrated, facts_of, promise_of
+from torchsets._parts.record import TrainingRecord
 from torchsets.outputs._batch import Batch
-from torchsets.selection._record import TrainingRecord
+from torchsets.outputs._features import layer_names
+from torchsets.outputs._source import Source
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Step(ABC):
             too.
     """
 
-    name: ClassVar[str]
+    name: str
     split_weight: ClassVar[float] = 0
     """Its default in `SetClassifier(split=…)`; 0 if it never takes rows."""
     tolerates_change: ClassVar[bool] = False
@@ -117,6 +119,14 @@ class Step(ABC):
 def described(setting: Any) -> Any:
     """A setting as a fingerprint holds it."""
     return abridged(describe(setting))
+
+
+def layers_digest(source: Source) -> str | None:
+    """Of the names of the layers that give the features, if any do."""
+    if source.model is None or source.features is None:
+        return None
+    # A wrapper such as DataParallel changes the layers' names, and not the layers.
+    return digest([name.removeprefix("module.") for name in layer_names(source.features.layers)])
 
 
 def threshold_status(heading: str, part: Calibrated[Any], stale: str | None, caveat: str | None) -> Status:

@@ -12,7 +12,7 @@ class Summary:
     """The state of a `SetClassifier`. Printing it gives `text`.
 
     Attributes:
-        rows: how many rows each of "temperature", "rule", "head" and "selector" was fitted on, if it was.
+        rows: how many rows each part, such as "stage", "rule" or "selector", was fitted on, if it was.
         loss: in words.
         coverage: the guaranteed coverage, or None if there is no guarantee.
         risk: the certified bound on the accepted rows' expected loss, or None if there is none.

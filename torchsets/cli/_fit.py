@@ -8,7 +8,7 @@ from typing import Any
 
 from torchsets import config, rewards, storage, views
 from torchsets._core import checks
-from torchsets._parts.part import title
+from torchsets.classifier._auto import OPTIONS, auto, scouting
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._probe import probe
 from torchsets.cli import _inputs
@@ -49,13 +49,20 @@ def fit(options: Namespace) -> None:
         if taxonomy is not None and outputs.classes not in (None, tuple(taxonomy.names)):
             taxonomy = _in_order(taxonomy, outputs, outputs.classes or ())
         classifier = _build(options, own, kind, None, taxonomy, outputs)
-    needs_labels = any(step.needs_labels for step in chain_of(classifier).learners(train=True))
+    needs_labels = options.auto or any(
+        step.needs_labels for step in chain_of(classifier).learners(train=True)
+    )
     if outputs.labels is None and needs_labels:
         raise ValueError(
             f"{options.heldout} has no labels; add an array named labels or a column named label, or give "
             "--label-column NAME or --labels FILE"
         )
-    storage.save(classifier.fit(outputs), options.output)
+    if options.auto:
+        kept = {name: getattr(classifier, name) for name in OPTIONS}
+        classifier = auto(classifier.model, outputs, **_targets(options), **kept)
+    else:
+        classifier.fit(outputs)
+    storage.save(classifier, options.output)
     print(classifier.summary)
     rows = f"{len(outputs)} rows of {classifier.outputs} for {values_of(outputs).shape[1]} classes"
     _inputs.say(f"Wrote {options.output}, from {rows}")
@@ -131,24 +138,39 @@ def _build(
     outputs: Outputs | None,
 ) -> SetClassifier:
     """From the settings of a config, the defaults for what it lacks, and the options."""
-    settings = config.overridden(_default_parts(options, kind, own) | copy.deepcopy(own), options.overrides)
-    flags = {"rule.alpha": options.alpha, "selector.risk": options.risk}
-    flags["selector.delta" if "selector" in settings else "rule.delta"] = options.delta
+    parts = {} if options.auto else _default_parts(options, kind, own)
+    settings = config.overridden(parts | copy.deepcopy(own), options.overrides)
+    flags = {} if options.auto else {"rule.alpha": options.alpha, "selector.risk": options.risk}
+    if flags:
+        flags["selector.delta" if "selector" in settings else "rule.delta"] = options.delta
     settings = config.overridden(settings, [f"{key}={x}" for key, x in flags.items() if x is not None])
     names = model_names(model) if outputs is None else outputs.classes
     if (blocks := settings.pop("taxonomy", None)) is not None and taxonomy is None:
         taxonomy = config.taxonomy(blocks, names)
     defaults: dict[str, Any] = {"model": model, "outputs": kind.name, "progress": sys.stderr.isatty()}
-    defaults["views"] = _inputs.views_for(options) or _views_of(outputs)
+    defaults["views"] = _inputs.views_for(options) or views.titled(outputs.views if outputs else None)
     if taxonomy is not None:
         if outputs is not None:
             checks.same_classes(values_of(outputs).shape[1], len(taxonomy), options.classes or "the taxonomy")
         defaults["taxonomy"], names = taxonomy, tuple(taxonomy.names)
     if options.allowed is not None:
         settings["allowed"] = _inputs.allowed_in(options.allowed, names, taxonomy, synonyms_of(model))
-    if model is not None and "head" in settings:
+    if options.auto:
+        if unknown := sorted(settings.keys() - set(OPTIONS)):
+            raise ValueError(f"--auto takes no setting {unknown[0]}; leave out one of them")
+        built = {name: config.build(value, name) for name, value in settings.items()}
+        return scouting(defaults.pop("model"), None, **_targets(options), options=defaults | built)
+    if model is not None and settings.keys() & {"head", "stages"}:
         defaults["features"] = model.last_layer
     return config.build({**settings, "type": "SetClassifier"}, options.config or "settings", **defaults)
+
+
+def _targets(options: Namespace) -> dict[str, Any]:
+    """The arguments of `auto`."""
+    if options.delta is not None and options.risk is None:
+        raise ValueError("with --auto, --delta is for --risk; give that too, or leave --delta out")
+    alpha = 0.1 if options.alpha is None and options.risk is None else options.alpha
+    return {"alpha": alpha, "risk": options.risk, "delta": 0.05 if options.delta is None else options.delta}
 
 
 def _default_parts(options: Namespace, kind: Kind, own: dict[str, Any]) -> dict[str, Any]:
@@ -167,13 +189,6 @@ def _default_parts(options: Namespace, kind: Kind, own: dict[str, Any]) -> dict[
         ):
             parts["rule"] = {"type": "rewards.TopK", "k": 1}
     return parts
-
-
-def _views_of(outputs: Outputs | None) -> list[views.View] | None:
-    """Those of `collect --views`, if the outputs have them."""
-    held = (outputs and outputs.views) or ()
-    found = views.images(6)[: len(held)]
-    return found if held and held == tuple(map(title, found)) else None
 
 
 def _one_predictor(table: dict[str, Any], name: str | None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ _COMMANDS = {
     "fit": (
         "Calibrate a predictor on labelled rows that the model never trained on.",
         "torchsets fit photos/heldout --model timm:resnet18.a1_in1k --alpha 0.05 -o p.safetensors",
-        "torchsets fit scores.csv --risk 0.02 -o q.safetensors",
+        "torchsets fit scores.csv --auto --risk 0.02 -o q.safetensors",
         "torchsets fit logits.npy --labels labels.npy -o q.safetensors --config my.toml",
     ),
     "predict": (
@@ -54,6 +54,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             "the chance that this may fail; for --risk, by default 0.05",
             _NUMBER | {"metavar": "D"},
         ),
+        ("--auto", "fit", "learn better probabilities, and choose what serves --alpha or --risk best", _FLAG),
         ("--allowed", _LOADING, "the classes that can occur, one on each line", _FILE),
         ("--config", "fit", "a TOML file with the rule, selector and head; by default LAC", _FILE),
         ("--name", "fit", "which of the config's [predictors.NAME] to fit", {}),

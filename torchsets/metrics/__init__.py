@@ -1,8 +1,9 @@
-"""Measures of sets [B, N] and of uncertainties. Each returns a float64 tensor on its input's device.
+"""Measures of sets, probabilities and uncertainties. Each returns a float64 tensor on its input's device.
 
 A mean per class, block, group or size is NaN where there are no rows, so `nanmean` leaves those out.
 """
 
+from torchsets.metrics._probabilities import brier, ece, nll
 from torchsets.metrics._sets import (
     block_coverage,
     class_coverage,
@@ -18,6 +19,7 @@ from torchsets.metrics._sets import (
 )
 from torchsets.metrics._uncertainties import (
     accept_rate_at,
+    augrc,
     aurc,
     class_risk,
     excess_aurc,
@@ -27,17 +29,21 @@ from torchsets.metrics._uncertainties import (
 
 __all__ = [
     "accept_rate_at",
+    "augrc",
     "aurc",
     "block_coverage",
+    "brier",
     "class_coverage",
     "class_risk",
     "coverage",
     "coverage_gap",
+    "ece",
     "excess_aurc",
     "group_coverage",
     "mean_reward",
     "mean_size",
     "missed_share",
+    "nll",
     "risk_at",
     "risk_coverage",
     "size_coverage",

@@ -37,6 +37,19 @@ def aurc(uncertainty: Any, losses: Any) -> Tensor:
     return risk_coverage(uncertainty, losses)[1].mean()
 
 
+def augrc(uncertainty: Any, losses: Any) -> Tensor:
+    """The area under the generalised risk–coverage curve: the mean over k of (the k most certain losses)/B.
+
+    That is the mean rate of losses that are accepted. Unlike `aurc`, it is not ruled by the surest few rows.
+
+    Example:
+        >>> ts.metrics.augrc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
+        tensor(0.1875, dtype=torch.float64)
+    """
+    rates, risks = risk_coverage(uncertainty, losses)
+    return (rates * risks).mean()
+
+
 def excess_aurc(uncertainty: Any, losses: Any) -> Tensor:
     """`aurc` minus that of a perfect ranking of the same losses.
 

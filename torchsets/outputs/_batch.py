@@ -27,6 +27,7 @@ class Batch:
         allowed: [B, N], if not every class is. `allowed_labels` are those that the classifier allows at all.
         ruled_out: which labels are not allowed, in the shape of `labels`.
         answers: the rule's sets, before what is not allowed was cleared from `mask`.
+        model_figures: [B, 4], how good the model's own probabilities are, where rows are evaluated.
         room: in a chunk, where some columns will be copied to. A step may write one there at once.
     """
 
@@ -43,6 +44,7 @@ class Batch:
     allowed_labels: list[int] | None = None
     ruled_out: Tensor | None = None
     answers: Tensor | None = None
+    model_figures: Tensor | None = None
     checker: Checker = AT_ONCE
     room: Mapping[str, Tensor] = {}
 

@@ -11,10 +11,11 @@ from torchsets import metrics
 from torchsets._core import intervals
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._drift import verdict_of
-from torchsets.classifier._evaluation import Weighting, evaluation_of
+from torchsets.classifier._evaluation import Weighting, changes_probabilities, evaluation_of
 from torchsets.metrics._sets import class_rows, covered, missed_fractions
 
 _WORST = 10
+_OF_PROBABILITIES = {"nll": ("cross-entropy", ".4f"), "brier": ("Brier score", ".4f"), "ece": ("ECE", ".2%")}
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,11 @@ class Findings:
         lines.append(Line("AURC", f"{self.figures.aurc:.2%}"))
         if c.head is not None:
             lines.append(Line("AURC of the plug-in risk", f"{self.figures.baseline_aurc:.2%}"))
+        lines.append(Line("AUGRC", f"{self.figures.augrc:.2%}"))
+        for key, (name, style) in _OF_PROBABILITIES.items() if labels.ndim == 1 else ():
+            lines.append(Line(name, format(self.figures[key], style)))
+            if changes_probabilities(self.figures):
+                lines.append(Line(f"{name} of the model", format(self.figures[f"model_{key}"], style)))
         return lines
 
 

@@ -14,8 +14,10 @@ from torchsets import metrics, plots
 from torchsets._core import extras, files
 from torchsets.calibration._split import SplitConformal
 from torchsets.classifier import Data, SetClassifier
+from torchsets.classifier._evaluation import changes_probabilities
 from torchsets.classifier._prediction import some_rows
-from torchsets.plots import draw_sizes
+from torchsets.metrics._probabilities import BINS
+from torchsets.plots import draw_reliability, draw_sizes
 from torchsets.report._findings import Findings
 
 _GALLERY = 12
@@ -108,6 +110,14 @@ def _plots(found: Findings, images: Any) -> Iterator[dict[str, Any]]:
                 ax.legend(frameon=False)
 
         yield _picture("Risk against acceptance", risks)
+        if (before := sample.model_figures) is not None:
+
+            def reliabilities(ax: Any) -> None:
+                if changed := changes_probabilities(found.figures):
+                    draw_reliability(ax, before, BINS, "the model's own")
+                plots.reliability(sample.probs, labels, label="in use" if changed else None, ax=ax)
+
+            yield _picture("Reliability, with 95% intervals", reliabilities)
     if images is not None:
         first = slice(min(_GALLERY, len(images), len(prediction)))
         truths = found.rows.true_labels[first] if found.measured and not sample.kind.multilabel else None

@@ -1,7 +1,7 @@
 """What a head sees."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
 import torch
@@ -61,3 +61,14 @@ class Evidence:
 
     def _map(self, fn: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, **{name: fn(value) for name, value in self._tensors().items()})
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded(Evidence):
+    """For training: with a head's `inputs` [B, …], which are computed once."""
+
+    inputs: Tensor = field(kw_only=True)
+
+    @classmethod
+    def of(cls, evidence: Evidence, inputs: Tensor) -> Self:
+        return cls(**{**vars(evidence), "inputs": inputs})

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from torchsets._parts.fitted import Facts, Fitted
+from torchsets._parts.record import TrainingRecord
 from torchsets.selection._evidence import Evidence
-from torchsets.selection._record import TrainingRecord
 
 LOG_FLOOR = -20.0
 
@@ -18,6 +18,17 @@ class HeadFacts(Facts):
     """How many `features` a row had in training, or 0 if the head reads the logits."""
 
     features: int
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What is known of n training rows besides their evidence. The first `held` are for validation."""
+
+    held: int
+    losses: Tensor
+    labels: Tensor | None
+    units: Tensor
+    generator: torch.Generator
 
 
 class Head(Fitted[HeadFacts], ABC):
@@ -48,11 +59,9 @@ class Head(Fitted[HeadFacts], ABC):
     def prepare(self, evidence: Evidence, generator: torch.Generator) -> None:
         """Called with the training rows before each training: the place to size or reset the parameters."""
 
-    def _for_training(
-        self, evidence: Evidence, held: int, labels: Tensor | None, units: Tensor, generator: torch.Generator
-    ) -> Evidence:
-        """Prepare on all but the first `held` rows, and return all rows as `forward` is to get them."""
-        self.prepare(evidence[held:], generator)
+    def _for_training(self, evidence: Evidence, lesson: Lesson) -> Evidence:
+        """Prepare on the rows that are not held, and return all rows as `forward` is to get them."""
+        self.prepare(evidence[lesson.held :], lesson.generator)
         return evidence
 
 
@@ -61,17 +70,8 @@ def record_of(head: nn.Module | None) -> TrainingRecord | None:
     return head._record if isinstance(head, Head) else None
 
 
-def prepared(
-    head: nn.Module,
-    evidence: Evidence,
-    held: int,
-    labels: Tensor | None,
-    units: Tensor,
-    generator: torch.Generator,
-) -> Evidence:
-    return (
-        head._for_training(evidence, held, labels, units, generator) if isinstance(head, Head) else evidence
-    )
+def prepared(head: nn.Module, evidence: Evidence, lesson: Lesson) -> Evidence:
+    return head._for_training(evidence, lesson) if isinstance(head, Head) else evidence
 
 
 def log_risk(evidence: Evidence) -> Tensor:

@@ -1,6 +1,4 @@
-"""The default head: a learned correction to the plug-in risk."""
-
-from dataclasses import dataclass, field
+"""A learned correction to the plug-in risk."""
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +8,12 @@ from torchsets._core import checks
 from torchsets._core.arithmetic import to_float64
 from torchsets._core.chunks import by_class_rows
 from torchsets._core.modules import without_autocast
-from torchsets.selection._evidence import Evidence
+from torchsets.selection._evidence import Encoded, Evidence
 from torchsets.selection._head import (
     LOG_FLOOR,
     Head,
     HeadFacts,
+    Lesson,
     finite_logits,
     inverse_spread,
     log_risk,
@@ -23,13 +22,6 @@ from torchsets.selection._head import (
 from torchsets.selection._neighbors import Neighbors
 
 _RANKS = 5
-
-
-@dataclass(frozen=True, eq=False)
-class _Encoded(Evidence):
-    """For training: with the network's `inputs`, which are computed once."""
-
-    inputs: Tensor = field(kw_only=True)
 
 
 class Residual(Head):
@@ -69,14 +61,14 @@ class Residual(Head):
         self.class_bias = nn.Parameter(torch.empty(0))
 
     def prepare(self, evidence: Evidence, generator: torch.Generator) -> None:
-        self._for_training(evidence, 0, None, torch.arange(len(evidence)), generator)
+        self._for_training(evidence, Lesson(0, evidence.risk, None, torch.arange(len(evidence)), generator))
 
     def forward(self, evidence: Evidence) -> Tensor:
         if not len(self.center):
             return log_risk(evidence)
         checks.same_classes(evidence.probs.shape[1], len(self.class_bias), "the head's training data")
         with without_autocast(evidence.risk.device):
-            x = evidence.inputs if isinstance(evidence, _Encoded) else self._encode(evidence)
+            x = evidence.inputs if isinstance(evidence, Encoded) else self._encode(evidence)
             # The order of a matrix product depends on the batch. In float64, that is lost in the last
             # rounding, so equal rows stay tied.
             x = x if self.training else to_float64(x)
@@ -86,9 +78,8 @@ class Residual(Head):
             correction = hidden @ self.output_weight.to(x) + self.class_bias[evidence.probs.argmax(1)]
         return log_risk(evidence) + correction.float()
 
-    def _for_training(
-        self, evidence: Evidence, held: int, labels: Tensor | None, units: Tensor, generator: torch.Generator
-    ) -> Evidence:
+    def _for_training(self, evidence: Evidence, lesson: Lesson) -> Evidence:
+        held, labels, units, generator = lesson.held, lesson.labels, lesson.units, lesson.generator
         x, kept = vectors(evidence, None), slice(held, held + self.memory)
         width = 0 if evidence.features is None else x.shape[1]
         self._facts = HeadFacts(features=width)
@@ -108,7 +99,7 @@ class Residual(Head):
         self.input_bias = nn.Parameter(inputs.new_zeros(self.hidden))
         self.output_weight = nn.Parameter(inputs.new_zeros(self.hidden))
         self.class_bias = nn.Parameter(inputs.new_zeros(evidence.probs.shape[1]))
-        return _Encoded(**vars(evidence), inputs=inputs)
+        return Encoded.of(evidence, inputs)
 
     def _encode(self, evidence: Evidence, units: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """The network's inputs [B, …], the features last. Nothing here is trained."""

@@ -1,8 +1,9 @@
 """Train a head by the SELE loss, and judge it against the plug-in risk."""
 
 import copy
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,31 +11,35 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from torchsets._core import checks
+from torchsets._core import checks, intervals
 from torchsets._core.errors import warn
-from torchsets._core.modules import all_or_nothing, is_trainable
-from torchsets._core.units import as_units, number_units
+from torchsets._core.modules import all_or_nothing, is_trainable, training
+from torchsets._core.units import as_units, first_of_each_unit, number_units
+from torchsets._parts.record import TrainingRecord
 from torchsets.metrics import aurc
 from torchsets.selection._evidence import Evidence
-from torchsets.selection._head import log_risk, prepared, record_of
+from torchsets.selection._head import Lesson, log_risk, prepared, record_of
 from torchsets.selection._sele import sele_loss
 
-_RESAMPLES = 100
+_MORE_FOLDS = 4
 
 
 @dataclass(frozen=True)
 class SeleResult:
-    """What training a head came to. Every AURC is measured on the validation rows.
+    """What training a head came to.
 
     Attributes:
-        history: the AURC before training and after each epoch, with the chosen weight decay.
-        beat_baseline: whether the head's AURC is below the plug-in risk's by more than twice
+        history: the validation rows' AURC before training and after each epoch, with the chosen decay.
+        beat_baseline: whether `cross_aurc` is below `cross_baseline_aurc` by more than twice
             `standard_error`. If not, use the plug-in risk.
-        aurc: of the weights that the head now has, the best in `history`.
-        baseline_aurc: of the plug-in risk.
-        standard_error: of the difference between those two, by the bootstrap.
+        aurc: on the validation rows, of the weights that the head now has: the best in `history`.
+        baseline_aurc: on the validation rows, of the plug-in risk.
+        standard_error: of the difference between `cross_aurc` and `cross_baseline_aurc`, by the bootstrap.
         weight_decay: the one that was chosen.
         rows: how many rows were given, for training and validation together.
+        cross_aurc: on all rows, each ranked by a head that was not trained on its fold.
+        cross_baseline_aurc: on all rows, of the plug-in risk.
+        folds: how many there were.
 
     Example:
         >>> probs = torch.randn(300, 3).softmax(1)
@@ -50,11 +55,16 @@ class SeleResult:
     standard_error: float
     weight_decay: float
     rows: int
+    cross_aurc: float = math.nan
+    cross_baseline_aurc: float = math.nan
+    folds: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class SeleTrainer:
     """AdamW on the SELE loss of mini-batches. Validation rows choose the epoch and the weight decay.
+
+    To judge the head on every row, copies are trained with those choices, each without one fold of the rest.
 
     Attributes:
         epochs: the most passes over the training rows, for each weight decay.
@@ -108,35 +118,42 @@ class SeleTrainer:
         losses = checks.non_negative("losses", losses, evidence.risk).detach()
         labels = None if labels is None else checks.labels(labels, evidence.probs)
         device = evidence.risk.device
-        with _training_context(device, self.seed), all_or_nothing(head):
+        with training(device, self.seed), all_or_nothing(head):
             generator = torch.Generator().manual_seed(self.seed)
             units = torch.arange(len(losses)) if units is None else as_units(units, losses).cpu()
-            order, held = self._split(units, generator)
+            order, ends = self._split(units, generator)
             order, units = order.to(device), units[order].to(device)
             with torch.no_grad():
                 evidence, losses = evidence[order], losses[order]
-            head.to(device)
-            evidence = prepared(
-                head, evidence, held, None if labels is None else labels[order], units, generator
+            lesson = Lesson(ends[0], losses, None if labels is None else labels[order], units, generator)
+            evidence = prepared(head.to(device), evidence, lesson)
+            held, plug_in = slice(ends[0]), log_risk(evidence)
+            _uncertainty(head, evidence[held])  # A lazy head gets its weights.
+            untrained = copy.deepcopy(head)
+            history, decay = self._best_run(head, evidence, lesson)
+            own = [_uncertainty(head, evidence[held])]
+            for fold in itertools.pairwise(ends):
+                epochs = history.index(min(history))
+                own.append(self._left_out(copy.deepcopy(untrained), evidence, lesson, fold, decay, epochs))
+            # Each head has a scale of its own, so a row counts by its rank within its fold.
+            ranks = [torch.cat(list(map(_ranks, x))) for x in (own, plug_in.tensor_split(ends[:-1]))]
+            area, baseline = (float(aurc(x, losses)) for x in ranks)
+            error = _standard_error(ranks[0], ranks[1], losses, units)
+            won = len(history) > 1 and area < baseline - 2 * error
+            validated = min(history), float(aurc(plug_in[held], losses[held]))
+            result = SeleResult(
+                tuple(history), won, *validated, error, decay, len(losses), area, baseline, len(ends)
             )
-            history, decay = self._best_run(head, evidence, losses, held, generator)
-            own, plug_in = _uncertainty(head, evidence[:held]), log_risk(evidence[:held])
-            baseline, error = (
-                float(aurc(plug_in, losses[:held])),
-                _standard_error(own, plug_in, losses[:held], generator),
-            )
-            won = len(history) > 1 and min(history) < baseline - 2 * error
-            result = SeleResult(tuple(history), won, min(history), baseline, error, decay, len(losses))
             if (record := record_of(head)) is not None:
-                record.note(head, result.rows, won, result.aurc, baseline)
+                note_result(record, head, result)
         return result
 
     def _decays(self) -> list[float]:
         decays = self.weight_decay if isinstance(self.weight_decay, Sequence) else [self.weight_decay]
         return [checks.number("weight_decay", decay, 0) for decay in decays]
 
-    def _split(self, units: Tensor, generator: torch.Generator) -> tuple[Tensor, int]:
-        """A random order [n] of the rows, unit by unit, and how many of the first are for validation."""
+    def _split(self, units: Tensor, generator: torch.Generator) -> tuple[Tensor, list[int]]:
+        """A random order [n] of the rows, unit by unit, and where each fold ends. The first validates."""
         unit_of_row, first = number_units(units)
         place = torch.randperm(len(first), generator=generator)[unit_of_row]
         held = max(1, round(self.validation * len(first)))
@@ -144,12 +161,13 @@ class SeleTrainer:
             raise ValueError(
                 f"the head has {len(first)} independent rows, too few to train and validate; give more"
             )
-        return place.argsort(stable=True), int((place < held).sum())
+        more = min(_MORE_FOLDS, max(1, round(len(first) / held) - 1), len(first) - held)
+        ends = [held + (len(first) - held) * fold // more for fold in range(more + 1)]
+        return place.argsort(stable=True), [int((place < end).sum()) for end in ends]
 
-    def _best_run(
-        self, head: nn.Module, evidence: Evidence, losses: Tensor, held: int, generator: torch.Generator
-    ) -> tuple[list[float], float]:
-        """Validate on the first `held` rows and train on the rest. Returns the best history and its decay."""
+    def _best_run(self, head: nn.Module, evidence: Evidence, lesson: Lesson) -> tuple[list[float], float]:
+        """Validate on the held rows, and train on the rest. Returns the best history and its decay."""
+        held, losses = lesson.held, lesson.losses
 
         def validate() -> float:
             return float(aurc(_uncertainty(head, evidence[:held]), losses[:held]))
@@ -162,21 +180,11 @@ class SeleTrainer:
             )
             return [start], decays[0]
         first = best = copy.deepcopy(head.state_dict())
-        batches, lowest, runs = -(-(len(losses) - held) // self.batch_size), start, []
+        lowest, runs = start, []
         for decay in decays:
             head.load_state_dict(first)
-            optimizer = torch.optim.AdamW(head.parameters(), lr=self.lr, weight_decay=decay)
             history = [start]
-            for epoch in tqdm(
-                range(1, self.epochs + 1), f"head, decay {decay:g}", leave=False, disable=not self.progress
-            ):
-                head.train()
-                order = held + torch.randperm(len(losses) - held, generator=generator).to(losses.device)
-                for rows in order.tensor_split(batches):
-                    optimizer.zero_grad()
-                    s = checks.uncertainty(head(evidence[rows]), len(rows))
-                    self.objective(s, losses[rows].to(s)).backward()
-                    optimizer.step()
+            for epoch in self._epochs(head, evidence, lesson, decay, self.epochs):
                 history.append(validate())
                 if history[-1] < lowest:
                     lowest, best = history[-1], copy.deepcopy(head.state_dict())
@@ -187,29 +195,63 @@ class SeleTrainer:
         head.zero_grad()
         return min(runs, key=lambda run: min(run[0]))
 
+    def _left_out(
+        self,
+        head: nn.Module,
+        evidence: Evidence,
+        lesson: Lesson,
+        fold: tuple[int, int],
+        decay: float,
+        epochs: int,
+    ) -> Tensor:
+        """The uncertainties of the rows from the fold's start to its end, after training on all others."""
+        rows = torch.arange(len(evidence), device=evidence.risk.device).roll(-fold[0])
+        labels = None if lesson.labels is None else lesson.labels[rows]
+        lesson = Lesson(fold[1] - fold[0], lesson.losses[rows], labels, lesson.units[rows], lesson.generator)
+        with torch.no_grad():
+            evidence = evidence[rows]
+        evidence = prepared(head, evidence, lesson)
+        list(self._epochs(head, evidence, lesson, decay, epochs))
+        return _uncertainty(head, evidence[: lesson.held])
+
+    def _epochs(
+        self, head: nn.Module, evidence: Evidence, lesson: Lesson, decay: float, epochs: int
+    ) -> Iterator[int]:
+        """Train on the rows that are not held, and yield the number of each epoch after it."""
+        losses, count = lesson.losses, len(evidence) - lesson.held
+        optimizer = torch.optim.AdamW(head.parameters(), lr=self.lr, weight_decay=decay)
+        for epoch in tqdm(
+            range(1, epochs + 1), f"head, decay {decay:g}", leave=False, disable=not self.progress
+        ):
+            head.train()
+            order = lesson.held + torch.randperm(count, generator=lesson.generator).to(losses.device)
+            for rows in order.tensor_split(-(-count // self.batch_size)):
+                optimizer.zero_grad()
+                s = checks.uncertainty(head(evidence[rows]), len(rows))
+                self.objective(s, losses[rows].to(s)).backward()
+                optimizer.step()
+            yield epoch
+
+
+def note_result(record: TrainingRecord, head: nn.Module, result: SeleResult) -> None:
+    record.note(
+        head, result.rows, result.beat_baseline, result.cross_aurc, result.cross_baseline_aurc, result.folds
+    )
+
 
 @torch.no_grad()
 def _uncertainty(head: nn.Module, evidence: Evidence) -> Tensor:
     return checks.uncertainty(head.eval()(evidence), len(evidence))
 
 
-def _standard_error(one: Tensor, other: Tensor, losses: Tensor, generator: torch.Generator) -> float:
-    """Of the difference between the AURCs of two uncertainties [n], over resamples of the rows."""
-    draws = (torch.randint(len(losses), losses.shape, generator=generator) for _ in range(_RESAMPLES))
-    return float(torch.stack([aurc(one[r], losses[r]) - aurc(other[r], losses[r]) for r in draws]).std())
+def _ranks(s: Tensor) -> Tensor:
+    """The fraction [n] of the uncertainties that are below each, with its ties counted by half."""
+    ranked, s = s.sort().values, s.contiguous()
+    return (torch.searchsorted(ranked, s) + torch.searchsorted(ranked, s, right=True)) / (2 * len(s))
 
 
-@contextmanager
-def _training_context(device: torch.device, seed: int) -> Iterator[None]:
-    """Gradients on and autocast off, whatever the caller set. A head's own dropout is seeded too."""
-    gpus = [device] if device.type == "cuda" else []
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng(gpus),
-    ):
-        torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            torch.cuda.default_generators[gpu.index].manual_seed(seed)
-        yield
+def _standard_error(one: Tensor, other: Tensor, losses: Tensor, units: Tensor) -> float:
+    """Of the difference between the AURCs of two uncertainties [n], from one row of each unit."""
+    rows = first_of_each_unit(units, torch.arange(len(units)))
+    one, other, losses = one[rows], other[rows], losses[rows]
+    return intervals.standard_error(lambda r: aurc(one[r], losses[r]) - aurc(other[r], losses[r]), len(rows))

@@ -20,7 +20,9 @@ from torchsets._parts.descriptions import OWN_FUNCTION, abridged, describe, diff
 from torchsets._parts.fingerprints import threshold_digest, weights_digest
 from torchsets._parts.fitted import Calibrated, facts_of, read_record, set_facts
 from torchsets.classifier._chain import ChainFacts
-from torchsets.classifier._classifier import SetClassifier, chain_of, parts_of
+from torchsets.classifier._choice import holds_choice
+from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of, parts_of
+from torchsets.stages import Stage
 from torchsets.storage import _arguments, _models
 from torchsets.taxonomy._names import first_fitting
 
@@ -85,6 +87,7 @@ def load(
     head: nn.Module | None = None,
     loss: nn.Module | None = None,
     views: Sequence[Any] | None = None,
+    stages: Sequence[Stage] | None = None,
     stored_outputs: bool = False,
     check_weights: bool = True,
     **options: Any,
@@ -94,8 +97,8 @@ def load(
     Args:
         model: required if the classifier had one, with the same weights. One from `pretrained` is fetched by
             its name if you give none.
-        rule, head, loss, views: required where they hold a function or class of your own. Build them as they
-            were; what they learned comes from the file.
+        rule, head, loss, views, stages: required where they hold a function or class of your own. Build them
+            as they were; what they learned comes from the file.
         stored_outputs: do without the model and its views, and predict from the outputs that they gave.
         check_weights: False accepts a model with other weights. The guarantees then need `calibrate` again.
         options: `features`, `unpack`, `trainer`, `progress`, `check_values` or `distributed`, as for
@@ -120,9 +123,9 @@ def load(
     if arguments["features"] not in (None, describe(options.get("features", arguments["features"]))):
         raise ValueError(f"{path} was fitted with features={arguments['features']!r}; leave features out")
 
-    given: dict[str, Any] = {"rule": rule, "head": head, "loss": loss, "views": views}
+    given: dict[str, Any] = {"rule": rule, "head": head, "loss": loss, "views": views, "stages": stages}
     for name, value in given.items():
-        if value is None and (own := sorted(set(_arguments.own_parts(arguments[name])))):
+        if value is None and (own := sorted(set(_arguments.own_parts(arguments.get(name))))):
             raise ValueError(
                 f"{path} was calibrated with your own {' and '.join(own)} in its {name}, which a file cannot "
                 f"hold; pass the same to ts.load as {name}=…"
@@ -134,7 +137,7 @@ def load(
         for name, value in kept.items()
     }
     c = SetClassifier(model, **built, **given)
-    with all_or_nothing(rule, head, loss):
+    with all_or_nothing(rule, head, loss, *c.stages or ()):
         _restore(c, record, tensors, path)
         if changed := _other_table(c, {name: arguments[name] for name in ("rule", "loss") if name in given}):
             raise ValueError(f"{path} was calibrated with another g: {changed}; leave that argument out")
@@ -148,7 +151,9 @@ def load_with_its_model(path: str, name: str | None, checkpoint: str | None, pro
     """Also for a predictor that was fitted on the stored outputs of a model from `pretrained`."""
     record, _ = _read(path)
     model = _models.recorded_model(record, path, name, checkpoint)
-    features = record["arguments"]["head"] and record.get("model", {}).get("features")
+    features = any(map(record["arguments"].get, ("head", "stages"))) and record.get("model", {}).get(
+        "features"
+    )
     c = load(path, model, progress=progress, **({"features": features} if features else {}))
     if chain_of(c).is_foreign(chain_of(c).origin()):
         raise ValueError(f"the model's weights differ from those that {path} was calibrated for; fit again")
@@ -175,7 +180,11 @@ def _state(c: SetClassifier) -> dict[str, Tensor]:
 def _restore(c: SetClassifier, record: Mapping[str, Any], tensors: dict[str, Tensor], path: object) -> None:
     state = {name.removeprefix("state."): x for name, x in tensors.items() if name.startswith("state.")}
     own = state.pop("_extra_state")
+    if holds_choice(state):
+        add_choice(c)
     changed = difference(read_record(own)["settings"], abridged(describe(c)), "classifier")
+    if c.stages and "stages" not in record["arguments"]:
+        changed = "it has no stages"
     if not changed:
         try:
             parts_of(c).load_state_dict(state)

@@ -8,21 +8,20 @@ from torch import Tensor
 
 from torchsets._core.arithmetic import row_sum
 from torchsets._core.chunks import by_class_rows, by_rows
-from torchsets.outputs._batch import Batch
-from torchsets.selection._record import TrainingRecord
+from torchsets._parts.record import TrainingRecord
 
 _ROBUST_COLUMNS = 6
 _FALSE_ALARM = 1e-6
 
 
-def sketches(batch: Batch, robust: bool = False) -> Tensor:
+def sketches(values: Tensor, features: Tensor | None, is_probs: bool = False, robust: bool = False) -> Tensor:
     """Two fixed projections of each row's outputs and features, [n, 2] on the CPU.
 
     `robust` adds six that rounding hardly moves: they take no logarithm, and ignore the far tail of the
     logits.
     """
-    parts = [batch.values] if batch.features is None else [batch.values, batch.features]
-    width, is_probs = sum(part.shape[1] for part in parts), batch.kind.field == "probs"
+    parts = [values] if features is None else [values, features]
+    width = sum(part.shape[1] for part in parts)
     generator = torch.Generator().manual_seed(0)
     exact, more = (
         torch.randn(k, width, generator=generator, dtype=torch.float64) for k in (2, _ROBUST_COLUMNS)
@@ -67,15 +66,11 @@ class Order:
         return rest[torch.randperm(len(rest), generator=self.generator(0))]
 
 
-def without_used_rows(record: TrainingRecord, batch: Batch, step: str) -> Batch:
-    """All of `batch` if its rows are new, and those that were not set apart if `fit` saw them all.
+def unused_rows(record: TrainingRecord, order: Order, step: str) -> Tensor | None:
+    """None if the rows in `order` are new, and those that were not set apart if `fit` saw them all.
 
     Anything between is refused, since a threshold set on a trained step's own rows is too optimistic.
     """
-    if not len(record.used):
-        return batch
-    seen = batch if record.reads_features else batch.with_columns({"values": batch.values})
-    order = Order(batch.labels, sketches(seen, robust=True))
     old_labels, old, used = record.labels.cpu(), record.prints.cpu(), record.used.cpu()
     new = order.sketches[:, : old.shape[1]]  # An older file holds the first two alone.
     # A second pass of the model may differ in its last bits. That can swap neighbours in the order of the
@@ -84,7 +79,7 @@ def without_used_rows(record: TrainingRecord, batch: Batch, step: str) -> Batch:
     if torch.equal(order.labels, old_labels):
         close = ((new - old).abs() <= 1e-3 * old.std(0)).all(0).tolist()
     if all(close) and not used.all():
-        return batch[order.without(used)]
+        return order.without(used)
     labels, old = torch.cat([order.labels, old_labels[used]]), old[used]
     if close[0] or _equal_too_often(labels, new, old) or _near_too_often(labels, new, old):
         raise ValueError(
@@ -92,7 +87,7 @@ def without_used_rows(record: TrainingRecord, batch: Batch, step: str) -> Batch:
             "its split cannot be set apart; give rows that it never saw, or the very Outputs that fit saw, "
             "or call fit again"
         )
-    return batch
+    return None
 
 
 def _equal_too_often(labels: Tensor, new: Tensor, old: Tensor) -> bool:

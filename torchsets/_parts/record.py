@@ -1,4 +1,4 @@
-"""What is remembered of a head's training."""
+"""What is remembered of a training."""
 
 import hashlib
 from dataclasses import dataclass
@@ -11,13 +11,17 @@ from torchsets._parts.fitted import Facts, Fitted
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingFacts(Facts):
-    """`kept` says that the head beat the plug-in risk. `digest`, of its weights, tells trainings apart."""
+    """`kept` says that the head beat the plug-in risk. `digest`, of its weights, tells trainings apart.
+
+    The AURCs are over all the rows if there were several `folds`, and else over the validation rows.
+    """
 
     rows: int
     kept: bool
     aurc: float
     baseline_aurc: float
     digest: str
+    folds: int = 1
 
 
 class TrainingRecord(Fitted[TrainingFacts]):
@@ -28,7 +32,6 @@ class TrainingRecord(Fitted[TrainingFacts]):
         prints: [n, S], the sketches: a few projections of each row's outputs and features. Stored files have
             fixed that name.
         used: [n], true for the rows that a learned step got.
-        reads_features: whether the sketches take in the features, where a head reads any.
     """
 
     _facts_type = TrainingFacts
@@ -36,7 +39,6 @@ class TrainingRecord(Fitted[TrainingFacts]):
     labels: Tensor
     prints: Tensor
     used: Tensor
-    reads_features = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,19 +49,26 @@ class TrainingRecord(Fitted[TrainingFacts]):
     def note_rows(self, labels: Tensor, sketches: Tensor, used: Tensor) -> None:
         self.labels, self.prints, self.used = labels.clone(), sketches.clone(), used.clone()
 
-    def note(self, head: nn.Module, rows: int, kept: bool, aurc: float, baseline_aurc: float) -> None:
+    def note(
+        self, head: nn.Module, rows: int, kept: bool, aurc: float, baseline_aurc: float, folds: int
+    ) -> None:
         digest = hashlib.sha256()
         for parameter in head.parameters():
             digest.update(parameter.detach().cpu().double().numpy().tobytes())
         self._facts = TrainingFacts(
-            rows=rows, kept=kept, aurc=aurc, baseline_aurc=baseline_aurc, digest=digest.hexdigest()
+            rows=rows,
+            kept=kept,
+            aurc=aurc,
+            baseline_aurc=baseline_aurc,
+            digest=digest.hexdigest(),
+            folds=folds,
         )
 
 
-def starting_weights(head: nn.Module) -> dict[str, Tensor]:
-    """A copy of the head's state, without its record and without lazy tensors, which have no values yet."""
+def starting_weights(part: nn.Module) -> dict[str, Tensor]:
+    """A copy of the part's state, without its record and without lazy tensors, which have no values yet."""
     return {
         name: value.clone()
-        for name, value in head.state_dict().items()
+        for name, value in part.state_dict().items()
         if isinstance(value, Tensor) and not name.startswith("_record.") and not nn.parameter.is_lazy(value)
     }

@@ -1,0 +1,58 @@
+"""The one place that knows the links of a classifier's chain, and their order."""
+
+from typing import Any
+
+from torch import nn
+
+from torchsets._parts.part import title
+from torchsets.classifier._allowed import ALLOWED, AllowedStep
+from torchsets.classifier._chain import Chain, ChainFacts
+from torchsets.classifier._choice import ChoiceStep
+from torchsets.classifier._selection_steps import HeadStep, LossStep, SelectorStep
+from torchsets.classifier._set_steps import ModelStep, ProbabilityStep, ProbeStep, RuleStep, ScalingStep
+from torchsets.classifier._stage_steps import StageStep
+from torchsets.outputs._features import Features
+from torchsets.outputs._kinds import Kind
+from torchsets.outputs._model import model_names, synonyms_of
+from torchsets.outputs._source import Source
+from torchsets.selection._head import record_of
+from torchsets.selection._losses import loss_of
+from torchsets.taxonomy._names import as_names, check_order, of_taxonomies
+
+
+def assemble(c: Any, parts: dict[str, Any], starts: dict[nn.Module, Any], facts: ChainFacts | None) -> Chain:
+    """For the `SetClassifier` c. `parts` are its submodules, and each fit begins with the `starts`."""
+    kind, rule = Kind.named(c.outputs), c.rule
+    declared = {name for part in (rule, c.loss) for name in getattr(part, "per_row", ())}
+    names = {"`classes`": as_names(c.classes)} | of_taxonomies(rule, c.loss, c.taxonomy)
+    source = Source(
+        model=c.model,
+        kind=kind,
+        features=None if c.features is None else Features(c.features),
+        views=c.views,
+        view_names=None if c.views is None else tuple(map(title, c.views)),
+        per_row=tuple(sorted({*declared, ALLOWED})),
+        names=names | {"the model's id2label": model_names(c.model)},
+        unpack=c.unpack,
+        progress=c.progress,
+        distributed=c.distributed,
+    )
+    check_order(source.names)
+    record = record_of(c.head) or parts["_own_record"]
+    steps = [
+        ModelStep(source),
+        ProbeStep(c.model),
+        ChoiceStep(parts.get("_choice")),
+        *(
+            StageStep(stage, place, starts.get(stage, {}), source)
+            for place, stage in enumerate(c.stages or ())
+        ),
+        AllowedStep(c.allowed, synonyms_of(c.model), reads_rows=ALLOWED not in declared),
+        ScalingStep(parts["_scaling"], parts["_temperature_record"]),
+        ProbabilityStep(None),
+        RuleStep(rule, has_selector=c.selector is not None),
+        loss := LossStep(loss_of(c.loss, rule, kind.multilabel), c.loss, rule),
+        HeadStep(c.head, record, starts.get(c.head, {}), c.trainer, source),
+        SelectorStep(c.selector, loss, rule),
+    ]
+    return Chain(source, steps, facts)

@@ -1,0 +1,168 @@
+"""One call that chooses the parts of a classifier, and keeps its guarantee."""
+
+from typing import Any
+
+from torch import nn
+
+from torchsets import heads, rewards
+from torchsets._core import checks
+from torchsets._core.modules import device_of, within_wrappers
+from torchsets._parts.fitted import set_facts
+from torchsets._parts.sketches import Order
+from torchsets.calibration import Conformal
+from torchsets.classifier._allocation import allocate, deal, note_rows, sketches_of
+from torchsets.classifier._candidates import Winner, compare
+from torchsets.classifier._chain import Data
+from torchsets.classifier._choice import ChoiceFacts
+from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of
+from torchsets.outputs import Outputs
+from torchsets.outputs._kinds import Kind
+from torchsets.selection import Selector
+from torchsets.views import titled
+
+OPTIONS = (
+    "features",
+    "outputs",
+    "views",
+    "classes",
+    "allowed",
+    "taxonomy",
+    "seed",
+    "trainer",
+    "unpack",
+    "progress",
+    "check_values",
+    "distributed",
+)
+_MISSES, _ERRORS = 100, 150
+"""A threshold is steady enough once it has these numbers over α, or over the risk, as its rows."""
+_LEARNING, _FEWEST_TO_LEARN = 0.7, 250
+
+
+def auto(
+    model: nn.Module | None,
+    data: Data,
+    *,
+    alpha: float | None = None,
+    risk: float | None = None,
+    delta: float = 0.05,
+    **options: Any,
+) -> SetClassifier:
+    """A fitted classifier: the smallest sets at `alpha`, the most answers at a certified `risk`, or both.
+
+    It sets some rows apart, by their number alone, and on those compares stages, scores and a head by
+    cross-validation. The other rows set the thresholds, so the guarantees are exact. With few rows it learns
+    nothing. The summary lists what was compared.
+
+    Args:
+        model: or None, for stored outputs.
+        data: a loader or `Outputs` of labelled rows that the model never trained on.
+        delta: the chance that the certificate for `risk` may fail.
+        options: `features`, `outputs`, `views`, `classes`, `allowed`, `taxonomy`, `seed`, `trainer`,
+            `unpack`, `progress`, `check_values` or `distributed`, as for `SetClassifier`. A model from
+            `pretrained` gives the features of its last layer, unless `features` is given.
+
+    Example:
+        >>> logits = 2 * torch.randn(3000, 10)
+        >>> rows = ts.Outputs(logits=logits, labels=logits.softmax(1).multinomial(1)[:, 0])
+        >>> summary = ts.auto(None, rows, alpha=0.1).summary
+        >>> summary.coverage, summary.rows["choice"], summary.rows["rule"]
+        (0.9, 1400, 1600)
+    """
+    scout = scouting(model, data if isinstance(data, Outputs) else None, alpha, risk, delta, options)
+    chain = chain_of(scout)
+    outputs = chain.source.as_outputs(data)
+    outputs = outputs if isinstance(outputs, Outputs) else scout.collect(outputs)
+    _, rows = allocate(chain.rows(outputs, True, sniff=False), chain.pipeline.steps, {}, scout.seed)
+    count = len(rows if rows.units is None else rows.units.unique())
+    needs = {
+        name: x
+        for name, x in {"rule": alpha and _MISSES / alpha, "selector": risk and _ERRORS / risk}.items()
+        if x
+    }
+    learning = learning_rows(count, sum(needs.values()), risk is None)
+    sizes = {name: x / sum(needs.values()) * (count - learning) for name, x in needs.items()}
+    if not learning:
+        classifier = _classifier(scout, Winner(), alpha, risk, delta, sizes)
+        line = f"Nothing was learned or chosen: the thresholds need all {count} independent rows."
+        set_facts(add_choice(classifier), ChoiceFacts(rows=0, lines=[line]))
+        return classifier.calibrate(outputs)
+
+    weights = {"choice": learning, "thresholds": count - learning}
+    own = deal(Order(rows.labels, sketches_of(rows)), rows.units, weights, scout.seed)["choice"]
+    winner = compare(rows[own].to(device_of(model)), chain.pipeline, alpha, scout.trainer if risk else None)
+    trained = [name for name in ("stage", "head") if getattr(winner, name) is not None]
+    sizes |= {name: learning / len(trained) for name in trained}  # These are for a later `fit`.
+    classifier = _classifier(scout, winner, alpha, risk, delta, sizes)
+    heading = f"Chosen by cross-validation on {len(own)} rows, which set no threshold:"
+    lines = [heading, *(f"  {line}" for line in winner.lines)]
+    set_facts(add_choice(classifier), ChoiceFacts(rows=len(own), lines=lines))
+    # The choice and each trained part remember these rows, so no calibration takes them, now or later.
+    rows.features = rows.features if winner.reads_features else None
+    steps = [step for step in chain_of(classifier).pipeline.steps if step.name in ("choice", *trained)]
+    note_rows(filter(None, (step.record for step in steps)), Order(rows.labels, sketches_of(rows, True)), own)
+    return classifier.calibrate(outputs)
+
+
+def learning_rows(count: int, needed: float, only_sets: bool) -> int:
+    """How many of `count` independent rows to learn from, if the thresholds need `needed`.
+
+    A smaller calibration set hardly widens sets on average, so those can always spare a tenth. It does
+    tighten a certificate.
+    """
+    rows = round(max(_LEARNING * (count - needed), count / 10 * only_sets))
+    return rows if rows >= _FEWEST_TO_LEARN else 0
+
+
+def scouting(
+    model: nn.Module | None,
+    outputs: Outputs | None,
+    alpha: Any,
+    risk: Any,
+    delta: Any,
+    options: dict[str, Any],
+) -> SetClassifier:
+    """Check the arguments of `auto`, and build a top-1 classifier that reads all that a candidate may."""
+    if alpha is None and risk is None:
+        raise TypeError(
+            "give alpha, for sets that miss at most that often, or risk, for top-1 answers; or both"
+        )
+    if unknown := sorted(options.keys() - OPTIONS):
+        raise TypeError(
+            f"auto takes no {unknown[0]}; build a SetClassifier for that. It takes {', '.join(OPTIONS)}"
+        )
+    for name, value in {"alpha": alpha, "risk": risk, "delta": delta}.items():
+        if value is not None or name == "delta":
+            checks.number(name, value, 0, 1, "()")
+    defaults: dict[str, Any] = {}
+    if outputs is not None:
+        defaults |= {"outputs": Kind(outputs.kind, outputs.multilabel).name, "views": titled(outputs.views)}
+    if isinstance(model, nn.Module) and (outputs is None or outputs.features is not None):
+        layer = getattr(within_wrappers(model)[-1], "last_layer", None)
+        defaults["features"] = layer if isinstance(layer, str) else None
+    options = defaults | options
+    if Kind.named(options.get("outputs", "logits")).multilabel:
+        raise ValueError("auto is for one true class a row; build a SetClassifier with multilabel.Conformal")
+    head = heads.Stacked().requires_grad_(False)
+    return SetClassifier(model, rewards.TopK(1), head=head, loss="top1", **options)
+
+
+def _classifier(
+    scout: SetClassifier,
+    winner: Winner,
+    alpha: float | None,
+    risk: float | None,
+    delta: float,
+    split: dict[str, float],
+) -> SetClassifier:
+    options = {name: getattr(scout, name) for name in OPTIONS if name != "features" or winner.reads_features}
+    return SetClassifier(
+        scout.model,
+        rewards.TopK(1) if alpha is None else Conformal(winner.score, alpha, seed=scout.seed),
+        selector=None if risk is None else Selector(risk=risk, delta=delta, seed=scout.seed),
+        head=winner.head,
+        loss=None if risk is None else "top1",
+        stages=None if winner.stage is None else [winner.stage],
+        split=split,
+        **options,
+    )

@@ -1,0 +1,193 @@
+"""A head of few weights, on inputs that are cross-fitted."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from torchsets._core import checks
+from torchsets._core.arithmetic import to_float64, top_class
+from torchsets._core.chunks import by_class_rows
+from torchsets._core.devices import cast_to
+from torchsets._core.modules import without_autocast
+from torchsets._parts.fitted import facts_of
+from torchsets.metrics import aurc
+from torchsets.selection._evidence import Encoded, Evidence
+from torchsets.selection._head import (
+    LOG_FLOOR,
+    Head,
+    HeadFacts,
+    Lesson,
+    finite_logits,
+    inverse_spread,
+    log_risk,
+    vectors,
+)
+from torchsets.stages import Stacked as Experts
+from torchsets.stages._examples import FOLDS, Examples, centred
+from torchsets.stages._learned import cross_fitted
+
+_GAIN = 3
+_RIDGES = (0.1, 1.0, 10.0)
+_WIDEST = 4096
+
+
+class Stacked(Head):
+    """s = a weighted sum of about a dozen standardised inputs, for any rule and loss.
+
+    The inputs are the plug-in risk; the odds against the top class and against the set, by the experts of
+    `stages.Stacked`; the gap between the top two logits, and the top one over three norms; and a ridge
+    regression of the loss on the top class and any features. A training row's inputs come from experts and
+    a regression that never saw it. Training starts from the one input that ranks the rows best.
+
+    Args:
+        memory: as for `stages.Stacked`. With 0 there are no experts, which suits a head after that stage.
+        sets: whether it reads the sets. With False, it serves loss="top1" whatever the rule.
+
+    Example:
+        >>> logits, features = 3 * torch.randn(1000, 3), torch.randn(1000, 2)
+        >>> labels = torch.where(features[:, 0] > 1, torch.randint(3, (1000,)), logits.argmax(1))
+        >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Stacked())
+        >>> classifier.fit(ts.Outputs(logits=logits, features=features, labels=labels)).summary.head_kept
+        True
+    """
+
+    _settings = ("memory", "sets")
+    _sized_by_data = True
+    center: Tensor
+    scale: Tensor
+    class_effects: Tensor  # [N]; these two are the regression.
+    feature_effects: Tensor
+
+    def __init__(self, memory: int = 20000, sets: bool = True) -> None:
+        super().__init__()
+        self.experts = Experts(memory)
+        self.memory, self.sets = self.experts.memory, checks.flag("sets", sets)
+        for name in ("center", "scale", "class_effects", "feature_effects"):
+            self.register_buffer(name, torch.empty(0))
+        self.weight = nn.Parameter(torch.empty(0))
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        if self._facts is None:
+            return log_risk(evidence)
+        checks.same_classes(evidence.probs.shape[1], len(self.class_effects), "the head's training data")
+        with without_autocast(evidence.risk.device):
+            x = evidence.inputs if isinstance(evidence, Encoded) else self._encode(evidence)
+            # In float64, the order of the sum is lost in the last rounding, so equal rows stay tied.
+            x = x if self.training else to_float64(x)
+            return (_GAIN * ((x - self.center) * self.scale) @ self.weight.to(x)).float()
+
+    def _for_training(self, evidence: Evidence, lesson: Lesson) -> Evidence:
+        """Inputs that are cross-fitted already serve every fold of the trainer."""
+        if not isinstance(evidence, Encoded):
+            with torch.no_grad():
+                evidence = Encoded.of(evidence, self._cross_fitted(evidence, lesson))
+        inputs, losses = evidence.inputs[lesson.held :], lesson.losses[lesson.held :]
+        spread, self.center = torch.std_mean(inputs, 0, correction=0)
+        self.scale = inverse_spread(spread, self.center)
+        self.weight = nn.Parameter(F.one_hot(_best_column(inputs, losses), inputs.shape[1]).to(inputs) / 2)
+        return evidence
+
+    def _cross_fitted(self, evidence: Evidence, lesson: Lesson) -> Tensor:
+        features = None if evidence.features is None else evidence.features.flatten(1).float()
+        self._facts = HeadFacts(features=0 if features is None else features.shape[1])
+        self.experts, logits = Experts(self.memory), evidence.logits
+        top = evidence.probs.argmax(1)
+        rows = Examples(
+            logits,
+            top if lesson.labels is None else lesson.labels,
+            features,
+            evidence.view_logits,
+            lesson.units,
+        )
+        if lesson.labels is not None and self.memory:
+            logits = cross_fitted(self.experts, rows)
+        inputs = by_class_rows(self._statistics, logits, evidence.logits, evidence.mask, log_risk(evidence))
+        x = (
+            features
+            if features is not None and features.shape[1] <= _WIDEST
+            else logits.new_empty(len(top), 0).float()
+        )
+        self.class_effects, self.feature_effects, effects = _regression(
+            _unexplained(inputs[:, _best_column(inputs, lesson.losses)], lesson.losses),
+            top,
+            x,
+            rows.folds(),
+            logits.shape[1],
+        )
+        return torch.column_stack([inputs, effects])
+
+    def _encode(self, evidence: Evidence) -> Tensor:
+        width = self._facts.features if self._facts else 0
+        features, logits = vectors(evidence, width) if width else None, evidence.logits
+        if facts_of(self.experts):
+            logits = self.experts(logits, features, evidence.view_logits)
+        effects = to_float64(self.class_effects)[evidence.probs.argmax(1)]
+        if features is not None and self.feature_effects.shape[0]:
+            effects = effects + to_float64(features) @ cast_to(self.feature_effects, effects)
+        inputs = by_class_rows(self._statistics, logits, evidence.logits, evidence.mask, log_risk(evidence))
+        return torch.column_stack([inputs, effects.float()])
+
+    def _statistics(self, improved: Tensor, logits: Tensor, mask: Tensor, risk: Tensor) -> Tensor:
+        """[B, S], from the experts' logits and the model's [B, N], the sets, and the log plug-in risk [B]."""
+        improved, z = (finite_logits(to_float64(x)) for x in (improved, logits))
+        columns = [risk.clamp(min=2 * LOG_FLOOR)]
+        for inside in [top_class(logits), mask][: 1 + self.sets]:
+            for x in [improved, z][: 1 + bool(self.memory)]:
+                odds = x.masked_fill(inside, -1e30).logsumexp(1) - x.masked_fill(~inside, -1e30).logsumexp(1)
+                # SELE ranks best on the scale of probabilities, and the surest rows differ only in the odds.
+                columns += [odds.clamp(2 * LOG_FLOOR, -2 * LOG_FLOOR), odds.sigmoid()]
+        z = centred(z)
+        top, second = z.topk(2).values.unbind(1)
+        norms = [(z.square().sum(1) + 1e-12).sqrt(), (z.square().square().sum(1) + 1e-24) ** 0.25]
+        columns += [second - top, -top, *(-top / norm for norm in norms)]
+        return torch.column_stack([column.float() for column in columns])
+
+
+def _best_column(inputs: Tensor, losses: Tensor) -> Tensor:
+    """Of `inputs` [n, S], the one of least AURC; the first among ties."""
+    return torch.stack([aurc(column, losses) for column in inputs.T]).argmin()
+
+
+def _unexplained(uncertainty: Tensor, losses: Tensor) -> Tensor:
+    """The losses [n], less the mean of those whose uncertainty is in the same twentieth."""
+    edges = uncertainty.sort().values[:: math.ceil(len(losses) / 20)]
+    bins, losses = torch.bucketize(uncertainty.contiguous(), edges.contiguous()), losses.float()
+    return losses - (bins.bincount(losses) / bins.bincount())[bins].float()
+
+
+def _regression(
+    y: Tensor, top: Tensor, x: Tensor, folds: Tensor, classes: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """y [n] ≈ a[top] + x·b: the effects a [N] and b [D], and each row's prediction [n] from the other folds.
+
+    The classes come first, drawn towards 0 as if each had 30 more rows. The features explain what is left.
+    """
+
+    def of_classes(rows: Tensor) -> Tensor:
+        return top[rows].bincount(y[rows], classes).float() / (top[rows].bincount(minlength=classes) + 30)
+
+    each = [folds == fold for fold in range(FOLDS)]
+    by_class = torch.stack([of_classes(~own) for own in each])[folds, top]
+    effects, rest = of_classes(folds >= 0), y - by_class
+    if not x.shape[1]:
+        return effects, x.new_empty(0), by_class
+    spread, center = torch.std_mean(x, 0, correction=0)
+    scale = inverse_spread(spread, center)
+    parts = ((x[own].sub_(center).mul_(scale), rest[own]) for own in each)
+    grams, moments = (torch.stack(sums) for sums in zip(*((z.T @ z, z.T @ r) for z, r in parts), strict=True))
+
+    def solved(ridge: float, gram: Tensor, moment: Tensor) -> Tensor:
+        return scale * torch.linalg.solve(gram + ridge * len(x) * torch.eye(len(gram)).to(gram), moment)
+
+    def predicted(ridge: float) -> Tensor:
+        b = torch.stack(
+            [solved(ridge, grams.sum(0) - g, moments.sum(0) - m) for g, m in zip(grams, moments, strict=True)]
+        )
+        return (x @ b.T - b @ center).gather(1, folds[:, None])[:, 0]
+
+    found = {ridge: predicted(ridge) for ridge in _RIDGES}
+    ridge = min(found, key=lambda ridge: float((rest - found[ridge]).square().sum()))
+    b = solved(ridge, grams.sum(0), moments.sum(0))
+    return effects - center @ b, b, by_class + found[ridge]
