@@ -14,7 +14,7 @@ from torchsets._parts.record import TrainingRecord
 
 @dataclass(frozen=True, kw_only=True)
 class StageFacts(Facts):
-    """`words` say what the stage learned from its `rows`. `numbers` are those that a user's `fit` assigned."""
+    """`words` say what the stage learned from its `rows`. `numbers` are what a user's `fit` set."""
 
     rows: int
     classes: int
