@@ -73,15 +73,15 @@ def fashion(folder: Path) -> Rows:
 
 
 def second_model(run: Path) -> Rows:
-    """What DINOv2, which has no last layer, makes of the run's images at 112 pixels, as the features."""
+    """The run's own logits, with DINOv2's features of its images at 112 pixels."""
     with safe_open(run / "model.safetensors", "pt") as file:
         trained = json.loads(file.metadata()["settings"])
     model = ts.pretrained("hf:facebook/dinov2-small", size=112)
     splits = ts.recipes.Splits(ts.recipes.Data(**trained["data"]), model, trained["seed"])
 
     def outputs(own: ts.Outputs, loader: DataLoader[Tensor]) -> ts.Outputs:
-        with torch.no_grad():
-            features = torch.cat([model(images) for images, _ in loader])
+        runner = ts.SetClassifier(model, ts.rewards.TopK(1), features=str(model.last_layer))
+        features = runner.collect(images for images, _ in loader).features
         return ts.Outputs(logits=own.logits, labels=own.labels, features=features)
 
     heldout, test = ts.recipes.Run(run).stored_outputs()
