@@ -1,16 +1,15 @@
-"""The certified risk and the default head, on stored outputs of a classifier.
+"""The certified risk, on stored outputs of a classifier.
 
-Give held-out and test files, or one file, whose halves then take turns.
+Give one or two files. Their rows are pooled.
 """
 
 import argparse
-import time
 import warnings
 
 import torch
 
 import torchsets as ts
-from torchsets import heads, rewards
+from torchsets import rewards
 
 
 def certified(files: list[ts.Outputs], delta: float | None, risk: float) -> str:
@@ -26,24 +25,6 @@ def certified(files: list[ts.Outputs], delta: float | None, risk: float) -> str:
     return f"risk={risk}, delta={delta}: broken in {broken} of 300 draws, {rate:.2%} accepted"
 
 
-def head(heldout: ts.Outputs, test: ts.Outputs, seed: int) -> str:
-    selector, start = ts.Selector(accept_rate=0.8), time.perf_counter()
-    classifier = ts.SetClassifier(
-        None,
-        rewards.TopK(1),
-        selector=selector,
-        head=heads.Residual(),
-        outputs=test.kind,
-        seed=seed,
-        progress=False,
-    ).fit(heldout)
-    took, result = time.perf_counter() - start, classifier.evaluate(test)
-    return (
-        f"seed {seed}: AURC {result.aurc:.3%} against {result.baseline_aurc:.3%}, "
-        f"{'kept' if result.summary.head_kept else 'dropped'}; fitted {len(heldout)} rows in {took:.0f} s"
-    )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("heldout")
@@ -54,6 +35,3 @@ if __name__ == "__main__":
     with warnings.catch_warnings(action="ignore"):
         for delta in (0.05, None):
             print(certified(files, delta, arguments.risk), flush=True)
-    for seed in range(6):
-        heldout, test = files if len(files) == 2 else (files[0][seed % 2 :: 2], files[0][1 - seed % 2 :: 2])
-        print(head(heldout, test, seed), flush=True)

@@ -59,6 +59,19 @@ def full(model, head):
     )
 
 
+def guarded(model):
+    """The triage after a stage, and the mean over the classes."""
+    more = {
+        "selector": ts.Selector(risk=0.4, delta=0.3, by=[0, 0, 1, 1, 1]),
+        "loss": "top1",
+        "stages": [ts.stages.Stacked()],
+    }
+    return [
+        ts.SetClassifier(model, ts.Conformal(ts.scores.LAC(), 0.3, by="accepted"), progress=False, **more),
+        ts.SetClassifier(model, ts.Conformal(ts.scores.LAC(), 0.3, average="macro"), progress=False),
+    ]
+
+
 def failure(call):
     try:
         call()
@@ -88,6 +101,7 @@ def main():
             "fit": full(model, ts.heads.Residual()).fit(loader).state_dict(),
         }
     found["own head"] = full(model, ts.heads.FromFeatures(nn.Linear(8, 1))).fit(plain).state_dict()
+    found["guarded"] = [one.fit(loaders["sampler"])(data.tensors[0]).mask for one in guarded(model)]
     found["wrapped"] = lone(nn.parallel.DistributedDataParallel(model)).collect(DataLoader(data, ROWS)).logits
     found["own __iter__"] = [
         lone(model).collect(Doubling(data, 100, sampler=sampler)).logits

@@ -31,6 +31,7 @@ from torchsets.classifier import SetClassifier
 from torchsets.classifier._auto import auto
 from torchsets.classifier._drift import Drift
 from torchsets.classifier._evaluation import Evaluation
+from torchsets.classifier._plan import Plan, plan
 from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._probe import probe
 from torchsets.classifier._summary import Summary
@@ -52,6 +53,7 @@ __all__ = [
     "Evidence",
     "NotCalibratedError",
     "Outputs",
+    "Plan",
     "Prediction",
     "SeleResult",
     "SeleTrainer",
@@ -68,6 +70,7 @@ __all__ = [
     "load",
     "metrics",
     "multilabel",
+    "plan",
     "plots",
     "pretrained",
     "probe",

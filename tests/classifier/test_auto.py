@@ -91,7 +91,11 @@ def test_both_targets_save_load_and_fit_again(in_tmp):
     rows = telling(5000)
     classifier = auto(rows, alpha=0.1, risk=0.3, delta=0.1)
     summary = classifier.summary
-    assert (summary.coverage, summary.risk, summary.head_kept) == (0.9, 0.3, True)
+    assert (summary.coverage, summary.risk, summary.head_kept) == (
+        0.9,
+        0.3,
+        True,
+    ) and classifier.rule.by == "accepted"
     assert summary.rows["choice"] + summary.rows["rule"] + summary.rows["selector"] == 5000
     ts.save(classifier, "p")
     loaded = ts.load("p")

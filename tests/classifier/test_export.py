@@ -39,6 +39,7 @@ RULES = [
     *(ts.Conformal(score, 0.2) for score in every_score(TAXONOMY)),
     ts.Conformal(scores.APS(), 0.2, by="class", non_empty=True),
     ts.Conformal(ts.Tuned([scores.LAC(), scores.APS()]), 0.2),
+    ts.Conformal(scores.Prevalence(range(1, N + 1)), 0.3, average="macro"),
     ts.AverageSize(scores.LAC(), 2),
 ]
 HEADS = [
@@ -250,3 +251,16 @@ def test_stages_export():
     classifier.fit([(torch.cat([rows.logits, rows.features], 1), rows.labels)]).eval()
     assert "ridge" in classifier.summary.text and "and the features" in classifier.summary.text
     assert_exports(classifier, lambda rows: 2 * torch.randn(rows, 12))
+
+
+def test_the_triage_exports():
+    model, x = nn.Linear(4, N), 4 * torch.randn(2000, 4)
+    classifier = ts.SetClassifier(
+        model,
+        ts.Conformal(scores.LAC(), 0.2, by="accepted", non_empty=True),
+        selector=ts.Selector(risk=0.3, delta=0.2, by=TAXONOMY),
+        loss="top1",
+    )
+    classifier.fit([(x, draw((2 * model(x)).softmax(1)))]).eval()
+    assert 0.1 < classifier(x).accepted.float().mean() < 0.95
+    assert_exports(classifier, lambda rows: 4 * torch.randn(rows, 4))

@@ -48,9 +48,14 @@ def build(kind, model):
         "frozen head": {"head": heads.FromFeatures(frozen, residual=True), **certified},
         "trained head": {"head": heads.Residual(memory=0), "temperature": 2, **certified},
         "top-1": certified,
+        "triage": certified,
         "stage": {"stages": [stages.Stacked(memory=200)], **certified},
     }[kind]
-    rule = rewards.TopK(1) if kind == "top-1" else ts.Conformal(scores.LAC(), 0.1)
+    rule = (
+        rewards.TopK(1)
+        if kind == "top-1"
+        else ts.Conformal(scores.LAC(), 0.1, by="accepted" if kind == "triage" else None)
+    )
     trainer = ts.SeleTrainer(epochs=1, weight_decay=0.1, progress=False)
     return ts.SetClassifier(model, rule, trainer=trainer, progress=False, **more)
 
@@ -78,7 +83,9 @@ class User:
 
     def do_calibrate_the_rule(self):
         if isinstance(self.classifier.rule, ts.Conformal):
-            self.classifier.rule.calibrate(*self.plain_outputs())
+            probs, labels = self.plain_outputs()
+            sides = dict.fromkeys(self.classifier.rule.per_row, probs.amax(1) > 0.99)
+            self.classifier.rule.calibrate(probs, labels, **sides)
 
     def do_calibrate_the_selector(self):
         if self.classifier.selector is not None:
@@ -158,7 +165,16 @@ def histories(kind, path):
             yield verdict(user.classifier, test, warned), history
 
 
-KINDS = ["plain", "temperature", "fitted temperature", "frozen head", "trained head", "top-1", "stage"]
+KINDS = [
+    "plain",
+    "temperature",
+    "fitted temperature",
+    "frozen head",
+    "trained head",
+    "top-1",
+    "stage",
+    "triage",
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)

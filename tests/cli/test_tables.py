@@ -196,6 +196,7 @@ def test_a_risk_alone_gives_certified_top_1_answers(run):
     assert "with 99% confidence" in run("fit a.npz --risk 0.05 --delta 0.01 -o p")
     run("fit a.npz --risk 0.05 --alpha 0.2 -o p")
     assert (ts.load("p").summary.coverage, ts.load("p").summary.risk) == (0.8, 0.05)
+    assert ts.load("p").rule.by == "accepted"
 
 
 def test_a_tree_tells_names_apart_and_names_nodes(run, refused):

@@ -54,6 +54,12 @@ def test_two_processes_divide_the_work_and_agree_with_one(found, loader):
     assert same_state(found[0][loader]["fit"], found[1][loader]["fit"])
 
 
+def test_stages_and_the_guarantees_for_parts_agree_with_one_process(found):
+    model, data = ranks.problem()
+    expected = [one.fit(DataLoader(data, 100))(data.tensors[0]).mask for one in ranks.guarded(model)]
+    assert all(torch.equal(torch.stack(own["guarded"]), torch.stack(expected)) for own in found)
+
+
 def test_a_loaders_own_iteration_is_honoured(found):
     model, data = ranks.problem()
     for logits in (logits for own in found for logits in own["own __iter__"]):

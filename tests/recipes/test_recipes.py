@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +23,7 @@ import evaluate
 import synthetic
 import torchsets as ts
 import train
+import triage
 from samples import honest
 from torchsets import cli, config, recipes
 from torchsets.outputs._folders import Images
@@ -72,6 +74,7 @@ def test_every_config_is_tested():
         "case_study",
         "compare_heads",
         "synthetic",
+        "triage",
     }
 
 
@@ -141,6 +144,17 @@ def test_compare_views_and_heads(monkeypatch):
     lines = Path("run/heads.txt").read_text().splitlines()
     softmax = ts.SetClassifier(None, ts.rewards.TopK(1)).evaluate(plain).aurc
     assert lines[3].split()[3] == f"{softmax:.2%}" and len(lines) == 19
+
+
+@pytest.mark.filterwarnings("ignore:no threshold can be certified")
+def test_the_triage(monkeypatch, capsys):
+    for folder in ("heldout", "test"):
+        datafiles.write_folder(Path(folder), ["dark", "grey", "light"], 240)
+    monkeypatch.setattr(ts, "pretrained", partial(ts.pretrained, untrained=True))
+    run(triage, "triage", "heldout=heldout", "test=test", "model=timm:test_resnet", "size=32", "risk=0.3")
+    row = next(x for x in capsys.readouterr().out.splitlines() if x.startswith("one for each side"))
+    assert float(row.split()[4].rstrip("%")) > 50 and Path("runs/triage/triage.png").stat().st_size > 10000
+    assert ts.load("runs/triage/predictor.safetensors", stored_outputs=True).rule.by == "accepted"
 
 
 def test_the_synthetic_study():

@@ -54,6 +54,7 @@ RULES = [
     ts.Conformal(scores.LAC(), 0.2, by="cluster"),
     ts.Conformal(scores.LAC(), 0.2, by="group"),
     ts.Conformal(ts.Tuned([scores.LAC(), scores.APS()], rewards.Additive(lambda m: 0.1 * m)), 0.2),
+    ts.Conformal(scores.Prevalence(range(1, 7), [2] * 6), 0.2, average="macro", class_weights=[1, 2] * 3),
     ts.WeightedConformal(scores.LAC(), 0.2),
     ts.WeightedConformal(scores.LAC(), 0.2, class_weights=range(1, 7)),
     ts.CovariateConformal(scores.LAC(), 0.2, log=True),
@@ -83,6 +84,8 @@ SELECTORS = [
     {"cost": 0.3},
     {"cost": 0.3, "true_risk": True},
     {"risk": 0.3},
+    {"accept_rate": 0.7, "by": "class", "min_rows": 5},
+    {"risk": [0.5, 0.6, 0.7], "delta": 0.2, "by": TAXONOMY},
     {"risk": 0.4, "delta": 0.2, "max_loss": 1},
 ]
 
@@ -405,3 +408,17 @@ def test_a_file_with_stages_or_from_auto_still_opens(name, rows):
     )
     assert "LAC(): mean size" in classifier.summary.text
     assert classifier.calibrate(outputs).summary.rows["rule"] == rows
+
+
+@pytest.mark.parametrize(
+    "name, words", [("triage", "the pool of group 1, group 2"), ("macro", "by their weights")]
+)
+def test_a_file_with_guarantees_for_parts_still_opens(name, words):
+    outputs, classifier = (
+        ts.Outputs.load(STORED / "triage_v1.npz"),
+        ts.load(STORED / f"{name}_v1.safetensors"),
+    )
+    for field in ("mask", "accepted"):
+        differ = getattr(classifier(outputs), field) != outputs.per_row[f"{name}_{field}"]
+        assert differ.view(len(outputs), -1).any(1).sum() <= 2  # Rounding, at the thresholds.
+    assert words in classifier.summary.text

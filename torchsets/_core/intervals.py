@@ -11,9 +11,9 @@ from torch import Tensor
 
 def of_rate(hits: Any, rows: Any) -> tuple[Any, Any]:
     """Clopper and Pearson's exact interval, for counts or for arrays of them."""
-    from scipy.stats import beta  # Slow to import.
+    from scipy.special import betaincinv  # Slow to import.
 
-    low, high = beta.ppf(0.025, hits, rows - hits + 1), beta.ppf(0.975, hits + 1, rows - hits)
+    low, high = betaincinv(hits, rows - hits + 1, 0.025), betaincinv(hits + 1, rows - hits, 0.975)
     return np.where(hits > 0, low, 0), np.where(hits < rows, high, 1)
 
 
@@ -22,7 +22,7 @@ def of_mean(values: Tensor, weights: Tensor) -> tuple[float, float] | None:
 
     It is exact for booleans, and else by Student's t. None for too few rows.
     """
-    from scipy.stats import t  # Slow to import.
+    from scipy.special import stdtrit  # Slow to import.
 
     x, rows = values.cpu().double(), float(weights.sum())
     total = float((x * weights).sum())
@@ -32,7 +32,7 @@ def of_mean(values: Tensor, weights: Tensor) -> tuple[float, float] | None:
     if rows < 2:
         return None
     mean = total / rows
-    half = float(t.ppf(0.975, rows - 1) * ((x - mean).square() @ weights / (rows - 1) / rows) ** 0.5)
+    half = float(stdtrit(rows - 1, 0.975) * ((x - mean).square() @ weights / (rows - 1) / rows) ** 0.5)
     return max(mean - half, 0), mean + half
 
 

@@ -61,6 +61,7 @@ class Promise:
     lines: list[str]
     coverage: float | None = None
     risk: float | None = None
+    mean_class_coverage: float | None = None
 
 
 F = TypeVar("F", bound=Facts)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, ClassVar
 
 import torch
@@ -16,13 +17,14 @@ from torchsets._core.errors import TooFewRowsWarning, warn
 from torchsets._core.ranking import count_up_to
 from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Promise
-from torchsets.calibration import _groups, _ranks
+from torchsets.calibration import _groups, _macro, _ranks
 from torchsets.calibration._split import SplitConformal, SplitFacts, too_many_ruled_out
-from torchsets.scores import APS, LAC, Ancestor, Composite
+from torchsets.scores import APS, LAC, Ancestor, Composite, Prevalence
 from torchsets.scores._score import at_least
 from torchsets.taxonomy import Taxonomy
+from torchsets.taxonomy._groups import of_classes, parse_by
 
-_FROM_0 = LAC, APS, Composite, Ancestor
+_FROM_0 = LAC, APS, Composite, Ancestor, Prevalence
 """The scores that are never negative."""
 
 
@@ -45,18 +47,20 @@ class Conformal(SplitConformal[ConformalFacts]):
         delta: makes coverage at least 1 − α for all but a fraction δ of calibrations, and not only on
             average.
         by: gives the guarantee within each group: "class"; "cluster", for classes with similar scores; the
-            blocks of a taxonomy; a group id for each class; or "group", for an integer `group=` with each
-            row.
+            blocks of a taxonomy; a group id for each class; "group", for an integer `group=` with each row;
+            or "accepted", for each side of a classifier's selector, or of a boolean `accepted=`.
         non_empty: add the best-scoring class to an empty set.
         min_rows: groups with fewer rows get one threshold and one guarantee. For clusters it counts a
             class's tuning rows, and the default is what α needs.
         clusters: the most clusters to form. The default is one for every 20/α rows, and from 2 to 10.
         tuning: the fraction of the rows that chooses a `Tuned` score and the clusters, and sets no threshold.
         seed: fixes those rows, and the row of each unit.
+        average: "macro" promises 1 − α for the mean of the classes' coverages, and not over rows.
+        class_weights: [N], how much each class counts in that mean. By default all count the same.
 
     Attributes:
         threshold: a scalar, or [N] with `by`. With by="group" it has an entry for each id in `group_ids`,
-            and a last one for any other id.
+            and a last one for any other id. With by="accepted" it is for the rejected and the accepted.
 
     Example:
         >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
@@ -75,6 +79,8 @@ class Conformal(SplitConformal[ConformalFacts]):
         "clusters",
         "tuning",
         "seed",
+        "average",
+        "class_weights",
     )
     _facts_type = ConformalFacts
     threshold: Tensor
@@ -83,6 +89,7 @@ class Conformal(SplitConformal[ConformalFacts]):
     counts: Tensor  # [G], the rows of each group.
     groups: Tensor  # The group behind each entry of `threshold`, in its shape.
     group_ids: Tensor
+    sorted_labels: Tensor  # With average="macro": those of `sorted_scores`.
 
     def __init__(
         self,
@@ -96,10 +103,12 @@ class Conformal(SplitConformal[ConformalFacts]):
         clusters: int | None = None,
         tuning: float = 0.3,
         seed: int = 0,
+        average: str = "micro",
+        class_weights: Any = None,
     ) -> None:
         super().__init__(score, alpha, non_empty, tuning, seed)
         self.delta = None if delta is None else checks.number("delta", delta, 0, 1, "()")
-        self.by = _groups.parse_by(by)
+        self.by = parse_by(by, "class", "cluster", "group", "accepted")
         self.min_rows = None if min_rows is None else checks.integer("min_rows", min_rows, 1)
         self.clusters = None if clusters is None else checks.integer("clusters", clusters, 1)
         if min_rows is not None and by is None:
@@ -111,8 +120,11 @@ class Conformal(SplitConformal[ConformalFacts]):
                 "delta cannot be promised for the pool that min_rows forms, which depends on the same rows; "
                 "use by='cluster', or fix the groups beforehand with an id for each class"
             )
-        if self.by == "group":
-            self.per_row = ("group",)
+        self.average, self.class_weights = average, _macro.weights_setting(average, class_weights, by, delta)
+        if average == "macro":
+            self.register_buffer("sorted_labels", torch.empty(0))
+        if self.by in ("group", "accepted"):
+            self.per_row = (str(self.by),)
         self.register_buffer("threshold", torch.tensor(math.nan))
         for name in ("float32_threshold", "sorted_scores", "counts", "groups", "group_ids"):
             self.register_buffer(name, torch.empty(0))
@@ -121,6 +133,9 @@ class Conformal(SplitConformal[ConformalFacts]):
         return super()._learns() or self.by == "cluster"
 
     def _checked_value(self, value: Any, rows: Tensor, checker: Checker) -> Tensor:
+        if self.by == "accepted":
+            accepted = checks.column("accepted", value, rows.shape[0])[:, None]
+            return checks.mask(accepted, name="accepted", checker=checker)[:, 0].to(rows.device)
         return checks.integers("group", value, rows.shape[0]).to(rows.device)
 
     def _store(
@@ -128,6 +143,8 @@ class Conformal(SplitConformal[ConformalFacts]):
     ) -> ConformalFacts:
         if self.by is None:
             groups, group_of_row = labels.new_zeros(()), torch.zeros_like(labels[~tuning])
+        elif self.by == "accepted":
+            groups, group_of_row = torch.arange(2, device=labels.device), per_row["accepted"][~tuning].long()
         elif self.by == "group":
             self.group_ids, group_of_row = per_row["group"][~tuning].unique(return_inverse=True)
             groups = torch.arange(len(self.group_ids) + 1, device=labels.device)
@@ -141,42 +158,70 @@ class Conformal(SplitConformal[ConformalFacts]):
         ranked, order = scores.sort(dim=1)
         by_group = ranked if count == 1 else ranked.gather(1, group_of_row[order].argsort(dim=1, stable=True))
         self.sorted_scores = by_group.contiguous()
+        if self.average == "macro":
+            self.sorted_labels = labels[~tuning][order]
         self.groups, self.counts = groups, group_of_row.bincount(minlength=count)
         return ConformalFacts(**vars(facts), too_few=None)
 
     def _groups_of_classes(self, facts: SplitFacts, scores: Tensor, labels: Tensor) -> Tensor:
         if self.by != "cluster":
-            return _groups.of_classes(self.by, facts.classes)
+            return of_classes(self.by, facts.classes)
         clusters = self.clusters or min(10, max(2, int(facts.rows * self.alpha / 20)))
         min_rows = self.min_rows or _ranks.rows_needed(self.alpha)
         return _groups.clustered(scores, labels, facts.classes, self.alpha, clusters, min_rows)
 
     def _set_thresholds(self, facts: ConformalFacts) -> None:
-        sizes, size_of_group = self.counts.unique(return_inverse=True)
-        ranks = sizes.new_tensor([_ranks.rank(size, self.alpha, self.delta) for size in sizes.tolist()])[
-            size_of_group
-        ]
+        ranks = self._ranks(facts)
         places = torch.where(ranks > 0, self.counts.cumsum(0) - self.counts + ranks, 0)
-        of_groups = F.pad(self.sorted_scores, (1, 0), value=-math.inf)[:, places]
+        of_groups = F.pad(self.sorted_scores, (1, 0), value=-math.inf).gather(1, places)
         group_of_row, scores = torch.repeat_interleave(self.counts), self.sorted_scores[0]
         if facts.ruled_out and (scores.isneginf() & of_groups[0, group_of_row].isneginf()).any():
             raise too_many_ruled_out(facts.ruled_out)
-        thresholds, short = of_groups[:, self.groups], (ranks == 0)[self.groups]
+        thresholds, short = of_groups[:, self.groups], (ranks[0] == 0)[self.groups]
         self.threshold, self.float32_threshold = thresholds[0].clone(), thresholds[-1].clone()
-        if facts.allowed is not None and self.by not in (None, "group"):
+        if facts.allowed is not None and self.by is not None and not self.per_row:
             short &= torch.isin(torch.arange(len(short)), torch.tensor(facts.allowed)).to(short.device)
-        too_few = self._too_few(short, facts.rows)
+        too_few = self._too_few(short, facts)
         self._facts = replace(facts, digest=digest(self.threshold), too_few=too_few)
-        if too_few:
+        if too_few and not (self.by == "accepted" and not self.counts[self.groups][short].any()):
             warn(too_few, TooFewRowsWarning)
         if (of_groups[0] == 0).any() and type(self) is Conformal and isinstance(self.chosen_score, _FROM_0):
             zeros = group_of_row[scores <= 0].bincount(minlength=len(self.counts))
             _warn_of_zeros(zeros[of_groups[0] == 0], self.counts[of_groups[0] == 0], self.by is not None)
 
-    def _too_few(self, short: Tensor, rows: int) -> str | None:
+    def _ranks(self, facts: SplitFacts) -> Tensor:
+        """[V, G]: the place of each threshold among its group's scores, from 1; or 0 for −∞."""
+        if self.average == "macro":
+            omega = self._importances(facts)
+            return self.counts.new_tensor([[_macro.rank(y, omega, self.alpha)] for y in self.sorted_labels])
+        sizes, size_of_group = self.counts.unique(return_inverse=True)
+        ranks = sizes.new_tensor([_ranks.rank(size, self.alpha, self.delta) for size in sizes.tolist()])
+        return ranks[size_of_group].expand(len(self.sorted_scores), -1)
+
+    def _importances(self, facts: SplitFacts) -> list[Fraction]:
+        return _macro.importances(self.class_weights, facts.classes, facts.allowed)
+
+    def _quantile(self, scores: Tensor, labels: Tensor, classes: int) -> Tensor:
+        if self.average == "macro":
+            return _macro.quantile(
+                scores, labels, _macro.importances(self.class_weights, classes, None), self.alpha
+            )
+        return super()._quantile(scores, labels, classes)
+
+    def _too_few(self, short: Tensor, facts: SplitFacts) -> str | None:
         """A warning about the entries of `threshold` that are `short` of rows."""
+        if not short.any():
+            return None
+        if self.average == "macro":
+            return _macro.too_few(self.sorted_labels[0], self._importances(facts), self.alpha)
         if self.by is None:
-            return _ranks.too_few(rows, self.alpha, self.delta) if short else None
+            return _ranks.too_few(facts.rows, self.alpha, self.delta)
+        if self.by == "accepted":
+            sides = " and the ".join(
+                side for side, x in zip(("rejected", "accepted"), short, strict=True) if x
+            )
+            found = f"the {sides} rows were fewer, so their sets hold all classes"
+            return f"{_ranks.needs(self.alpha, self.delta)} on each side, and {found}"
         names = (self.group_ids[short[:-1]] if self.by == "group" else short.nonzero()[:, 0]).tolist()
         if not names:
             return None
@@ -186,20 +231,25 @@ class Conformal(SplitConformal[ConformalFacts]):
             found = f"the classes {listed} have fewer, so they are in every set"
         return (
             f"{_ranks.needs(self.alpha, self.delta)} in each group, and {found}. Give more rows, pool small "
-            'groups with min_rows, or use by="cluster"'
+            'groups with min_rows, or use by="cluster"; or promise the mean over the classes, with '
+            'average="macro"'
         )
 
     def _sets(self, probs: Tensor, version: int, checker: Checker, **per_row: Tensor) -> Tensor:
         threshold = self.float32_threshold if version else self.threshold
-        if self.by == "group":
-            threshold = self._of_groups(threshold, per_row["group"], checker)
+        if self.per_row:
+            threshold = self._of_groups(threshold, per_row[self.per_row[0]], checker)
         return at_least(self.chosen_score, probs, threshold, checker)
 
     def _p_values(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
         kept, counts = self.sorted_scores[version].to(scores), self.counts.to(scores.device)
+        if self.average == "macro":
+            return _macro.p_values(
+                scores, kept, self.sorted_labels[version], self._importances(self._calibration())
+            )
         ranked, groups = kept.sort().values, self.groups.to(scores.device)
-        if self.by == "group":
-            groups = self._of_groups(groups, per_row["group"], AT_ONCE)
+        if self.per_row:
+            groups = self._of_groups(groups, per_row[self.per_row[0]], AT_ONCE)
 
         def keys(groups: Tensor, scores: Tensor) -> Tensor:
             """Integers that order by group and then by score, so that one search serves every group."""
@@ -212,6 +262,8 @@ class Conformal(SplitConformal[ConformalFacts]):
 
     def _of_groups(self, entries: Tensor, group: Tensor, checker: Checker) -> Tensor:
         """The one of `entries`, in the shape of `threshold`, for each row's `group` [B], as [B, 1]."""
+        if self.by == "accepted":
+            return on_device_of(entries, group)[group.long()][:, None]
         entries, ids = on_device_of(entries, group), on_device_of(self.group_ids, group)
         place = (count_up_to(ids, group) - 1).clamp(min=0)
         known = ids[place] == group
@@ -230,7 +282,15 @@ class Conformal(SplitConformal[ConformalFacts]):
             group = (
                 self.by if isinstance(self.by, str) else "block" if isinstance(self.by, Taxonomy) else "group"
             )
-            scope = f", within each {group}"
+            scope = (
+                ", for the accepted rows and for the rejected ones"
+                if group == "accepted"
+                else f", within each {group}"
+            )
+        elif self.average == "macro":
+            classes = "classes" if facts.allowed is None else "allowed classes"
+            weighted = " by their weights" * bool(self.class_weights)
+            scope = f", on average over the {classes}{weighted}, not over rows"
         confidence = "" if self.delta is None else f"with {100 * (1 - self.delta):.10g}% confidence, "
         lines = [f"Guarantee{scope}: {confidence}for {facts.new_row} like those, {self._holds()}."]
         if self.min_rows is not None and self.by != "cluster":
@@ -239,7 +299,13 @@ class Conformal(SplitConformal[ConformalFacts]):
             )
         if facts.too_few:
             lines.append(f"There were too few rows: {facts.too_few}.")
-        return Promise(lines + self._tuning_in_words(), coverage=1 - self.alpha)
+        figure = "mean_class_coverage" if self.average == "macro" else "coverage"
+        return Promise(lines + self._tuning_in_words(), **{figure: 1 - self.alpha})
+
+
+def is_by_acceptance(rule: nn.Module) -> bool:
+    """Whether the rule comes after a selector."""
+    return isinstance(rule, Conformal) and rule.by == "accepted"
 
 
 def _warn_of_zeros(zeros: Tensor, rows: Tensor, grouped: bool) -> None:

@@ -1,33 +1,7 @@
 """Which calibration rows set the threshold of which classes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-
-from torchsets._core import checks
-from torchsets.taxonomy import Taxonomy
-
-By = str | Taxonomy | tuple[int, ...] | None
-
-
-def parse_by(by: Any) -> By:
-    if isinstance(by, str) and by not in ("class", "cluster", "group"):
-        raise ValueError(
-            f"by must be 'class', 'cluster', 'group', a Taxonomy or an id for each class; got {by!r}"
-        )
-    if isinstance(by, Taxonomy):
-        _ = by.blocks  # Refuses a tree that has none.
-    return by if isinstance(by, str | Taxonomy | None) else tuple(checks.integers("by", by).tolist())
-
-
-def of_classes(by: By, classes: int) -> Tensor:
-    """The group of each class, [N], numbered from 0, where `by` fixes it."""
-    if by == "class":
-        return torch.arange(classes)
-    ids = by.blocks if isinstance(by, Taxonomy) else torch.tensor(by)
-    checks.same_classes(classes, len(ids), "`by`")
-    return ids.unique(return_inverse=True)[1]
 
 
 def pooled(group_of_row: Tensor, groups: int, min_rows: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,6 +17,7 @@ from torchsets._core.devices import on_host
 from torchsets._core.modules import all_or_nothing
 from torchsets._core.units import as_units, first_of_each_unit
 from torchsets._parts.part import checked_values, title
+from torchsets.calibration._ranks import rank
 from torchsets.calibration._rule import ScoreFacts, ScoreRule, versions
 from torchsets.calibration._tuned import Tuned, worths
 from torchsets.scores._score import scores_at, scores_of
@@ -160,7 +161,12 @@ class SplitConformal(ScoreRule[S]):
         score, found = self.score, None
         if isinstance(score, Tuned):
             tuning = self._tuning_rows(labels)
-            found = worths(score, probs[tuning], labels[tuning], self.alpha)
+            found = worths(
+                score,
+                probs[tuning],
+                labels[tuning],
+                lambda x: self._quantile(x, labels[tuning], probs.shape[1]),
+            )
             score = score.candidates[found.index(max(found))]
         scores = true_scores(score, probs, labels)
         self._calibrate_on_scores(scores, labels, probs.shape[1], per_row, only, found, by_unit)
@@ -192,6 +198,10 @@ class SplitConformal(ScoreRule[S]):
             allowed=only.allowed,
         )
         self._set_thresholds(self._store(facts, scores.T, labels, tuning, **per_row))
+
+    def _quantile(self, scores: Tensor, labels: Tensor, classes: int) -> Tensor:
+        """The threshold at which to compare candidates, from true-class scores [n]."""
+        return scores.kthvalue(max(1, rank(len(labels), self.alpha))).values
 
     def _tuning_rows(self, labels: Tensor) -> Tensor:
         """A seeded fraction of the rows, as a mask [n]; none if there is nothing to choose."""

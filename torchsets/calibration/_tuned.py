@@ -1,7 +1,7 @@
 """A score whose parameters come from data."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from torchsets import metrics
 from torchsets._core import checks
 from torchsets._core.arithmetic import at_labels
 from torchsets._parts.part import Part
-from torchsets.calibration._ranks import rank
 from torchsets.rewards import Reward
 from torchsets.scores._score import scores_of
 
@@ -49,12 +48,12 @@ class Tuned(Part):
         )
 
 
-def worths(tuned: Tuned, probs: Tensor, labels: Tensor, alpha: float) -> list[float]:
-    """Of each candidate: its mean reward, or minus its mean size."""
+def worths(tuned: Tuned, probs: Tensor, labels: Tensor, quantile: Callable[[Tensor], Tensor]) -> list[float]:
+    """Of each candidate: its mean reward, or minus its mean size, at the `quantile` of true-class scores."""
 
     def worth(candidate: nn.Module) -> float:
         scores = scores_of(candidate, probs)
-        mask = scores >= at_labels(scores, labels).kthvalue(max(1, rank(len(labels), alpha))).values
+        mask = scores >= quantile(at_labels(scores, labels))
         value = (
             -metrics.mean_size(mask)
             if tuned.reward is None

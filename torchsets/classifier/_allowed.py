@@ -140,7 +140,12 @@ def clear_the_rest(rule: nn.Module, batch: Batch, allowed: Tensor) -> None:
 
 
 def warn_of_zero_priors(priors: tuple[float, ...] | None, rule: nn.Module, allowed: Allowed | None) -> None:
-    if priors and not all(priors) and allowed is None and getattr(rule, "by", None) not in (None, "group"):
+    if (
+        priors
+        and not all(priors)
+        and allowed is None
+        and getattr(rule, "by", None) not in (None, "group", "accepted")
+    ):
         warn(
             f"{priors.count(0)} classes have the prior 0. With by=, such a class has no rows or a threshold "
             "of 0, and so can be in every set; name the classes that can occur with allowed= instead"

@@ -5,12 +5,21 @@ from typing import Any
 from torch import nn
 
 from torchsets._parts.part import title
+from torchsets.calibration._conformal import is_by_acceptance
 from torchsets.classifier._allowed import ALLOWED, AllowedStep
 from torchsets.classifier._chain import Chain, ChainFacts
 from torchsets.classifier._choice import ChoiceStep
-from torchsets.classifier._selection_steps import HeadStep, LossStep, SelectorStep
-from torchsets.classifier._set_steps import ModelStep, ProbabilityStep, ProbeStep, RuleStep, ScalingStep
+from torchsets.classifier._selection_steps import HeadStep, LossStep, SelectorStep, check_selecting_first
+from torchsets.classifier._set_steps import (
+    ModelStep,
+    ProbabilityStep,
+    ProbeStep,
+    RuleStep,
+    ScalingStep,
+    TopClassStep,
+)
 from torchsets.classifier._stage_steps import StageStep
+from torchsets.classifier._step import Step
 from torchsets.outputs._features import Features
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import model_names, synonyms_of
@@ -24,7 +33,10 @@ def assemble(c: Any, parts: dict[str, Any], starts: dict[nn.Module, Any], facts:
     """For the `SetClassifier` c. `parts` are its submodules, and each fit begins with the `starts`."""
     kind, rule = Kind.named(c.outputs), c.rule
     declared = {name for part in (rule, c.loss) for name in getattr(part, "per_row", ())}
-    names = {"`classes`": as_names(c.classes)} | of_taxonomies(rule, c.loss, c.taxonomy)
+    if selects_first := is_by_acceptance(rule):
+        check_selecting_first(c.selector, c.loss)
+        declared.clear()
+    names = {"`classes`": as_names(c.classes)} | of_taxonomies(rule, c.loss, c.taxonomy, c.selector)
     source = Source(
         model=c.model,
         kind=kind,
@@ -39,7 +51,8 @@ def assemble(c: Any, parts: dict[str, Any], starts: dict[nn.Module, Any], facts:
     )
     check_order(source.names)
     record = record_of(c.head) or parts["_own_record"]
-    steps = [
+    sets = RuleStep(rule, has_selector=c.selector is not None)
+    steps: list[Step] = [
         ModelStep(source),
         ProbeStep(c.model),
         ChoiceStep(parts.get("_choice")),
@@ -50,9 +63,10 @@ def assemble(c: Any, parts: dict[str, Any], starts: dict[nn.Module, Any], facts:
         AllowedStep(c.allowed, synonyms_of(c.model), reads_rows=ALLOWED not in declared),
         ScalingStep(parts["_scaling"], parts["_temperature_record"]),
         ProbabilityStep(None),
-        RuleStep(rule, has_selector=c.selector is not None),
+        TopClassStep(None) if selects_first else sets,
         loss := LossStep(loss_of(c.loss, rule, kind.multilabel), c.loss, rule),
-        HeadStep(c.head, record, starts.get(c.head, {}), c.trainer, source),
+        HeadStep(c.head, record, starts.get(c.head, {}), c.trainer, source, selects_first),
         SelectorStep(c.selector, loss, rule),
+        *[sets] * selects_first,
     ]
     return Chain(source, steps, facts)

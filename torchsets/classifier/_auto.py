@@ -52,7 +52,8 @@ def auto(
 
     It sets some rows apart, by their number alone, and on those compares stages, scores and a head by
     cross-validation. The other rows set the thresholds, so the guarantees are exact. With few rows it learns
-    nothing. The summary lists what was compared.
+    nothing. The summary lists what was compared. With both targets, the sets cover 1 − α of the
+    accepted rows, and of the rejected ones.
 
     Args:
         model: or None, for stored outputs.
@@ -156,9 +157,10 @@ def _classifier(
     split: dict[str, float],
 ) -> SetClassifier:
     options = {name: getattr(scout, name) for name in OPTIONS if name != "features" or winner.reads_features}
+    sides: dict[str, Any] = {} if risk is None else {"by": "accepted", "non_empty": True}
     return SetClassifier(
         scout.model,
-        rewards.TopK(1) if alpha is None else Conformal(winner.score, alpha, seed=scout.seed),
+        rewards.TopK(1) if alpha is None else Conformal(winner.score, alpha, seed=scout.seed, **sides),
         selector=None if risk is None else Selector(risk=risk, delta=delta, seed=scout.seed),
         head=winner.head,
         loss=None if risk is None else "top1",

@@ -171,7 +171,7 @@ class SetClassifier(Fitted[ChainFacts]):
         self._starts = {part: starting_weights(part) for part in learners if part is not None}
         self.allowed = allowed_setting(allowed)
         self.taxonomy = None if taxonomy is None else require_taxonomy(taxonomy)
-        given = {"`classes`": as_names(classes), **of_taxonomies(rule, self.loss, self.taxonomy)}
+        given = {"`classes`": as_names(classes), **of_taxonomies(rule, self.loss, self.taxonomy, selector)}
         self.classes = next(filter(None, given.values()), None)
         self._rebuild(None)
         self.split = split_weights(split, self._chain.pipeline.steps)
@@ -221,7 +221,7 @@ class SetClassifier(Fitted[ChainFacts]):
     def with_alpha(self, alpha: float) -> Self:
         """A copy whose conformal rule has another α, from the scores that calibration kept.
 
-        It shares the model. A selector depends on the sets, so it needs `calibrate` again.
+        It shares the model. A selector needs `calibrate` again, unless the rule has by="accepted".
         """
         if not isinstance(self.rule, SplitConformal):
             raise TypeError(
@@ -238,7 +238,7 @@ class SetClassifier(Fitted[ChainFacts]):
         """Measure on a loader or `Outputs` of labelled rows, which should be new to every part."""
         chain = self._current_chain()
         batch = chain.measured(data, labels=True)
-        return evaluation_of(batch, chain.weighting(batch), chain.summary())
+        return evaluation_of(batch, chain.weighting(batch), chain.summary(), self.rule)
 
     def drift(self, data: Data) -> Drift:
         """Compare the set sizes and acceptance rate of new rows with the calibration's, without labels."""

@@ -5,12 +5,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchsets import metrics
 from torchsets._core import checks
 from torchsets._core.chunks import by_class_rows
 from torchsets._core.units import first_of_each_unit, number_units
+from torchsets.calibration import Conformal
+from torchsets.classifier import _breakdown
 from torchsets.classifier._summary import Figures, Summary
 from torchsets.metrics._probabilities import calibration_error, row_figures
 from torchsets.metrics._sets import covered, missed_fractions
@@ -37,6 +39,11 @@ class Evaluation(Figures):
         nll, brier, ece: of the probabilities that the rule gets. None for multi-label outputs.
         model_nll, model_brier, model_ece: of the model's own, before stages, allowed classes, temperature
             and priors.
+        accepted_coverage, rejected_coverage: on each side of the selector, or None where it has no rows.
+        mean_class_coverage: over the classes that have rows, with the `class_weights` of average="macro".
+        accepted_coverage_interval, rejected_coverage_interval, mean_class_coverage_interval: at 95%.
+        predicted_classes: for each class that is some row's top class, its label "class", "name", "rows", how
+            many were "accepted", and their "risk" with its "risk_interval".
 
     Example:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
@@ -62,6 +69,13 @@ class Evaluation(Figures):
     model_nll: float | None = None
     model_brier: float | None = None
     model_ece: float | None = None
+    accepted_coverage: float | None = None
+    accepted_coverage_interval: list[float] | None = None
+    rejected_coverage: float | None = None
+    rejected_coverage_interval: list[float] | None = None
+    mean_class_coverage: float | None = None
+    mean_class_coverage_interval: list[float] | None = None
+    predicted_classes: list[dict[str, Any]] | None = None
     _units: int | None = None
 
     def __repr__(self) -> str:
@@ -76,8 +90,15 @@ class Evaluation(Figures):
             f"mean size {self.mean_size:.3f}, mean loss {self.mean_loss:.4f}{missed}.\n"
             f"  {self.accept_rate:.2%} accepted, with {risk}. "
             f"AURC {self.aurc:.2%}, against {self.baseline_aurc:.2%} for the plug-in risk."
-            f"{self._probabilities_in_words()}"
+            f"{self._parts_in_words()}{self._probabilities_in_words()}"
         )
+
+    def _parts_in_words(self) -> str:
+        parts = {"the mean class": self.mean_class_coverage}
+        if 0 < self.accept_rate < 1:
+            parts |= {"the accepted": self.accepted_coverage, "the rejected": self.rejected_coverage}
+        found = [f"{x:.2%} of {name}" for name, x in parts.items() if x is not None]
+        return f"\n  Covered: {', '.join(found)}." if found else ""
 
     def _probabilities_in_words(self) -> str:
         if self.nll is None:
@@ -131,11 +152,15 @@ class Weighting:
         return float((values.cpu() * weights).sum() / weights.sum())
 
 
-def evaluation_of(batch: Batch, weighting: Weighting, summary: Summary) -> Evaluation:
+def evaluation_of(batch: Batch, weighting: Weighting, summary: Summary, rule: nn.Module) -> Evaluation:
     """From a labelled batch after all steps."""
     mask, labels, losses, sample = batch.mask, batch.true_labels, batch.losses, weighting.sample
     coverage = weighting.mean(covered(mask, labels))
-    more: dict[str, Any] = {}
+    more = _breakdown.of_sides(batch, weighting.weights)
+    more |= _breakdown.of_classes(
+        mask[sample], labels[sample], rule.class_weights if isinstance(rule, Conformal) else None
+    )
+    more["predicted_classes"] = _breakdown.of_predicted_classes(batch, weighting.weights)
     if batch.model_figures is not None:
         for prefix, x in {
             "": by_class_rows(row_figures, batch.probs, labels),

@@ -11,7 +11,7 @@ from torchsets._core import checks
 from torchsets._core.errors import RowError
 from torchsets._core.modules import device_of, evaluating, is_trainable, without_autocast
 from torchsets._parts.fitted import facts_of
-from torchsets._parts.part import call_checked, title
+from torchsets._parts.part import call_checked, is_built_in, title
 from torchsets._parts.record import TrainingRecord
 from torchsets.calibration._weighted import WeightedConformal
 from torchsets.classifier._step import Status, Step, described, layers_digest, threshold_status
@@ -20,8 +20,16 @@ from torchsets.outputs._batch import Batch
 from torchsets.outputs._source import Source
 from torchsets.rewards import TopK
 from torchsets.selection import Evidence, Selector, SeleTrainer
+from torchsets.selection._by_class import Classes
 from torchsets.selection._losses import Loss, LossSetting
-from torchsets.selection._selector import check_losses, needs_rows, warn_if_never_worth_it
+from torchsets.selection._selector import (
+    calibrate_by_class,
+    check_losses,
+    is_by_class,
+    largest_risk,
+    needs_rows,
+    warn_if_never_worth_it,
+)
 from torchsets.selection._trainer import note_result
 
 
@@ -78,18 +86,22 @@ class HeadStep(Step):
         start: Mapping[str, Tensor],
         trainer: SeleTrainer,
         source: Source,
+        before_sets: bool,
     ) -> None:
         super().__init__(head)
         self.head: Any = head
         self.record, self.start, self.trainer, self.source = record, start, trainer, source
         self.active = self.alters = head is not None
+        self.may_misread = before_sets and head is not None and not is_built_in(head)
 
     def apply(self, batch: Batch) -> None:
         if (training := facts_of(self.record)) and not training.kept:
             return
         device = device_of(self.head) or batch.risk.device
         with without_autocast(device), evaluating(self.head):
-            uncertainty = self.head(evidence_of(batch).to(device))
+            uncertainty = self.head(evidence := evidence_of(batch).to(device))
+            if self.may_misread and batch.labels is not None:
+                _require_blind_to_sets(self.head, evidence, uncertainty)
         uncertainty = checks.uncertainty(uncertainty, batch.risk.shape[0], batch.checker)
         batch.uncertainty = uncertainty.to(batch.risk.device)
 
@@ -137,23 +149,27 @@ class HeadStep(Step):
 
 
 class SelectorStep(Step):
-    name, split_weight, needs = "selector", 1.0, ("uncertainty", "losses")
+    name, split_weight, needs = "selector", 1.0, ("uncertainty", "losses", "predicted")
 
     def __init__(self, selector: Selector | None, loss: LossStep, rule: nn.Module) -> None:
         super().__init__(selector)
         self.selector: Any = selector
         self.loss_step, self.rule, self.active = loss, rule, selector is not None
+        self.alters, self.by_class = self.active, selector is not None and is_by_class(selector)
         self.threshold = selector if self.takes_rows() else None
         self.needs_labels = selector is not None and not selector.true_risk
 
     def apply(self, batch: Batch) -> None:
-        accepted = call_checked(self.selector, batch.uncertainty, batch.checker, {}, probs=batch.probs)
+        values = {"predicted": batch.probs.argmax(1)} if self.by_class else {}
+        accepted = call_checked(self.selector, batch.uncertainty, batch.checker, values, probs=batch.probs)
         batch.accepted = batch.accepted & accepted
 
     def takes_rows(self) -> bool:
         return self.selector is not None and needs_rows(self.selector)
 
     def prepare(self, batch: Batch) -> None:
+        if self.by_class:
+            batch.predicted = batch.probs.argmax(1)
         if self.selector.delta is not None and not batch.kind.multilabel:
             # A rare large loss that these rows happen to lack would void the certificate.
             values = batch.values_for(self.loss_step.setting)
@@ -161,7 +177,15 @@ class SelectorStep(Step):
             check_losses(self.selector, possible, "could have")
 
     def fit(self, batch: Batch) -> None:
-        self.selector.calibrate(batch.uncertainty, batch.losses if self.needs_labels else None)
+        losses = batch.losses if self.needs_labels else None
+        if self.by_class:
+            classes = Classes(batch.class_count, batch.names, batch.allowed_labels)
+            calibrate_by_class(self.selector, batch.uncertainty, losses, batch.predicted, classes)
+        else:
+            self.selector.calibrate(batch.uncertainty, losses)
+
+    def settings(self) -> dict[str, Any]:
+        return {"selector": described(self.selector)}
 
     def status(self, stale: str | None) -> Status:
         selector, loss = self.selector, self.loss_step.loss
@@ -175,8 +199,8 @@ class SelectorStep(Step):
             )
         if selector.risk is not None and not loss.is_top1:
             headline = (
-                f"The selector's risk={selector.risk:g} is for {loss.words}. It does not bound how often "
-                'the top class is wrong; for that, use loss="top1".'
+                f"The selector's risk={largest_risk(selector):g} is for {loss.words}. It does not bound how "
+                'often the top class is wrong; for that, use loss="top1".'
             )
         status = threshold_status(f"Selector: {title(selector)}.", selector, stale, caveat)
         return replace(status, headline=headline)
@@ -191,6 +215,25 @@ def check_true_risk(selector: Selector, head: nn.Module | None, loss: LossSettin
         )
     if not needs_rows(selector) and isinstance(loss, str | TopK):
         warn_if_never_worth_it(selector, 1)
+
+
+def check_selecting_first(selector: Selector | None, loss: LossSetting) -> None:
+    if selector is None:
+        raise ValueError('by="accepted" needs a selector; give one, as in selector=Selector(risk=0.05)')
+    if loss != "top1":
+        raise ValueError(
+            'with by="accepted" the sets depend on the selector, so its uncertainty must not depend on the '
+            'sets; use loss="top1"'
+        )
+
+
+def _require_blind_to_sets(head: nn.Module, evidence: Evidence, uncertainty: Any) -> None:
+    other = head(replace(evidence, mask=torch.ones_like(evidence.mask)))
+    if not torch.allclose(torch.as_tensor(other), torch.as_tensor(uncertainty), equal_nan=True):
+        raise ValueError(
+            f'with by="accepted" the sets depend on the selector, so its uncertainty must not depend on the '
+            f"sets, but {title(head)} reads evidence.mask; use the top class of evidence.probs"
+        )
 
 
 def evidence_of(batch: Batch) -> Evidence:

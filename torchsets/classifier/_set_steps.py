@@ -4,10 +4,11 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchsets._core import checks
+from torchsets._core.arithmetic import top_class
 from torchsets._core.errors import RowError
 from torchsets._core.modules import evaluating
 from torchsets._parts.fingerprints import Watch
@@ -15,6 +16,7 @@ from torchsets._parts.fitted import Calibrated, facts_of
 from torchsets._parts.part import call_checked, checked_values, is_built_in, title
 from torchsets._parts.record import TrainingRecord
 from torchsets.calibration import AverageSize, Tuned
+from torchsets.calibration._conformal import is_by_acceptance
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import (
     Restriction,
@@ -118,13 +120,27 @@ class ProbabilityStep(Step):
         batch.probs = values if kind.field == "probs" else kind.probs(values, batch.room.get("probs"))
 
 
+class TopClassStep(Step):
+    """Where the selector comes before the sets, the top class stands in for them until the rule has run."""
+
+    name = "top class"
+
+    def apply(self, batch: Batch) -> None:
+        batch.mask = top_class(batch.probs)
+
+
+def rule_values(rule: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    """The values per row that the rule takes."""
+    return {"accepted": batch.accepted} if is_by_acceptance(rule) else batch.values_for(rule)
+
+
 class RuleStep(Step):
     name, split_weight = "rule", 1.0
 
     def __init__(self, rule: nn.Module, has_selector: bool) -> None:
         super().__init__(rule)
         self.rule: Any = rule
-        self.has_selector = has_selector
+        self.has_selector = has_selector and not is_by_acceptance(rule)
         self.is_trusted = all(map(is_built_in, rule.modules())) and not isinstance(rule, Score)
         self.threshold = rule if isinstance(rule, Calibrated) else None
         self.alters, self.needs_labels = self.takes_rows(), not isinstance(rule, AverageSize)
@@ -135,15 +151,15 @@ class RuleStep(Step):
 
     @property
     def needs(self) -> tuple[str, ...]:  # type: ignore[override]
-        return "true_scores" if self.streams else "probs", "ruled_out"
+        return "true_scores" if self.streams else "probs", "ruled_out", "accepted"
 
     def apply(self, batch: Batch) -> None:
         rule, probs = self.rule, batch.probs
         if self.is_trusted:
-            batch.mask = call_checked(rule, probs, batch.checker, batch.values_for(rule))
+            batch.mask = call_checked(rule, probs, batch.checker, rule_values(rule, batch))
         else:
             with evaluating(rule):
-                mask = call_checked(rule, probs, batch.checker, batch.values_for(rule))
+                mask = call_checked(rule, probs, batch.checker, rule_values(rule, batch))
             batch.mask = checks.mask(
                 mask, probs, f"the result of the rule {type(rule).__name__}", batch.checker
             )
@@ -160,12 +176,12 @@ class RuleStep(Step):
         if (row := batch.checker.nan_row(witness)) is not None:
             raise RowError(row, "row {row} holds NaN, or overflows under the temperature; mend or drop it")
         if self.streams:
-            checked_values(self.rule, batch.probs, batch.values_for(self.rule), batch.checker)
+            checked_values(self.rule, batch.probs, rule_values(self.rule, batch), batch.checker)
             with nullcontext() if self.is_trusted else evaluating(self.rule):
                 batch.true_scores = true_scores(self.rule.score, batch.probs, batch.true_labels)
 
     def fit(self, batch: Batch) -> None:
-        rule, values = self.rule, batch.values_for(self.rule)
+        rule, values = self.rule, rule_values(self.rule, batch)
         only = Restriction(batch.ruled_out, batch.allowed_labels)
         if self.streams:
             calibrate_on_scores(rule, batch.true_scores, batch.true_labels, batch.class_count, values, only)

@@ -40,6 +40,7 @@ class Status:
     rows: int | None = None
     loss: str | None = None
     coverage: float | None = None
+    mean_class_coverage: float | None = None
     risk: float | None = None
     head_kept: bool | None = None
     temperature: float | None = None
@@ -140,4 +141,10 @@ def threshold_status(heading: str, part: Calibrated[Any], stale: str | None, cav
     if facts.rows:
         first = f"Calibrated on {facts.rows} rows{', one of each unit' * facts.by_unit}. {first}"
     lines = (heading, *(f"  {line}" for line in [first, *others]))
-    return Status(lines, rows=facts.rows or None, coverage=promise.coverage, risk=promise.risk)
+    return Status(
+        lines,
+        rows=facts.rows or None,
+        coverage=promise.coverage,
+        mean_class_coverage=promise.mean_class_coverage,
+        risk=promise.risk,
+    )

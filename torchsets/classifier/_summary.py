@@ -15,9 +15,11 @@ class Summary:
         rows: how many rows each part, such as "stage", "rule" or "selector", was fitted on, if it was.
         loss: in words.
         coverage: the guaranteed coverage, or None if there is no guarantee.
-        risk: the certified bound on the accepted rows' expected loss, or None if there is none.
+        risk: the certified bound on the accepted rows' expected loss, or None if there is none. With one
+            for each group, it is the largest.
         head_kept: whether a trained head beat the plug-in risk, or None if none was trained.
         temperature: the one in use, or None until it is fitted.
+        mean_class_coverage: what average="macro" guarantees, in place of `coverage`.
 
     Example:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
@@ -33,6 +35,7 @@ class Summary:
     head_kept: bool | None
     temperature: float | None
     text: str
+    mean_class_coverage: float | None = None
 
     def __repr__(self) -> str:
         return self.text
@@ -56,7 +59,7 @@ def summarize(statuses: Mapping[str, Status]) -> Summary:
     """From the status of each step, by its name. A figure comes from the step that has it."""
     figures: dict[str, Any] = {
         name: next((x for status in statuses.values() if (x := getattr(status, name)) is not None), None)
-        for name in ("loss", "coverage", "risk", "head_kept", "temperature")
+        for name in ("loss", "coverage", "mean_class_coverage", "risk", "head_kept", "temperature")
     }
     lines = [status.headline for status in statuses.values() if status.headline]
     lines += [line for status in statuses.values() for line in status.lines]

@@ -18,6 +18,8 @@ from torchsets.outputs._outputs import Outputs, values_of
 from torchsets.taxonomy import Taxonomy
 
 _RECIPE_KEYS = ("run", "source", "heldout", "test", "device")
+_OF_THE_TRIAGE = ("loss", "rule.type", "rule.average")
+"""Settings with which sets for each side of the selector may not go."""
 _FOR_IMAGES = ("model", "checkpoint", "size", "probe", "map", "skip_bad")
 
 
@@ -188,6 +190,12 @@ def _default_parts(options: Namespace, kind: Kind, own: dict[str, Any]) -> dict[
             and not any(x.startswith("rule") for x in options.overrides)
         ):
             parts["rule"] = {"type": "rewards.TopK", "k": 1}
+        elif (
+            not kind.multilabel
+            and not any(x.startswith(_OF_THE_TRIAGE) for x in options.overrides)
+            and "loss" not in own
+        ):
+            parts["rule"] |= {"by": "accepted", "non_empty": True}
     return parts
 
 

@@ -32,6 +32,11 @@ _COMMANDS = {
         "Run a model on images once, and keep its outputs for the other commands.",
         "torchsets collect photos/heldout --model timm:resnet18.a1_in1k -o heldout.npz",
     ),
+    "plan": (
+        "Say how many labelled rows a target needs, before anyone labels them.",
+        "torchsets plan --alpha 0.1 --margin 0.01",
+        "torchsets plan --risk 0.05 --classes 10",
+    ),
 }
 
 _FLAG, _COUNT, _NUMBER = {"action": "store_true"}, {"type": int, "metavar": "N"}, {"type": float}
@@ -65,10 +70,28 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             {"dest": "overrides", "action": "append", "default": [], "metavar": "KEY=VALUE"},
         ),
     ],
+    "the target": [
+        ("--alpha", "plan", "the fraction of sets that may miss", _NUMBER | {"metavar": "A"}),
+        ("--risk", "plan", "the fraction of answers that may be wrong", _NUMBER | {"metavar": "R"}),
+        ("--delta", "plan", "the chance of bad luck; by default 0.05", _NUMBER | {"metavar": "D"}),
+        (
+            "--margin",
+            "plan",
+            "how far coverage may stray, or the true risk lies below R",
+            _NUMBER | {"metavar": "M"},
+        ),
+        ("--classes", "plan", "how many classes get a promise of their own", _COUNT),
+        (
+            "--accept-rate",
+            "plan",
+            "the fraction of rows to answer; by default 0.5",
+            _NUMBER | {"metavar": "F"},
+        ),
+    ],
     "the result": [
         ("--format", "predict", "by default JSON lines", {"choices": ["json", "csv"], "default": "json"}),
         ("--nodes", "predict", "also name each set by the fewest nodes of the class tree", _FLAG),
-        ("--json", "evaluate", "print one JSON object", _FLAG | {"dest": "as_json"}),
+        ("--json", "evaluate plan", "print one JSON object", _FLAG | {"dest": "as_json"}),
         ("--report", "evaluate", "also write a page with intervals and plots", {"metavar": "FILE.html"}),
     ],
     "images": [
@@ -142,7 +165,7 @@ def parser() -> argparse.ArgumentParser:
         name: subparsers.add_parser(name, help=text, description=text, examples=examples)
         for name, (text, *examples) in _COMMANDS.items()
     }
-    fit, predict, evaluate, collect = commands.values()
+    fit, predict, evaluate, collect, _ = commands.values()
     fit.add_argument("heldout", metavar="HELDOUT", help="a folder of images, a table or a file of outputs")
     collect.add_argument("images", nargs="+", metavar="FOLDER", help="folders or images")
     for command, written in ((fit, "PREDICTOR"), (collect, "FILE.npz")):

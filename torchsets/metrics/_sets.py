@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchsets._core import checks
+from torchsets._core import checks, intervals
 from torchsets._core.arithmetic import at_labels, to_float64
 from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
@@ -31,6 +31,43 @@ def class_coverage(mask: Any, labels: Any) -> Tensor:
         labels = checks.multi_hot(labels, mask)
         return to_float64((mask & labels).sum(0)) / labels.sum(0)
     return group_means(covered(mask, labels), checks.labels(labels, mask), mask.shape[1])
+
+
+def mean_class_coverage(mask: Any, labels: Any, class_weights: Any = None) -> Tensor:
+    """The mean of `class_coverage` over the classes that have rows, with `class_weights` [N] if given.
+
+    Example:
+        >>> ts.metrics.mean_class_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
+        tensor(0.7500, dtype=torch.float64)
+    """
+    rates = class_coverage(mask, labels)
+    return weighted_over_classes(rates, class_weights) @ rates.nan_to_num()
+
+
+def side_coverage(mask: Any, labels: Any, accepted: Any) -> Tensor:
+    """The coverage of the rejected rows, and that of those in `accepted` [B]: [2].
+
+    Example:
+        >>> ts.metrics.side_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], [True, False, False])
+        tensor([0.5000, 1.0000], dtype=torch.float64)
+    """
+    mask = _sets(mask)
+    accepted = checks.mask(checks.column("accepted", accepted, len(mask))[:, None], name="accepted")[:, 0]
+    return group_means(covered(mask, labels), accepted.to(mask.device).long(), 2)
+
+
+def rate_interval(hits: Any, rows: Any) -> tuple[Tensor, Tensor]:
+    """The ends of Clopper and Pearson's 95% interval for a rate such as a coverage, from counts of one shape.
+
+    Example:
+        >>> [round(float(end), 3) for end in ts.metrics.rate_interval(90, 100)]
+        [0.824, 0.951]
+    """
+    hits, rows = (to_float64(checks.tensor(name, x)) for name, x in {"hits": hits, "rows": rows}.items())
+    if not ((hits >= 0) & (hits <= rows)).all():
+        raise ValueError("hits must lie between 0 and rows; give counts, and not rates")
+    low, high = intervals.of_rate(hits.cpu().numpy(), rows.cpu().numpy())
+    return hits.new_tensor(low), hits.new_tensor(high)
 
 
 def block_coverage(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
@@ -158,6 +195,16 @@ def covered(mask: Tensor, labels: Any) -> Tensor:
 def missed_fractions(mask: Tensor, labels: Any) -> Tensor:
     labels = checks.multi_hot(labels, mask)
     return to_float64((labels & ~mask).sum(1)) / labels.sum(1).clamp(min=1)
+
+
+def weighted_over_classes(rates: Tensor, class_weights: Any) -> Tensor:
+    """Weights [N] that sum to 1 over the classes whose rate is not NaN."""
+    weights = rates.isfinite().to(rates)
+    if class_weights is not None:
+        given = checks.per_class("class_weights", class_weights)
+        checks.same_classes(len(rates), len(given), "class_weights")
+        weights = weights * given.to(rates)
+    return weights / weights.sum()
 
 
 def class_rows(mask: Tensor, labels: Any) -> Tensor:

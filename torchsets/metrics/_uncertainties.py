@@ -98,3 +98,14 @@ def class_risk(accepted: Any, losses: Any, labels: Any, classes: int) -> Tensor:
     losses = to_float64(checks.non_negative("losses", losses, accepted))
     labels = checks.labels(labels, accepted[:, None].expand(-1, checks.integer("classes", classes, 1)))
     return group_means(losses[accepted], labels[accepted], classes)
+
+
+def predicted_class_risk(probs: Any, accepted: Any, losses: Any) -> Tensor:
+    """`class_risk` by the top class of `probs` [B, N]: how far each answer can be trusted, [N].
+
+    Example:
+        >>> ts.metrics.predicted_class_risk([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]], [True] * 3, [0, 1, 0])
+        tensor([0.5000, 0.0000], dtype=torch.float64)
+    """
+    probs = checks.label_probs(probs)
+    return class_risk(accepted, losses, probs.argmax(1), probs.shape[1])

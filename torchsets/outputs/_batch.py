@@ -50,6 +50,7 @@ class Batch:
 
     probs: Tensor
     true_scores: Tensor
+    predicted: Tensor
     mask: Tensor
     risk: Tensor
     losses: Tensor

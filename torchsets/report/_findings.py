@@ -9,10 +9,12 @@ from torch import Tensor
 
 from torchsets import metrics
 from torchsets._core import intervals
+from torchsets.calibration._conformal import is_by_acceptance
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._drift import verdict_of
 from torchsets.classifier._evaluation import Weighting, changes_probabilities, evaluation_of
 from torchsets.metrics._sets import class_rows, covered, missed_fractions
+from torchsets.selection._selector import largest_risk
 
 _WORST = 10
 _OF_PROBABILITIES = {"nll": ("cross-entropy", ".4f"), "brier": ("Brier score", ".4f"), "ece": ("ECE", ".2%")}
@@ -45,7 +47,7 @@ class Findings:
         self.weighting = chain.weighting(rows) if self.measured else Weighting(len(rows), None)
         self.sample = rows[self.weighting.sample]
         if self.measured:
-            self.figures: Any = evaluation_of(rows, self.weighting, self.summary)
+            self.figures: Any = evaluation_of(rows, self.weighting, self.summary, classifier.rule)
             self.expected, self.lines = "promised", self._measured_lines()
         else:
             self.old, self.figures = chain.profile(), chain.drift(rows)
@@ -72,12 +74,15 @@ class Findings:
     def as_text(self) -> str:
         cells = [[f"{len(self.rows)} rows", "measured", "95% interval", self.expected]]
         cells += [[x.name + " !" * x.short, x.value, x.interval, x.expected] for x in self.lines]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        return "\n\n".join(["\n".join(table), *self.notes()])
+        tables = [cells]
+        if self.measured and (worst := self.worst_answers()[:3]):
+            tables.append(
+                [["worst predicted class", *list(worst[0])[1:]], *(list(x.values()) for x in worst)]
+            )
+        return "\n\n".join([*map(_aligned, tables), *self.notes()])
 
     def worst_classes(self) -> list[dict[str, str]]:
-        """The classes of the lowest coverage. With a selector, each has its accepted rows' risk too."""
+        """The true classes of the lowest coverage."""
         mask, labels, accepted = self.sample.mask, self.sample.true_labels, self.sample.accepted
         coverages = metrics.class_coverage(mask, labels)
         rows = class_rows(mask, labels)
@@ -97,8 +102,29 @@ class Findings:
             )
             if self.classifier.selector is not None:
                 found[-1]["accepted"] = _line("", accepted[own], ".1%").value
-                found[-1]["risk of the accepted"] = _line("", self.sample.losses[own & accepted], ".3f").value
         return found
+
+    def worst_answers(self) -> list[dict[str, str]]:
+        """With a selector: the predicted classes whose accepted rows most surely have a high risk."""
+        found = [x for x in self.figures.predicted_classes if x["accepted"] and self.classifier.selector]
+        found.sort(key=lambda x: (-(x["risk_interval"] or [0])[0], -x["risk"]))
+        return [
+            {
+                "predicted class": x["name"] or str(x["class"]),
+                "rows": str(x["rows"]),
+                "accepted": str(x["accepted"]),
+                "risk of the accepted": f"{x['risk']:.3f}",
+                "95% interval": " to ".join(f"{end:.3f}" for end in x["risk_interval"] or ()),
+            }
+            for x in found[:_WORST]
+        ]
+
+    def _coverage_line(self, name: str, key: str, promise: float | None) -> list[Line]:
+        if (value := self.figures[key]) is None:
+            return []
+        low, high = self.figures[f"{key}_interval"]
+        promised = "" if promise is None else f"at least {promise:.2%}"
+        return [Line(name, f"{value:.2%}", f"{low:.2%} to {high:.2%}", promised, high < (promise or 0))]
 
     def _drift_lines(self) -> list[Line]:
         drift = self.figures
@@ -119,6 +145,12 @@ class Findings:
         line = partial(_line, weights=weights)
         promised = "" if summary.coverage is None else f"at least {summary.coverage:.2%}"
         lines = [line("coverage", covered(mask, labels).bool(), ".2%", promised, at_least=summary.coverage)]
+        lines += self._coverage_line(
+            "mean class coverage", "mean_class_coverage", summary.mean_class_coverage
+        )
+        for side in ("accepted", "rejected") if selector is not None else ():
+            promise = summary.coverage if is_by_acceptance(c.rule) else None
+            lines += self._coverage_line(f"coverage of the {side}", f"{side}_coverage", promise)
         if labels.ndim == 2:
             bound = (
                 c.rule.alpha
@@ -137,7 +169,7 @@ class Findings:
             if "selector" not in self._stale and selector.accept_rate is not None:
                 rate = f"about {selector.accept_rate:.2%}"
             elif "selector" not in self._stale and selector.risk is not None:
-                risk = f"{'about' if selector.delta is None else 'at most'} {selector.risk:g}"
+                risk = f"{'about' if selector.delta is None else 'at most'} {largest_risk(selector):g}"
             lines.append(line("accepted", accepted, ".2%", rate))
             lines.append(
                 _line(
@@ -158,6 +190,11 @@ class Findings:
             if changes_probabilities(self.figures):
                 lines.append(Line(f"{name} of the model", format(self.figures[f"model_{key}"], style)))
         return lines
+
+
+def _aligned(cells: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def _line(

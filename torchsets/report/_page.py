@@ -16,6 +16,7 @@ from torchsets.calibration._split import SplitConformal
 from torchsets.classifier import Data, SetClassifier
 from torchsets.classifier._evaluation import changes_probabilities
 from torchsets.classifier._prediction import some_rows
+from torchsets.classifier._set_steps import rule_values
 from torchsets.metrics._probabilities import BINS
 from torchsets.plots import draw_reliability, draw_sizes
 from torchsets.report._findings import Findings
@@ -61,7 +62,9 @@ def write_findings(
             "name": name,
             "findings": found,
             "promise": found.summary.text.splitlines(),
-            "worst": found.worst_classes() if found.measured else [],
+            "worst": {"predicted classes": found.worst_answers(), "classes": found.worst_classes()}
+            if found.measured
+            else {},
             "plots": list(_plots(found, images)),
         }
         for name, found in findings.items()
@@ -89,7 +92,7 @@ def _plots(found: Findings, images: Any) -> Iterator[dict[str, Any]]:
         labels = sample.true_labels
         yield _picture("Set sizes", lambda ax: plots.set_sizes(mask, ax=ax))
         if isinstance(rule := c.rule, SplitConformal):
-            values: Any = sample.values_for(rule)
+            values: Any = rule_values(rule, sample)
             yield _picture(
                 "Coverage against α, with its 95% interval",
                 lambda ax: plots.coverage_by_alpha(rule, sample.probs, labels, ax=ax, **values),

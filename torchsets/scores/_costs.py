@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchsets._core import checks
 from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.devices import cast_to
 from torchsets.scores._score import Score
 from torchsets.taxonomy._blocks import Blocks
 from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy, tree_of
@@ -29,6 +30,43 @@ class LAC(_Unsorted):
 
     def _forward_checked(self, probs: Tensor, checker: Checker, /) -> Tensor:
         return probs
+
+
+class Prevalence(_Unsorted):
+    """ω_i·p_i/π_i. With `Conformal(…, average="macro")`, it gives the smallest sets if p is right.
+
+    Args:
+        model_priors: π [N], each class's frequency as the probabilities have it: in the model's training data
+            or, after a stage that learns, in the held-out rows. Counts will do.
+        class_weights: ω [N], those of the rule. They are scaled to a mean of 1.
+
+    Example:
+        >>> ts.scores.Prevalence([3, 1])([[0.75, 0.25], [0.375, 0.625]]).tolist()
+        [[1.0, 1.0], [0.5, 2.5]]
+    """
+
+    _settings = ("model_priors", "class_weights")
+
+    def __init__(self, model_priors: Any, class_weights: Any = None) -> None:
+        super().__init__()
+        priors = checks.per_class("model_priors", model_priors)
+        weights = (
+            torch.ones_like(priors)
+            if class_weights is None
+            else checks.per_class("class_weights", class_weights)
+        )
+        checks.same_classes(len(weights), len(priors), "model_priors")
+        if not (priors.all() and weights.any()):
+            raise ValueError(
+                "model_priors must be above 0 for every class, and class_weights for at least one"
+            )
+        self.model_priors = checks.frozen(priors)
+        self.class_weights = None if class_weights is None else checks.frozen(weights)
+        self._divisors = priors / priors.sum() / (weights / weights.mean())
+
+    def _forward_checked(self, probs: Tensor, checker: Checker, /) -> Tensor:
+        checks.same_classes(probs.shape[1], self._divisors.shape[0], "model_priors")
+        return probs / cast_to(self._divisors, probs)
 
 
 class Composite(_Unsorted):

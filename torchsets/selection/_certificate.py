@@ -3,6 +3,7 @@
 docs/abstention.md gives the argument. Every choice of test depends on n, λ and δ alone.
 """
 
+import bisect
 import math
 
 import numpy as np
@@ -28,18 +29,56 @@ def certified(
     values, rows, totals = tie_groups(uncertainty[tested], losses[tested])
     p_values = _p_values(rows, totals, torch.searchsorted(values, grid, right=True), risk, max_loss)
 
-    # Each start brings a quarter of δ. A test that passes hands its level on, and one that fails loses it.
-    fractions = np.bincount([int(start * len(spent)) for start in _STARTS], minlength=len(grid)) / len(
-        _STARTS
-    )
+    return _last_passed(grid, p_values, [int(start * len(spent)) for start in _STARTS], delta)
+
+
+def certified_in_group(
+    uncertainty: Tensor, losses: Tensor, risk: float, delta: float, max_loss: float | None, seed: int
+) -> tuple[float, float] | None:
+    """`certified` for the few rows of one class. Spent rows give only the starts; every θ is tested."""
+    least = 1.5 * rows_needed(risk, delta, max_loss) / len(uncertainty)
+    if least > 0.75 or len(uncertainty) < 40:
+        return _by_ranks(uncertainty, losses, risk, delta, max_loss)
+    order = torch.randperm(len(uncertainty), generator=torch.Generator().manual_seed(seed))
+    spent, tested = order.tensor_split([min(200, max(8, len(order) // 16))])
+    fractions = np.geomspace(max(least, _STARTS[0]), min(1, max(2 * least, _STARTS[-1])), 3 + (least < 0.1))
+    quantiles = torch.cat([uncertainty[spent].sort().values, uncertainty.new_tensor([math.inf])])
+    starts = quantiles[(fractions * len(spent)).astype(int)]
+    values, rows, totals = tie_groups(uncertainty[tested], losses[tested])
+    grid = torch.cat([values, starts, quantiles[-1:]]).unique()
+    p_values = _p_values(rows, totals, torch.searchsorted(values, grid, right=True), risk, max_loss)
+    return _last_passed(grid, p_values, torch.searchsorted(grid, starts).tolist(), delta)
+
+
+def _last_passed(
+    grid: Tensor, p_values: NDArray[np.float64], starts: list[int], delta: float
+) -> tuple[float, float] | None:
+    """Each start brings an equal part of δ. A test that passes hands its level on, or else loses it."""
+    fractions = np.bincount(starts, minlength=len(grid)) / len(starts)
     level, best = 0.0, None
-    for theta, p_value, fraction in zip(grid.tolist(), p_values, fractions, strict=True):
+    for theta, p_value, fraction in zip(grid.tolist(), p_values.tolist(), fractions.tolist(), strict=True):
         level += fraction * delta
         if level and p_value <= level:
             best = theta, 1.0
         else:
             level = 0
     return best
+
+
+def rows_lacking(
+    uncertainty: Tensor, losses: Tensor, risk: float, delta: float, max_loss: float | None
+) -> int:
+    """The fewest further rows with which some threshold could pass, were all of them sure and flawless."""
+    needed = rows_needed(risk, delta, max_loss)
+    if not len(uncertainty):
+        return needed
+    _, rows, totals = tie_groups(uncertainty, losses)
+    every = torch.arange(1, len(rows) + 1)
+
+    def passes(more: int) -> bool:
+        return bool((_p_values(rows + more, totals, every, risk, max_loss) <= delta).any())
+
+    return max(1, bisect.bisect_left(range(needed), True, key=passes))
 
 
 def rows_needed(risk: float, delta: float, max_loss: float | None) -> int:

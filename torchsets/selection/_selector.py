@@ -1,10 +1,9 @@
 """The threshold that decides which rows get an answer."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,30 +13,11 @@ from torchsets._core.devices import cast_to
 from torchsets._core.draws import next_draws, row_draws
 from torchsets._core.errors import RowError, warn
 from torchsets._parts.descriptions import digest
-from torchsets._parts.fitted import Calibrated, Promise, ThresholdFacts
-from torchsets.selection import _certificate
-
-_BASIS = ("rule.threshold", "head.training")
-
-
-@dataclass(frozen=True, kw_only=True)
-class SelectorFacts(ThresholdFacts):
-    """`tied` says that over 1% of the calibration rows had one uncertainty.
-
-    In JSON, two entries of `state` are also the list `basis`, and older files have that alone.
-    """
-
-    tau: float
-    equivalent_cost: float
-    tied: bool | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return super().to_json() | ({"basis": [self.state.get(key) for key in _BASIS]} if self.state else {})
-
-    @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> Self:
-        basis = {key: value for key, value in zip(_BASIS, record.get("basis", ()), strict=False) if value}
-        return super().from_json({"state": basis or None, **record})
+from torchsets._parts.fitted import Calibrated, Promise
+from torchsets.selection import _by_class
+from torchsets.selection._cuts import NOTHING, Target, monotone_risk
+from torchsets.selection._facts import SelectorFacts
+from torchsets.taxonomy._groups import parse_by
 
 
 class Selector(Calibrated[SelectorFacts]):
@@ -48,7 +28,8 @@ class Selector(Calibrated[SelectorFacts]):
 
     Args:
         cost: what an abstention costs. Accept so that the mean of losses and such costs is least.
-        risk: accept as many rows as possible while their mean loss is at most this.
+        risk: accept as many rows as possible while their mean loss is at most this. With `by`, it may list
+            one for each group, in the order of their ids.
         accept_rate: accept this fraction of the rows, the most certain ones.
         delta: certify `risk`: with probability 1 − δ, it holds for the source of the calibration rows.
         max_loss: the largest loss that can occur. `delta` needs it unless every loss is 0 or 1.
@@ -57,6 +38,10 @@ class Selector(Calibrated[SelectorFacts]):
         randomized: draw the rows with s = θ. By default they go to the side that keeps the target: they
             are rejected for `risk` and accepted for `accept_rate`.
         seed: seeds those draws, and the rows that `delta` spends on candidates for θ.
+        by: meets the target within each *predicted* "class", block of a taxonomy, or group by an id for each
+            class. `delta` is for all at once. The methods then take `predicted=`, the top classes [B].
+        min_rows: groups with fewer rows get one threshold, and the target holds for them together. With
+            `delta`, a tenth of the rows estimates those counts, and sets no threshold.
 
     Example:
         >>> selector = ts.Selector(accept_rate=0.5).calibrate([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
@@ -64,21 +49,36 @@ class Selector(Calibrated[SelectorFacts]):
         tensor([ True, False])
     """
 
-    _settings = ("cost", "risk", "accept_rate", "delta", "max_loss", "true_risk", "randomized", "seed")
+    _settings = (
+        "cost",
+        "risk",
+        "accept_rate",
+        "delta",
+        "max_loss",
+        "true_risk",
+        "randomized",
+        "seed",
+        "by",
+        "min_rows",
+    )
     _facts_type = SelectorFacts
-    threshold: Tensor
+    threshold: Tensor  # A scalar, or [N] with `by`.
+    taus: Tensor  # With `by`: [N].
+    further: Tensor  # With `by`: θ and τ for a class beyond those N.
 
     def __init__(
         self,
         *,
         cost: float | None = None,
-        risk: float | None = None,
+        risk: Any = None,
         accept_rate: float | None = None,
         delta: float | None = None,
         max_loss: float | None = None,
         true_risk: bool = False,
         randomized: bool = False,
         seed: int = 0,
+        by: Any = None,
+        min_rows: int | None = None,
     ) -> None:
         super().__init__()
         if sum(target is not None for target in (cost, risk, accept_rate)) != 1:
@@ -86,14 +86,18 @@ class Selector(Calibrated[SelectorFacts]):
                 f"give exactly one of cost, risk and accept_rate, got {cost=}, {risk=} and {accept_rate=}"
             )
         self.cost = None if cost is None else checks.number("cost", cost, 0)
-        self.risk = None if risk is None else checks.number("risk", risk, 0)
+        self.by = parse_by(by, "class")
+        self.min_rows = None if min_rows is None else checks.integer("min_rows", min_rows, 1)
+        if by is None and min_rows is not None:
+            raise ValueError("min_rows pools small groups, so it needs by=, such as by='class'")
+        self.risk: Any = None if risk is None else _by_class.risk_setting(risk, self.by)
         self.accept_rate = (
             None if accept_rate is None else checks.number("accept_rate", accept_rate, 0, 1, "(]")
         )
         self.delta = None if delta is None else checks.number("delta", delta, 0, 1, "()")
         self.max_loss = None if max_loss is None else checks.number("max_loss", max_loss, 0, ends="()")
         self.true_risk = checks.flag("true_risk", true_risk)
-        if delta is not None and (not risk or true_risk):
+        if delta is not None and (risk is None or not np.all(self.risk) or true_risk):
             raise ValueError(
                 "delta certifies a risk from observed losses; give a risk above 0, and no true_risk"
             )
@@ -105,11 +109,22 @@ class Selector(Calibrated[SelectorFacts]):
             warn_if_never_worth_it(self, self.max_loss)
             self.threshold = torch.tensor(self.cost, dtype=torch.float64)
             self._facts = SelectorFacts(tau=1.0, equivalent_cost=self.cost)
+        elif by is not None:
+            self.register_buffer("taus", torch.empty(0))
+            self.register_buffer("further", torch.empty(0))
 
     @property
-    def tau(self) -> float:
-        """τ, the probability of accepting a row whose uncertainty equals `threshold`."""
-        return self._calibration().tau
+    def tau(self) -> Any:
+        """τ, the probability of accepting a row whose uncertainty equals `threshold`, and in its shape."""
+        return self.taus if (facts := self._calibration()).groups else facts.tau
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """With `by`, each group's "name", "rows", "risk", "threshold" and "accept_rate" in calibration.
+
+        Where nothing could be certified, "more_rows" is the least number of further labelled rows it needs.
+        """
+        return [dict(group) for group in self._calibration().groups or ()]
 
     @property
     def equivalent_cost(self) -> float:
@@ -118,10 +133,17 @@ class Selector(Calibrated[SelectorFacts]):
         It is the expected loss of a row at θ, from a monotone fit of the losses on the uncertainty. For a
         true risk that is θ itself. Where all rows or none are accepted, it is that of the last or first row.
         """
-        return self._calibration().equivalent_cost
+        if (cost := self._calibration().equivalent_cost) is None:
+            raise ValueError("with by=, each group has a cut of its own, and no one cost is equivalent")
+        return cost
 
-    def calibrate(self, uncertainty: Any, losses: Any = None) -> Self:
+    def calibrate(self, uncertainty: Any, losses: Any = None, *, predicted: Any = None) -> Self:
         """Set θ and τ from uncertainties [n] and observed losses [n], replacing any earlier ones."""
+        return self._calibrate(uncertainty, losses, predicted, None)
+
+    def _calibrate(
+        self, uncertainty: Any, losses: Any, predicted: Any, classes: _by_class.Classes | None
+    ) -> Self:
         s = checks.uncertainty(uncertainty).detach()
         if losses is None and not self.true_risk:
             raise TypeError(
@@ -137,29 +159,52 @@ class Selector(Calibrated[SelectorFacts]):
         if not needs_rows(self):
             return self
 
-        if self.delta is None:
-            theta, tau = self._empirical(values, rows, totals)
+        risk = largest_risk(self)
+        target = Target(self.cost, risk, self.accept_rate, self.delta, self.max_loss, self.seed)
+        tau = cost = groups = None
+        if self.by is None:
+            theta, tau = cut = target.cut(s, losses.detach())
+            if cut == NOTHING:
+                warn(target.failure(rows, totals))
+            self.threshold = values.new_tensor(theta)
+            at = min(int(torch.searchsorted(values, self.threshold)), len(values) - 1)
+            cost = monotone_risk(rows, totals, at) if self.cost is None else self.cost
         else:
-            theta, tau = self._certified(s.cpu(), losses.detach().cpu())
-        self.threshold = values.new_tensor(theta)
-        at = min(int(torch.searchsorted(values, self.threshold)), len(values) - 1)
+            predicted = self._checked_predicted(predicted, s)
+            classes = classes or _by_class.Classes(
+                _by_class.fixed_count(self.by, self.risk) or int(predicted.max()) + 1
+            )
+            table, groups = _by_class.cuts(
+                target, self.by, self.risk, self.min_rows, classes, s, losses.detach(), predicted
+            )
+            table = table.to(values)
+            self.threshold, self.taus, self.further = (
+                table[:-1, 0].clone(),
+                table[:-1, 1].clone(),
+                table[-1].clone(),
+            )
         self._facts = SelectorFacts(
             rows=len(s),
             digest=digest(self.threshold),
             tau=tau,
-            equivalent_cost=_monotone_risk(rows, totals, at) if self.cost is None else self.cost,
+            equivalent_cost=cost,
+            groups=groups,
             tied=int(ties.within_groups(rows).max()) > max(1, len(s) / 100),
         )
         return self
 
-    def acceptance(self, uncertainty: Any) -> Tensor:
+    def acceptance(self, uncertainty: Any, *, predicted: Any = None) -> Tensor:
         """The probability [B] of accepting each row: 1, τ or 0."""
-        s, theta = self._matched(checks.uncertainty(uncertainty))
-        return (s < theta).to(s.dtype).masked_fill(s == theta, self.tau)
+        s = checks.uncertainty(uncertainty)
+        s, theta, tau = self._matched(s, self._checked_predicted(predicted, s))
+        return torch.where(s == theta, tau, (s < theta).to(s.dtype))
 
-    def forward(self, uncertainty: Any, generator: torch.Generator | None = None) -> Tensor:
+    def forward(
+        self, uncertainty: Any, generator: torch.Generator | None = None, *, predicted: Any = None
+    ) -> Tensor:
         """Which rows are accepted, a boolean [B]. `generator` replaces the selector's own for the draws."""
-        return self._forward_checked(checks.uncertainty(uncertainty), AT_ONCE, generator=generator)
+        s = checks.uncertainty(uncertainty)
+        return self._forward_checked(s, AT_ONCE, generator, predicted=self._checked_predicted(predicted, s))
 
     def _forward_checked(
         self,
@@ -168,49 +213,26 @@ class Selector(Calibrated[SelectorFacts]):
         /,
         generator: torch.Generator | None = None,
         probs: Tensor | None = None,
+        predicted: Tensor | None = None,
     ) -> Tensor:
-        (s, theta), tau = self._matched(s), self.tau
-        if not self.randomized:
-            return s <= theta if tau == 1 or self.accept_rate is not None else s < theta
-        draws = next_draws(s, generator or self._generator)
-        if probs is not None:
-            # Still uniform, and no longer the same for every row where a file is loaded afresh for each.
-            draws = (draws + row_draws(probs, self.seed).to(draws)) % 1
-        return (s < theta) | ((s == theta) & (draws < tau))
+        s, theta, tau = self._matched(s, predicted)
+        if self.randomized:
+            draws = next_draws(s, generator or self._generator)
+            if probs is not None:
+                # Still uniform, and no longer the same for every row where a file is loaded afresh for each.
+                draws = (draws + row_draws(probs, self.seed).to(draws)) % 1
+            return (s < theta) | ((s == theta) & (draws < tau))
+        if isinstance(tau, Tensor):
+            return (s < theta) | ((s == theta) & (tau > 0 if self.accept_rate is not None else tau == 1))
+        return s <= theta if tau == 1 or self.accept_rate is not None else s < theta
 
-    def _empirical(self, values: Tensor, rows: Tensor, totals: Tensor) -> tuple[float, float]:
-        if self.cost is not None:
-            group, tau = ties.cut_for_cost(rows, totals, self.cost)
-        elif self.risk is not None:
-            group, tau = ties.cut_for_risk(rows, totals, self.risk)
-        else:
-            assert self.accept_rate is not None
-            group, tau = ties.cut_for_rate(rows, self.accept_rate)
-        if group == len(values):
-            return math.inf, 1.0
-        if group or tau:
-            return float(values[group]), tau
-        target, name = (f"meets risk={self.risk}", "risk") if self.cost is None else ("pays off", "cost")
-        warn(
-            f"no threshold {target} on the {int(rows[-1])} calibration rows, where the lowest risk is "
-            f"{(totals / rows).min():.4g}; nothing will be accepted. Raise {name}, or give more rows"
-        )
-        return -math.inf, 0.0
+    def _checked_predicted(self, predicted: Any, s: Tensor) -> Any:
+        if is_by_class(self):
+            return _by_class.checked_predicted(predicted, s, _by_class.fixed_count(self.by, self.risk))
+        return None
 
-    def _certified(self, s: Tensor, losses: Tensor) -> tuple[float, float]:
-        assert self.risk is not None and self.delta is not None
-        found = _certificate.certified(s, losses, self.risk, self.delta, self.max_loss, self.seed)
-        if found is None:
-            warn(
-                f"no threshold can be certified for risk={self.risk} and delta={self.delta} on {len(s)} "
-                f"rows, so nothing will be accepted. Even without a loss, it takes "
-                f"{_certificate.rows_needed(self.risk, self.delta, self.max_loss)} accepted rows; give more "
-                "rows, or raise risk or delta"
-            )
-        return found or (-math.inf, 0.0)
-
-    def _matched(self, s: Tensor) -> tuple[Tensor, Tensor]:
-        """The uncertainties and θ in one dtype."""
+    def _matched(self, s: Tensor, predicted: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+        """The uncertainties and θ in one dtype, and τ. With `predicted`, the last two are [B]."""
         facts, theta = self._calibration(), self.threshold
         if s.dtype != theta.dtype:
             if self.delta is not None and facts.tied:
@@ -219,28 +241,57 @@ class Selector(Calibrated[SelectorFacts]):
                     f"in {s.dtype}, where rounding can move a whole tie across the threshold; use one dtype"
                 )
             s = s.float()  # So that 0.1 in float32 still ties with 0.1 in float64.
-        return s, cast_to(theta, s)
+        if predicted is None:
+            return s, cast_to(theta, s), facts.tau
+        table = torch.cat(
+            [torch.stack([cast_to(theta, s), cast_to(self.taus, s)], 1), cast_to(self.further, s)[None]]
+        )
+        theta, tau = table[predicted.clamp(max=theta.shape[0])].unbind(1)
+        return s, theta, tau
 
     def _promise(self) -> Promise:
         if not needs_rows(self):
             claim = "It takes the uncertainty for the true risk, and needs no calibration."
             return Promise([f"{claim} Nothing is guaranteed."])
-        if self.threshold.isneginf() and self.tau == 0:
-            return Promise(["No threshold met its target, so nothing is accepted."])
-        new_rows = "random rows of new units" if self._calibration().by_unit else "new rows"
+        facts, is_list = self._calibration(), isinstance(self.risk, tuple)
+        each = _by_class.in_words(facts.groups or [], is_list)
+        if self.threshold.isneginf().all() and not torch.as_tensor(self.tau).any():
+            return Promise(["No threshold met its target, so nothing is accepted.", *each])
+        new_rows = "random rows of new units" if facts.by_unit else "new rows"
+        within = (
+            "" if self.by is None else f" within each predicted {'class' if self.by == 'class' else 'group'}"
+        )
         if self.delta is None:
-            lines = [f"It meets its target on those; on {new_rows} that is an estimate, not a guarantee."]
+            lines = [
+                f"It meets its target on those{within}; on {new_rows} that is an estimate, not a guarantee."
+            ]
         else:
+            bound = "the risk below" if is_list else f"{self.risk:g}"
+            scope = f"{within}, all at once." if within else ". A single class can be worse."
             lines = [
                 f"Certified: with {100 * (1 - self.delta):.10g}% confidence, the accepted ones among "
-                f"{new_rows} like those have an expected loss of at most {self.risk:g}. A single class can "
-                "be worse."
+                f"{new_rows} like those have an expected loss of at most {bound}{scope}"
             ]
-        if self.cost is None and self.threshold.isfinite():
+        if self.by is None and self.cost is None and self.threshold.isfinite():
             lines.append(
                 f"That is about the cut that is best if abstaining costs {self.equivalent_cost:.3g}."
             )
-        return Promise(lines, risk=None if self.delta is None else self.risk)
+        return Promise(lines + each, risk=None if self.delta is None else largest_risk(self))
+
+
+def largest_risk(selector: Selector) -> float | None:
+    """The target for all accepted rows together."""
+    return max(selector.risk) if isinstance(selector.risk, tuple) else selector.risk
+
+
+def is_by_class(selector: Selector) -> bool:
+    return selector.by is not None and needs_rows(selector)
+
+
+def calibrate_by_class(
+    selector: Selector, s: Tensor, losses: Any, predicted: Tensor, classes: _by_class.Classes
+) -> None:
+    selector._calibrate(s, losses, predicted, classes)
 
 
 def needs_rows(selector: Selector) -> bool:
@@ -274,11 +325,3 @@ def warn_if_never_worth_it(selector: Selector, largest_loss: float | None) -> No
             f"cost={selector.cost} is no less than the largest loss, {largest_loss:g}, so nothing will be "
             "rejected; give the cost of abstaining in the units of the loss"
         )
-
-
-def _monotone_risk(rows: Tensor, totals: Tensor, group: int) -> float:
-    """A rising fit to the tie groups' mean losses, at `group`: the slope of the totals' lower hull there."""
-    from scipy.optimize import isotonic_regression  # Slow to import.
-
-    counts, sums = (ties.within_groups(x).cpu().numpy() for x in (rows, totals))
-    return float(isotonic_regression(sums / counts, weights=counts).x[group])

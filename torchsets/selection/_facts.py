@@ -1,0 +1,31 @@
+"""What a selector keeps beside its threshold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torchsets._parts.fitted import ThresholdFacts
+
+_BASIS = ("rule.threshold", "head.training")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectorFacts(ThresholdFacts):
+    """`tied` says that over 1% of the calibration rows had one uncertainty.
+
+    In JSON, two entries of `state` are also the list `basis`, and older files have that alone.
+    With `by`, each of the `groups` has a cut of its own, and `tau` and `equivalent_cost` are None.
+    """
+
+    tau: float | None
+    equivalent_cost: float | None
+    groups: list[dict[str, Any]] | None = None
+    tied: bool | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | ({"basis": [self.state.get(key) for key in _BASIS]} if self.state else {})
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        basis = {key: value for key, value in zip(_BASIS, record.get("basis", ()), strict=False) if value}
+        return super().from_json({"state": basis or None, **record})
