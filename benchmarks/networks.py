@@ -1,4 +1,4 @@
-"""Run the networks that benchmarks/learning.py compares on, and keep their outputs in runs/networks.
+"""Run the networks that learning.py and unknown.py compare on, and keep their outputs in runs/networks.
 
 python benchmarks/networks.py --fashion /usr/share/datasets/fashion-mnist --cifar runs/cifar100
 
@@ -12,8 +12,10 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from PIL import Image
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -38,18 +40,33 @@ def keep(name: str, make: Callable[[], Rows]) -> None:
         print("Wrote", *paths(name), flush=True)
 
 
+def read(folder: Path, part: str, kind: str, header: int) -> Tensor:
+    (path,) = folder.glob(f"{part}-{kind}-*.gz")
+    return torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())[header:]), dtype=torch.uint8)
+
+
+def foreign(folder: Path) -> Rows:
+    """The CIFAR-100 run's backbone on 1000 training and 2000 test images of Fashion-MNIST."""
+    model: Any = ts.pretrained("timm:resnet18.a1_in1k", size=128)
+
+    def outputs(part: str, count: int) -> ts.Outputs:
+        images = read(folder, part, "images", 16).view(-1, 28, 28)[:count].numpy()
+        inputs = torch.stack([model.preprocess(Image.fromarray(x).convert("RGB")) for x in images])
+        return ts.SetClassifier(model, ts.rewards.TopK(1), features="fc").collect(inputs.split(64))
+
+    return outputs("train", 1000), outputs("t10k", 2000)
+
+
 def fashion(folder: Path) -> Rows:
     """A small convolutional network, trained on 55000 images. The other 5000 are held out."""
-
-    def read(part: str, kind: str, header: int) -> Tensor:
-        (path,) = folder.glob(f"{part}-{kind}-*.gz")
-        return torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())[header:]), dtype=torch.uint8)
 
     def block(before: int, after: int) -> list[nn.Module]:
         return [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2)]
 
     pool, test = (
-        TensorDataset(read(part, "images", 16).view(-1, 1, 28, 28) / 255, read(part, "labels", 8).long())
+        TensorDataset(
+            read(folder, part, "images", 16).view(-1, 1, 28, 28) / 255, read(folder, part, "labels", 8).long()
+        )
         for part in ("train", "t10k")
     )
     torch.manual_seed(0)
@@ -95,6 +112,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.fashion:
         keep("fashion", partial(fashion, arguments.fashion))
+        keep("foreign", partial(foreign, arguments.fashion))
     if arguments.cifar:
         run = ts.recipes.Run(arguments.cifar)
         for number, view in enumerate(VIEWS):

@@ -18,7 +18,7 @@ LAYERS = [
     {"calibration", "selection"},
     {"heads", "multilabel", "outputs"},
     {"classifier"},
-    {"config", "plots"},
+    {"config", "plots", "monitoring"},
     {"storage", "report", "recipes"},
     {"cli"},
     {"", "__main__"},

@@ -24,8 +24,10 @@ from torchsets.calibration import (
     Conformal,
     CostCurve,
     CovariateConformal,
+    OnlineConformal,
     Tuned,
     WeightedConformal,
+    estimate_priors,
 )
 from torchsets.classifier import SetClassifier
 from torchsets.classifier._auto import auto
@@ -35,10 +37,11 @@ from torchsets.classifier._plan import Plan, plan
 from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._probe import probe
 from torchsets.classifier._summary import Summary
+from torchsets.monitoring import Monitor
 from torchsets.outputs import Outputs
 from torchsets.outputs._folders import image_folder
 from torchsets.outputs._pretrained import pretrained
-from torchsets.selection import Evidence, Selector, SeleResult, SeleTrainer, sele_loss
+from torchsets.selection import Evidence, Selector, SeleResult, SeleTrainer, Unknown, sele_loss
 from torchsets.storage import load, save
 from torchsets.taxonomy import Taxonomy
 
@@ -51,7 +54,9 @@ __all__ = [
     "Drift",
     "Evaluation",
     "Evidence",
+    "Monitor",
     "NotCalibratedError",
+    "OnlineConformal",
     "Outputs",
     "Plan",
     "Prediction",
@@ -62,9 +67,11 @@ __all__ = [
     "Summary",
     "Taxonomy",
     "Tuned",
+    "Unknown",
     "WeightedConformal",
     "auto",
     "config",
+    "estimate_priors",
     "heads",
     "image_folder",
     "load",

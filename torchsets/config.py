@@ -16,9 +16,16 @@ from typing import Any, TypeVar
 from torchsets import heads, multilabel, rewards, scores, stages, views
 from torchsets._core import checks, files
 from torchsets._parts.descriptions import describe
-from torchsets.calibration import AverageSize, Conformal, CovariateConformal, Tuned, WeightedConformal
+from torchsets.calibration import (
+    AverageSize,
+    Conformal,
+    CovariateConformal,
+    OnlineConformal,
+    Tuned,
+    WeightedConformal,
+)
 from torchsets.classifier import SetClassifier
-from torchsets.selection import Selector, SeleTrainer
+from torchsets.selection import Selector, SeleTrainer, Unknown
 from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
 __all__ = ["build", "describe", "read", "settings", "taxonomy"]
@@ -41,7 +48,10 @@ def _cut(taxonomy: Taxonomy, depth: int) -> Taxonomy:
 
 _TYPES: dict[str, Callable[..., Any]] = {
     **{kind.__name__: kind for kind in (Conformal, CovariateConformal, WeightedConformal, Tuned)},
-    **{kind.__name__: kind for kind in (AverageSize, Selector, SeleTrainer, SetClassifier)},
+    **{
+        kind.__name__: kind
+        for kind in (AverageSize, OnlineConformal, Unknown, Selector, SeleTrainer, SetClassifier)
+    },
     "Taxonomy.from_paths": _from_paths,
     "Taxonomy.cut": _cut,
     "Taxonomy.from_blocks": Taxonomy.from_blocks,

@@ -260,6 +260,7 @@ def test_the_triage_exports():
         ts.Conformal(scores.LAC(), 0.2, by="accepted", non_empty=True),
         selector=ts.Selector(risk=0.3, delta=0.2, by=TAXONOMY),
         loss="top1",
+        unknown=ts.Unknown(0.1),
     )
     classifier.fit([(x, draw((2 * model(x)).softmax(1)))]).eval()
     assert 0.1 < classifier(x).accepted.float().mean() < 0.95

@@ -20,6 +20,7 @@ import compare_views
 import datafiles
 import demo
 import evaluate
+import monitor
 import synthetic
 import torchsets as ts
 import train
@@ -75,6 +76,7 @@ def test_every_config_is_tested():
         "compare_heads",
         "synthetic",
         "triage",
+        "monitor",
     }
 
 
@@ -155,6 +157,18 @@ def test_the_triage(monkeypatch, capsys):
     row = next(x for x in capsys.readouterr().out.splitlines() if x.startswith("one for each side"))
     assert float(row.split()[4].rstrip("%")) > 50 and Path("runs/triage/triage.png").stat().st_size > 10000
     assert ts.load("runs/triage/predictor.safetensors", stored_outputs=True).rule.by == "accepted"
+
+
+@pytest.mark.filterwarnings("ignore:no threshold can be certified", "ignore:.*is at chance")
+def test_the_monitor(tmp_path, monkeypatch, capsys):
+    datafiles.place_fashion_mnist(tmp_path / "data", monkeypatch)
+    run(monitor, "monitor", "heldout=60", "quiet=25", "changed=50", "epochs=1")
+    assert capsys.readouterr().out.count("Watched with labels") == 4
+    assert Path("runs/monitor/monitor.png").stat().st_size > 10000
+    plain, mirrored = (
+        ts.Outputs.load(f"runs/monitor/{name}.npz").logits for name in ("unchanged", "mirrored")
+    )
+    assert torch.equal(plain[:25], mirrored[:25]) and not torch.equal(plain[25:], mirrored[25:])
 
 
 def test_the_synthetic_study():

@@ -43,7 +43,9 @@ def test_every_part_is_stored():
         for name in module.__all__
     }
     parts = {kind for kind in parts if inspect.isclass(kind) and issubclass(kind, torch.nn.Module)}
-    later = [ts.load(FOLDER.parent / f"{name}_v1.safetensors") for name in ("stages", "macro")]
+    later = [
+        ts.load(FOLDER.parent / f"{name}_v1.safetensors") for name in ("stages", "macro", "unknown", "online")
+    ]
     built = [released.build(name)[0] for name in NAMES] + later
     stored = {type(module) for c in built for module in (*c.modules(), *(c.views or ()))}
     assert {kind for kind in parts - stored if not inspect.isabstract(kind)} == set()

@@ -59,6 +59,7 @@ RULES = [
     ts.WeightedConformal(scores.LAC(), 0.2, class_weights=range(1, 7)),
     ts.CovariateConformal(scores.LAC(), 0.2, log=True),
     ts.AverageSize(scores.APS(), 2),
+    ts.OnlineConformal(scores.LAC(), 0.2, step=0.1, decay=0.6),
 ]
 LABEL_RULES = [
     multilabel.Additive(lambda m: 0.1 * m),
@@ -133,6 +134,7 @@ def test_every_part_is_here():
         ts.views.View,
         heads.FromFeatures,
         ts.stages.Affine,
+        ts.Unknown,
     }
 
 
@@ -422,3 +424,12 @@ def test_a_file_with_guarantees_for_parts_still_opens(name, words):
         differ = getattr(classifier(outputs), field) != outputs.per_row[f"{name}_{field}"]
         assert differ.view(len(outputs), -1).any(1).sum() <= 2  # Rounding, at the thresholds.
     assert words in classifier.summary.text
+
+
+def test_files_with_unknown_rows_and_with_a_moving_threshold_still_open():
+    rows = ts.Outputs.load(STORED / "triage_v1.npz")
+    flagging, online = (ts.load(STORED / f"{name}_v1.safetensors") for name in ("unknown", "online"))
+    found = [flagging(rows).unknown.sum(), flagging(rows).mask.sum(), online(rows).mask.sum()]
+    assert (
+        list(map(int, found)) == pytest.approx([67, 1135, 1464], abs=1) and "22 of 30" in online.summary.text
+    )

@@ -4,6 +4,8 @@ from torchsets.calibration._average_size import AverageSize
 from torchsets.calibration._conformal import Conformal
 from torchsets.calibration._cost_curve import BestCost, CostCurve
 from torchsets.calibration._covariate import CovariateConformal
+from torchsets.calibration._online import OnlineConformal
+from torchsets.calibration._priors import estimate_priors
 from torchsets.calibration._tuned import Tuned
 from torchsets.calibration._weighted import WeightedConformal
 
@@ -13,6 +15,8 @@ __all__ = [
     "Conformal",
     "CostCurve",
     "CovariateConformal",
+    "OnlineConformal",
     "Tuned",
     "WeightedConformal",
+    "estimate_priors",
 ]

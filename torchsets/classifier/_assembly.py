@@ -5,11 +5,18 @@ from typing import Any
 from torch import nn
 
 from torchsets._parts.part import title
+from torchsets.calibration import OnlineConformal
 from torchsets.calibration._conformal import is_by_acceptance
 from torchsets.classifier._allowed import ALLOWED, AllowedStep
 from torchsets.classifier._chain import Chain, ChainFacts
 from torchsets.classifier._choice import ChoiceStep
-from torchsets.classifier._selection_steps import HeadStep, LossStep, SelectorStep, check_selecting_first
+from torchsets.classifier._selection_steps import (
+    HeadStep,
+    LossStep,
+    SelectorStep,
+    check_after_moving_sets,
+    check_selecting_first,
+)
 from torchsets.classifier._set_steps import (
     ModelStep,
     ProbabilityStep,
@@ -20,6 +27,7 @@ from torchsets.classifier._set_steps import (
 )
 from torchsets.classifier._stage_steps import StageStep
 from torchsets.classifier._step import Step
+from torchsets.classifier._unknown_step import UnknownStep
 from torchsets.outputs._features import Features
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import model_names, synonyms_of
@@ -36,6 +44,8 @@ def assemble(c: Any, parts: dict[str, Any], starts: dict[nn.Module, Any], facts:
     if selects_first := is_by_acceptance(rule):
         check_selecting_first(c.selector, c.loss)
         declared.clear()
+    if isinstance(rule, OnlineConformal):
+        check_after_moving_sets(c.selector, c.head, c.loss)
     names = {"`classes`": as_names(c.classes)} | of_taxonomies(rule, c.loss, c.taxonomy, c.selector)
     source = Source(
         model=c.model,
@@ -63,6 +73,7 @@ def assemble(c: Any, parts: dict[str, Any], starts: dict[nn.Module, Any], facts:
         AllowedStep(c.allowed, synonyms_of(c.model), reads_rows=ALLOWED not in declared),
         ScalingStep(parts["_scaling"], parts["_temperature_record"]),
         ProbabilityStep(None),
+        *([] if c.unknown is None else [UnknownStep(c.unknown, source)]),
         TopClassStep(None) if selects_first else sets,
         loss := LossStep(loss_of(c.loss, rule, kind.multilabel), c.loss, rule),
         HeadStep(c.head, record, starts.get(c.head, {}), c.trainer, source, selects_first),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from torchsets._core import checks
 from torchsets._core.checker import AT_ONCE, NEVER, Checker, Deferred
@@ -31,7 +32,7 @@ from torchsets.taxonomy._names import Names, as_names, check_order, first_fittin
 Data = Outputs | Iterable[Any]
 
 OTHER_MODEL = "these outputs come from another model than the classifier's, or another preprocessing"
-_PREDICTED = ("mask", "probs", "uncertainty", "accepted")
+_PREDICTED = ("mask", "probs", "uncertainty", "accepted", "unknown")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,9 @@ class Chain:
         return self.pipeline.run(batch, _PREDICTED)
 
     def prediction(self, batch: Batch) -> Prediction:
-        return Prediction(batch.mask, batch.probs, batch.uncertainty, batch.accepted, batch.names)
+        return Prediction(
+            batch.mask, batch.probs, batch.uncertainty, batch.accepted, batch.names, batch.unknown
+        )
 
     def names(self, count: int, own: Names | None = None) -> Names | None:
         """Of `count` classes. `own` are those that some rows came with."""
@@ -142,7 +145,7 @@ class Chain:
         return Weighting(len(batch), batch.units if any(one and one.by_unit for one in facts) else None)
 
     def drift(self, batch: Batch) -> _drift.Drift:
-        return _drift.compare(_drift.profile_of(batch, []), self.profile(), self.summary())
+        return _drift.compare(_drift.profile_of(batch, []), self.profile(), self.summary(), batch.names)
 
     def profile(self) -> _drift.Profile:
         """That of the calibration rows."""
@@ -156,13 +159,25 @@ class Chain:
     def thresholds(self) -> list[str | None]:
         return [threshold_digest(step.module) for step in self._deciders]
 
-    def measure_profile(self, batch: Batch) -> _drift.Profile:
-        """Of rows before any step. What follows the last decision is not computed."""
+    def measure_profile(self, batch: Batch, is_fresh: bool) -> _drift.Profile:
+        """Of rows before any step, of which no part was trained on any if they are fresh.
+
+        What follows the last decision is not computed.
+        """
         last = [step for step in self._deciders if step.active][-1]
         batch.labels, batch.accepted = None, torch.ones(len(batch), dtype=torch.bool)
-        return _drift.profile_of(
-            self.pipeline.run_through(last, batch, ("mask", "accepted")), self.thresholds()
-        )
+        batch = self.pipeline.run_through(last, batch, (*_PREDICTED, "units"))
+        if batch.unknown is not None:
+            batch.accepted = batch.accepted.to(batch.unknown.device) & ~batch.unknown
+        profile = _drift.profile_of(batch, self.thresholds())
+        return _drift.with_reference(profile, batch) if is_fresh else profile
+
+    def losses(self, prediction: Prediction, labels: Tensor, per_row: Mapping[str, Tensor]) -> Tensor:
+        """Those [B] that the selector controls, of a prediction that was made earlier."""
+        step: Any = next(step for step in self.pipeline.steps if step.name == "loss")
+        own = {name: x for name, x in per_row.items() if name in getattr(step.setting, "per_row", ())}
+        values = step.loss.checked_values(prediction.probs, own, AT_ONCE)
+        return step.loss.observed(prediction.mask, prediction.probs, labels, values)
 
     def learners(self, train: bool) -> list[Step]:
         """The steps that `fit` changes or, unless they `train`, those that `calibrate` does."""

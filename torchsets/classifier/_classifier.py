@@ -28,12 +28,13 @@ from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._selection_steps import check_true_risk
 from torchsets.classifier._stage_steps import stages_setting
 from torchsets.classifier._summary import Summary
+from torchsets.classifier._unknown_step import unknown_setting
 from torchsets.outputs import Outputs
 from torchsets.outputs._features import Layers, find_layer, layer_names
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import View, warn_if_multilabel
 from torchsets.outputs._source import Unpack
-from torchsets.selection import Selector, SeleTrainer
+from torchsets.selection import Selector, SeleTrainer, Unknown
 from torchsets.selection._losses import LossSetting, loss_setting
 from torchsets.stages import Stage
 from torchsets.taxonomy._names import as_names, of_taxonomies
@@ -80,6 +81,7 @@ class SetClassifier(Fitted[ChainFacts]):
             no set. A call also takes `allowed=`, as a mask [B, N].
         taxonomy: the tree of the classes, which gives their names, and is saved with the predictor.
         stages: each improves the logits in turn, after the views and before the temperature.
+        unknown: flags the rows that are unlike the held-out ones. Its split is "unknown", by default 1.
 
     Example:
         >>> model, heldout = torch.nn.Linear(4, 3), [(torch.randn(99, 4), torch.randint(3, (99,)))]
@@ -100,6 +102,7 @@ class SetClassifier(Fitted[ChainFacts]):
         "views",
         "allowed",
         "stages",
+        "unknown",
     )
     _facts_type = ChainFacts
 
@@ -128,6 +131,7 @@ class SetClassifier(Fitted[ChainFacts]):
         allowed: Iterable[str] | Iterable[int] | None = None,
         taxonomy: Taxonomy | None = None,
         stages: Sequence[Stage] | None = None,
+        unknown: Unknown | None = None,
     ) -> None:
         super().__init__()
         kind = Kind.named(outputs)
@@ -164,6 +168,7 @@ class SetClassifier(Fitted[ChainFacts]):
         self.trainer = trainer or SeleTrainer(seed=self.seed, progress=progress)
         self.unpack = unpack
         self._own_record, self._temperature_record = TrainingRecord(), TrainingRecord()
+        self.unknown = unknown_setting(unknown, kind)
         self.stages = stages_setting(stages, kind)
         if self.stages is not None:
             self._stages = nn.ModuleList(self.stages)
@@ -241,7 +246,7 @@ class SetClassifier(Fitted[ChainFacts]):
         return evaluation_of(batch, chain.weighting(batch), chain.summary(), self.rule)
 
     def drift(self, data: Data) -> Drift:
-        """Compare the set sizes and acceptance rate of new rows with the calibration's, without labels."""
+        """Compare the set sizes, acceptance and predicted classes of new rows with the calibration's."""
         chain = self._current_chain()
         return chain.drift(chain.measured(data, labels=False))
 

@@ -1,19 +1,24 @@
 """What the calibration rows' predictions looked like, and whether those of new rows still do."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchsets._core.chunks import by_class_rows
+from torchsets._core.units import first_of_each_unit
 from torchsets._parts.fitted import Facts
 from torchsets.classifier._summary import Figures, Summary
 from torchsets.outputs._batch import Batch
+from torchsets.taxonomy._matching import listed
 
-_STANDARD_ERRORS = 3
+_STANDARD_ERRORS, _CLASSES_CHANCE = 3, 0.002
+_DOUBT_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,9 +27,11 @@ class Drift(Figures):
 
     Attributes:
         calibration_rows: how many of the calibration rows were measured.
-        drifted: whether the mean size or the acceptance rate moved by more than three standard errors. If
-            so, the rows are unlike the calibration's, and its guarantees do not hold. If not, they still may
-            be: only labels can tell.
+        drifted: whether the mean size or the acceptance rate moved by more than three standard errors, or a
+            class moved. If so, the rows are unlike the calibration's, and its guarantees do not hold. If not,
+            they still may be: only labels can tell. To look again and again, use a `Monitor`.
+        moved_classes: those that are predicted more or less often than chance explains, each with its
+            "class", "name", "rate" and "calibration_rate". None if the predictor has no record of that.
 
     Example:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
@@ -40,6 +47,7 @@ class Drift(Figures):
     calibration_accept_rate: float
     drifted: bool
     summary: Summary
+    moved_classes: list[dict[str, Any]] | None = field(default=None, kw_only=True)
 
     def __repr__(self) -> str:
         return (
@@ -51,9 +59,16 @@ class Drift(Figures):
 
 
 def verdict_of(drift: Drift) -> str:
-    if drift.drifted:
-        return "Drift: these rows are unlike the calibration's. Label a random sample, and calibrate again."
-    return "No drift shows in these figures. Only labels can confirm the guarantees."
+    if not drift.drifted:
+        unseen = " Calibrate again to compare the predicted classes too." * (drift.moved_classes is None)
+        return f"No drift shows in these figures. Only labels can confirm the guarantees.{unseen}"
+    moved = [
+        f"{x['name'] or x['class']} from {x['calibration_rate']:.1%} to {x['rate']:.1%}"
+        for x in drift.moved_classes or ()
+    ]
+    classes = f" The predicted classes moved: {listed(moved)}." * bool(moved)
+    remedy = "Label a random sample, and calibrate again."
+    return f"Drift: these rows are unlike the calibration's.{classes} {remedy}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +78,11 @@ class Profile(Facts):
     Attributes:
         sizes: a pair of a size and its rows, for each size that occurs.
         under: the digests of the thresholds, in the order of the chain.
+        predicted: a pair of a class and its rows, for each top class that occurs.
+        reference: for a monitor, a profile as JSON of one row of each unit, if no part was trained on them.
+        doubts: in a reference, pairs of a rank from 1 and the value of 1 − the top probability at it.
+        of_selector: those are of the uncertainty instead. Without a selector, that depends on a threshold
+            from the same rows.
     """
 
     rows: int
@@ -70,6 +90,10 @@ class Profile(Facts):
     sizes: list[list[int]]
     accepted: int
     under: list[str | None]
+    predicted: list[list[int]] | None = None
+    reference: dict[str, Any] | None = None
+    doubts: list[list[float]] | None = None
+    of_selector: bool = False
 
 
 class Sample:
@@ -116,13 +140,56 @@ def profile_of(batch: Batch, under: list[str | None]) -> Profile:
         sizes=pairs,
         accepted=int(batch.accepted.sum()),
         under=under,
+        predicted=torch.column_stack(batch.probs.argmax(1).unique(return_counts=True)).tolist(),
     )
 
 
-def compare(new: Profile, old: Profile, summary: Summary) -> Drift:
+def with_reference(profile: Profile, batch: Batch) -> Profile:
+    """`batch` has the profile's rows. It has their uncertainty only if a selector has read it."""
+    reference = replace(profile, under=[])
+    if batch.units is not None:
+        order = torch.randperm(len(batch), generator=torch.Generator().manual_seed(0))
+        batch = batch[first_of_each_unit(batch.units, order)]
+        reference = profile_of(batch, [])
+    uncertainty = getattr(batch, "uncertainty", None)
+    doubts = 1 - batch.probs.amax(1) if uncertainty is None else uncertainty
+    doubts = doubts.float().clamp(-1e30, 1e30).sort().values
+    ranks = sorted({math.ceil(level * len(doubts)) for level in _DOUBT_LEVELS})
+    pairs = [[rank, float(doubts[rank - 1])] for rank in ranks]
+    return replace(
+        profile, reference=replace(reference, doubts=pairs, of_selector=uncertainty is not None).to_json()
+    )
+
+
+def compare(new: Profile, old: Profile, summary: Summary, names: Sequence[str] | None) -> Drift:
     sizes = _means(new.sizes, old.sizes)
     rates = _means(*([[1, p.accepted], [0, p.rows - p.accepted]] for p in (new, old)))
-    return Drift(new.rows, sizes[0], rates[0], old.rows, sizes[1], rates[1], sizes[2] or rates[2], summary)
+    moved = None if old.predicted is None else _moved_classes(new, old, names)
+    drifted = sizes[2] or rates[2] or bool(moved)
+    return Drift(
+        new.rows, sizes[0], rates[0], old.rows, sizes[1], rates[1], drifted, summary, moved_classes=moved
+    )
+
+
+def _moved_classes(new: Profile, old: Profile, names: Sequence[str] | None) -> list[dict[str, Any]]:
+    """By Fisher's exact test for each class, the surest first."""
+    from scipy.stats import hypergeom  # Slow to import.
+
+    now, then = (Counter({pair[0]: pair[1] for pair in p.predicted or ()}) for p in (new, old))
+    labels = sorted(now | then)
+    found, both = np.array([now[k] for k in labels]), np.array([now[k] + then[k] for k in labels])
+    law = hypergeom(new.rows + old.rows, both, new.rows)
+    chances = 2 * len(labels) * np.minimum(law.cdf(found), law.sf(found - 1))
+    return [
+        {
+            "class": k,
+            "name": names[k] if names else None,
+            "rate": now[k] / new.rows,
+            "calibration_rate": then[k] / old.rows,
+        }
+        for chance, k in sorted(zip(chances.tolist(), labels, strict=True))
+        if chance < _CLASSES_CHANCE
+    ]
 
 
 def _means(new: list[list[int]], old: list[list[int]]) -> tuple[float, float, bool]:

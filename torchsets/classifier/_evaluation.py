@@ -42,6 +42,7 @@ class Evaluation(Figures):
         accepted_coverage, rejected_coverage: on each side of the selector, or None where it has no rows.
         mean_class_coverage: over the classes that have rows, with the `class_weights` of average="macro".
         accepted_coverage_interval, rejected_coverage_interval, mean_class_coverage_interval: at 95%.
+        unknown_rate: the fraction of the rows that `Unknown` flagged, or None without it.
         predicted_classes: for each class that is some row's top class, its label "class", "name", "rows", how
             many were "accepted", and their "risk" with its "risk_interval".
 
@@ -75,6 +76,7 @@ class Evaluation(Figures):
     rejected_coverage_interval: list[float] | None = None
     mean_class_coverage: float | None = None
     mean_class_coverage_interval: list[float] | None = None
+    unknown_rate: float | None = None
     predicted_classes: list[dict[str, Any]] | None = None
     _units: int | None = None
 
@@ -160,6 +162,7 @@ def evaluation_of(batch: Batch, weighting: Weighting, summary: Summary, rule: nn
     more |= _breakdown.of_classes(
         mask[sample], labels[sample], rule.class_weights if isinstance(rule, Conformal) else None
     )
+    more["unknown_rate"] = None if batch.unknown is None else weighting.mean(batch.unknown)
     more["predicted_classes"] = _breakdown.of_predicted_classes(batch, weighting.weights)
     if batch.model_figures is not None:
         for prefix, x in {

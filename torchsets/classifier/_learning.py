@@ -1,5 +1,6 @@
 """Fit the steps of a chain, and note what the calibration is for."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -32,10 +33,11 @@ def learn(
     saw_rows = any(step.record is not None and len(step.record.used) for step in chain.pipeline.steps)
     with all_or_nothing(parts):
         if not isinstance(data, Outputs) and len(steps) == 1 and steps[0].streams and not saw_rows:
-            seen = _fit_in_passing(chain, steps[0], data, weights, seed)
+            seen, is_fresh = _fit_in_passing(chain, steps[0], data, weights, seed), True
         else:
             rows = chain.rows(data, any(step.needs_labels for step in steps))
             splits, unseen = allocate(rows, chain.pipeline.steps, weights, seed) if steps else ({}, rows)
+            is_fresh = len(unseen) > 0 and (bool(steps) or not saw_rows)
             chain.pipeline.fit(splits)
             last = splits.get(chain.pipeline.steps[-1].name)
             seen = _drift.sampled(last or unseen or rows, chain.pipeline.loops)
@@ -47,7 +49,7 @@ def learn(
             # Each has learned from the same rows, but training on a GPU does not repeat to the last bit.
             adopt_first(parts)
         warn_if_at_chance(seen)
-        profile = chain.measure_profile(seen)
+        profile = chain.measure_profile(seen, is_fresh)
         chain.pipeline.stamp({"model.weights": origin.weights} if origin and origin.weights else {})
     thresholds = {step.name: threshold_digest(step.module) for step in steps if step.record is None}
     facts = ChainFacts(
@@ -76,7 +78,7 @@ def _fit_in_passing(
             prepared = chain.pipeline.prepare(step, batch)
         needed = prepared.only((*step.needs, "labels"))
         kept.add(needed | ({"sketches": sketches_of(batch)} if units else {}), units)
-        sample.add(batch.columns())
+        sample.add(batch.columns() | ({"units": _hashed(units)} if units else {}))
     columns, device = kept.joined(), prepared.true_labels.device
     if "units" in columns:
         order = Order(columns["labels"], columns.pop("sketches"))
@@ -85,3 +87,8 @@ def _fit_in_passing(
     chain.pipeline.fit_prepared(step, prepared.with_columns(columns).to(device))
     assert sample is not None
     return batch.with_columns(sample.joined())
+
+
+def _hashed(units: list[Any]) -> torch.Tensor:
+    """Numbers that are the same in every batch."""
+    return torch.tensor([zlib.crc32(str(unit).encode()) for unit in units])

@@ -1,6 +1,7 @@
 """What a `SetClassifier` answers."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -8,7 +9,7 @@ from torch.utils import _pytree as pytree
 from torchsets.taxonomy import _names
 from torchsets.taxonomy._taxonomy import Taxonomy, leaf_names, require_taxonomy
 
-_TENSORS = ("mask", "probs", "uncertainty", "accepted")
+_TENSORS = ("mask", "probs", "uncertainty", "accepted", "unknown")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,7 @@ class Prediction:
         uncertainty: [B], from the head, or else the plug-in risk.
         accepted: [B], all true without a selector.
         classes: the N class names, where they are known.
+        unknown: [B], true for a row unlike the held-out ones; None without `SetClassifier(unknown=…)`.
 
     Example:
         >>> ts.SetClassifier(None, ts.rewards.TopK(2), classes=["owl", "cod", "eel"])([[0, 1, 2]]).names()
@@ -32,6 +34,7 @@ class Prediction:
     uncertainty: Tensor
     accepted: Tensor
     classes: tuple[str, ...] | None = None
+    unknown: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.mask)
@@ -57,19 +60,23 @@ class Prediction:
 
 
 def some_rows(prediction: Prediction, rows: Tensor | slice) -> Prediction:
-    return replace(prediction, **{name: getattr(prediction, name)[rows] for name in _TENSORS})
+    return replace(prediction, **{name: x[rows] for name, x in _tensors(prediction).items()})
 
 
-# For torch.export and ONNX, the four tensors are the outputs, and the names are a constant.
+def _tensors(prediction: Prediction) -> dict[str, Any]:
+    return {name: x for name in _TENSORS if (x := getattr(prediction, name)) is not None}
+
+
+# For torch.export and ONNX, the tensors are the outputs, and the names are a constant.
 pytree.register_pytree_node(
     Prediction,
-    lambda p: ([getattr(p, name) for name in _TENSORS], p.classes),
-    lambda tensors, classes: Prediction(*[*tensors, classes]),
+    lambda p: (list(_tensors(p).values()), p.classes),
+    lambda tensors, classes: Prediction(**dict(zip(_TENSORS, tensors, strict=False)), classes=classes),
     serialized_type_name="torchsets.Prediction",
     to_dumpable_context=lambda classes: classes,
     from_dumpable_context=_names.as_names,
     flatten_with_keys_fn=lambda p: (
-        [(pytree.GetAttrKey(name), getattr(p, name)) for name in _TENSORS],
+        [(pytree.GetAttrKey(name), x) for name, x in _tensors(p).items()],
         p.classes,
     ),
 )

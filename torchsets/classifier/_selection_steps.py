@@ -53,6 +53,8 @@ class LossStep(Step):
         risk = self.loss.expected(mask, probs, values)
         batch.risk = batch.uncertainty = risk = risk if risk.dtype == probs.dtype else risk.to(probs)
         batch.accepted = risk == risk  # False for NaN, which only a row that is not checked can keep.
+        if batch.unknown is not None:
+            batch.accepted = batch.accepted & ~batch.unknown
         if (row := batch.checker.nan_row(risk)) is not None:
             raise RowError(
                 row,
@@ -149,7 +151,7 @@ class HeadStep(Step):
 
 
 class SelectorStep(Step):
-    name, split_weight, needs = "selector", 1.0, ("uncertainty", "losses", "predicted")
+    name, split_weight, needs = "selector", 1.0, ("uncertainty", "losses", "predicted", "unknown")
 
     def __init__(self, selector: Selector | None, loss: LossStep, rule: nn.Module) -> None:
         super().__init__(selector)
@@ -177,6 +179,8 @@ class SelectorStep(Step):
             check_losses(self.selector, possible, "could have")
 
     def fit(self, batch: Batch) -> None:
+        if batch.unknown is not None:  # Those are never accepted, so they count for nothing.
+            batch = batch[(~batch.unknown).nonzero()[:, 0]]
         losses = batch.losses if self.needs_labels else None
         if self.by_class:
             classes = Classes(batch.class_count, batch.names, batch.allowed_labels)
@@ -224,6 +228,14 @@ def check_selecting_first(selector: Selector | None, loss: LossSetting) -> None:
         raise ValueError(
             'with by="accepted" the sets depend on the selector, so its uncertainty must not depend on the '
             'sets; use loss="top1"'
+        )
+
+
+def check_after_moving_sets(selector: Selector | None, head: nn.Module | None, loss: LossSetting) -> None:
+    if selector is not None and (loss != "top1" or head is not None):
+        raise ValueError(
+            "the sets of OnlineConformal move, which would void a selector that depends on them; use "
+            'loss="top1" and no head'
         )
 
 

@@ -12,6 +12,7 @@ from torchsets.classifier._auto import OPTIONS, auto, scouting
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._probe import probe
 from torchsets.cli import _inputs
+from torchsets.cli._new_mix import for_new_mix
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import model_names, synonyms_of
 from torchsets.outputs._outputs import Outputs, values_of
@@ -31,6 +32,7 @@ def fit(options: Namespace) -> None:
         options.allowed,
         options.checkpoint,
         options.map,
+        options.priors_from,
     )
     _inputs.check_target(options.output, options.heldout, *sources)
     table = {} if options.config is None else config.read(options.config)
@@ -51,14 +53,18 @@ def fit(options: Namespace) -> None:
         if taxonomy is not None and outputs.classes not in (None, tuple(taxonomy.names)):
             taxonomy = _in_order(taxonomy, outputs, outputs.classes or ())
         classifier = _build(options, own, kind, None, taxonomy, outputs)
-    needs_labels = options.auto or any(
-        step.needs_labels for step in chain_of(classifier).learners(train=True)
+    needs_labels = (
+        options.auto
+        or options.priors_from
+        or any(step.needs_labels for step in chain_of(classifier).learners(train=True))
     )
     if outputs.labels is None and needs_labels:
         raise ValueError(
             f"{options.heldout} has no labels; add an array named labels or a column named label, or give "
             "--label-column NAME or --labels FILE"
         )
+    if options.priors_from is not None:
+        classifier = for_new_mix(options, classifier, outputs)
     if options.auto:
         kept = {name: getattr(classifier, name) for name in OPTIONS}
         classifier = auto(classifier.model, outputs, **_targets(options), **kept)
@@ -146,6 +152,8 @@ def _build(
     if flags:
         flags["selector.delta" if "selector" in settings else "rule.delta"] = options.delta
     settings = config.overridden(settings, [f"{key}={x}" for key, x in flags.items() if x is not None])
+    if options.unknown is not None:
+        settings["unknown"] = {"type": "Unknown", "alpha": options.unknown}
     names = model_names(model) if outputs is None else outputs.classes
     if (blocks := settings.pop("taxonomy", None)) is not None and taxonomy is None:
         taxonomy = config.taxonomy(blocks, names)
@@ -162,7 +170,7 @@ def _build(
             raise ValueError(f"--auto takes no setting {unknown[0]}; leave out one of them")
         built = {name: config.build(value, name) for name, value in settings.items()}
         return scouting(defaults.pop("model"), None, **_targets(options), options=defaults | built)
-    if model is not None and settings.keys() & {"head", "stages"}:
+    if model is not None and settings.keys() & {"head", "stages", "unknown"}:
         defaults["features"] = model.last_layer
     return config.build({**settings, "type": "SetClassifier"}, options.config or "settings", **defaults)
 

@@ -142,6 +142,15 @@ def predictor_for_images(options: Namespace, progress: bool) -> SetClassifier:
 # Files of outputs
 
 
+def predictor_and_outputs(options: Namespace) -> tuple[SetClassifier, Outputs]:
+    """For one folder, table or file of new rows, with their labels if they have any."""
+    if not are_images(options.outputs):
+        return predictor_for_outputs(options, options.outputs, not options.unlabelled)
+    classifier = predictor_for_images(options, progress=sys.stderr.isatty())
+    loader = images_for(options, [options.outputs], classifier.model, None if options.unlabelled else "model")
+    return classifier, classifier.collect(loader)
+
+
 def predictor_for_outputs(options: Namespace, path: str, labelled: bool) -> tuple[SetClassifier, Outputs]:
     refuse_options(options, ["model", "checkpoint", "map", "skip_bad"], "is for images")
     classifier = storage.load(options.predictor, stored_outputs=True, progress=False)

@@ -6,11 +6,19 @@ import warnings
 from collections.abc import Sequence
 
 from torchsets.cli._fit import collect, fit
+from torchsets.cli._monitor import monitor
 from torchsets.cli._options import parser
 from torchsets.cli._plan import plan
 from torchsets.cli._predict import evaluate, predict
 
-_COMMANDS = {"fit": fit, "collect": collect, "predict": predict, "evaluate": evaluate, "plan": plan}
+_COMMANDS = {
+    "fit": fit,
+    "collect": collect,
+    "predict": predict,
+    "evaluate": evaluate,
+    "monitor": monitor,
+    "plan": plan,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -32,6 +32,10 @@ _COMMANDS = {
         "Run a model on images once, and keep its outputs for the other commands.",
         "torchsets collect photos/heldout --model timm:resnet18.a1_in1k -o heldout.npz",
     ),
+    "monitor": (
+        "Count new rows towards an alarm, whose exit status is 3. Run it as often as you like.",
+        "torchsets monitor p.safetensors photos/today --state p.state",
+    ),
     "plan": (
         "Say how many labelled rows a target needs, before anyone labels them.",
         "torchsets plan --alpha 0.1 --margin 0.01",
@@ -41,7 +45,7 @@ _COMMANDS = {
 
 _FLAG, _COUNT, _NUMBER = {"action": "store_true"}, {"type": int, "metavar": "N"}, {"type": float}
 _FILE, _NAME = {"metavar": "FILE"}, {"metavar": "NAME"}
-_ALL, _LOADING = "fit predict evaluate collect", "fit predict evaluate"
+_ALL, _LOADING = "fit predict evaluate collect monitor", "fit predict evaluate monitor"
 
 # By group: each option, the commands that have it, its help, and its settings.
 _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
@@ -60,7 +64,19 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             _NUMBER | {"metavar": "D"},
         ),
         ("--auto", "fit", "learn better probabilities, and choose what serves --alpha or --risk best", _FLAG),
-        ("--allowed", _LOADING, "the classes that can occur, one on each line", _FILE),
+        (
+            "--unknown",
+            "fit",
+            "flag strange rows, and at most this fraction of ordinary ones",
+            _NUMBER | {"metavar": "A"},
+        ),
+        (
+            "--priors-from",
+            "fit",
+            "unlabelled new rows, from which to estimate the mix of classes",
+            {"metavar": "NEW"},
+        ),
+        ("--allowed", "fit predict evaluate", "the classes that can occur, one on each line", _FILE),
         ("--config", "fit", "a TOML file with the rule, selector and head; by default LAC", _FILE),
         ("--name", "fit", "which of the config's [predictors.NAME] to fit", {}),
         (
@@ -88,10 +104,25 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             _NUMBER | {"metavar": "F"},
         ),
     ],
+    "the alarm": [
+        (
+            "--state",
+            "monitor",
+            "what has been seen so far; a new file starts anew",
+            _FILE | {"required": True},
+        ),
+        (
+            "--delta",
+            "monitor",
+            "the chance of a false alarm, ever; by default 0.05",
+            _NUMBER | {"metavar": "D"},
+        ),
+        ("--late", "monitor", "these rows were fed before, and only their labels are new", _FLAG),
+    ],
     "the result": [
         ("--format", "predict", "by default JSON lines", {"choices": ["json", "csv"], "default": "json"}),
         ("--nodes", "predict", "also name each set by the fewest nodes of the class tree", _FLAG),
-        ("--json", "evaluate plan", "print one JSON object", _FLAG | {"dest": "as_json"}),
+        ("--json", "evaluate monitor plan", "print one JSON object", _FLAG | {"dest": "as_json"}),
         ("--report", "evaluate", "also write a page with intervals and plots", {"metavar": "FILE.html"}),
     ],
     "images": [
@@ -99,7 +130,12 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--checkpoint", _ALL, "the model's weights, in place of its makers'", _FILE),
         ("--size", "fit collect", "scale and crop to N x N pixels, in place of the makers' size", _COUNT),
         ("--probe", "fit", "the folders are classes of your own: train a last layer for them", _FLAG),
-        ("--map", "fit evaluate collect", 'which class a folder means, as TOML: crane = "n02012849"', _FILE),
+        (
+            "--map",
+            "fit evaluate collect monitor",
+            'which class a folder means, as TOML: crane = "n02012849"',
+            _FILE,
+        ),
         ("--views", "fit collect", "average over up to 6 views of each image, for smaller sets", _COUNT),
         ("--device", _ALL, "such as cpu or cuda; by default the fastest", {"default": "auto"}),
         ("--batch-size", _ALL, "by default 32", _COUNT | {"default": 32}),
@@ -107,8 +143,13 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--skip-bad", _ALL, "leave out images that cannot be read, and count them", _FLAG),
     ],
     "labels, tables and arrays": [
-        ("--labels", "fit evaluate", "the labels, where they are in a file of their own", _FILE),
-        ("--unlabelled", "evaluate collect", "take no labels, as where folders are not classes", _FLAG),
+        ("--labels", "fit evaluate monitor", "the labels, where they are in a file of their own", _FILE),
+        (
+            "--unlabelled",
+            "evaluate collect monitor",
+            "take no labels, as where folders are not classes",
+            _FLAG,
+        ),
         ("--label-column", _LOADING, "the column or array that has the labels", _NAME),
         ("--id-column", _LOADING, "the column by which to know each row", _NAME),
         (
@@ -165,15 +206,16 @@ def parser() -> argparse.ArgumentParser:
         name: subparsers.add_parser(name, help=text, description=text, examples=examples)
         for name, (text, *examples) in _COMMANDS.items()
     }
-    fit, predict, evaluate, collect, _ = commands.values()
+    fit, predict, evaluate, collect, monitor, _ = commands.values()
     fit.add_argument("heldout", metavar="HELDOUT", help="a folder of images, a table or a file of outputs")
     collect.add_argument("images", nargs="+", metavar="FOLDER", help="folders or images")
     for command, written in ((fit, "PREDICTOR"), (collect, "FILE.npz")):
         command.add_argument("-o", "--output", required=True, metavar=written, help="the file to write")
-    for command in (predict, evaluate):
+    for command in (predict, evaluate, monitor):
         command.add_argument("predictor", metavar="PREDICTOR", help="a file from `torchsets fit` or ts.save")
     predict.add_argument("outputs", nargs="+", metavar="NEW", help="folders and images, or one table or file")
     evaluate.add_argument("outputs", metavar="TEST", help="a folder of images, a table or a file of outputs")
+    monitor.add_argument("outputs", metavar="NEW", help="a folder of images, a table or a file of outputs")
     for name, command in commands.items():
         for heading, options in _OPTIONS.items():
             group = command.add_argument_group(heading)

@@ -62,16 +62,9 @@ def evaluate(options: Namespace) -> None:
         sources = options.labels, options.allowed, options.checkpoint, options.map
         _inputs.check_target(options.report, options.predictor, options.outputs, *sources)
         extras.require("report", "matplotlib", "jinja2")
-    images = None
-    if _inputs.are_images(options.outputs):
-        classifier = _inputs.predictor_for_images(options, progress=sys.stderr.isatty())
-        labels = None if options.unlabelled else "model"
-        loader: Any = _inputs.images_for(options, [options.outputs], classifier.model, labels)
-        outputs = classifier.collect(loader)
-        if options.report is not None:
-            images = _first_images(outputs, classifier.model)
-    else:
-        classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs, not options.unlabelled)
+    (classifier, outputs), images = _inputs.predictor_and_outputs(options), None
+    if options.report is not None and classifier.model is not None:
+        images = _first_images(outputs, classifier.model)
     outputs.per_row |= _allowed(options, classifier, values_of(outputs).shape[1])(len(outputs))
     findings = Findings(classifier, outputs)
     if options.report is not None:
@@ -129,6 +122,7 @@ def _lines(
     names = part.classes if taxonomy is None or leaf_names(taxonomy) is None else distinct_names(taxonomy)
     nodes = taxonomy.nodes(part.mask, part.probs) if taxonomy is not None and with_nodes else None
     columns = part.sets(), part.probs.cpu().numpy(), part.uncertainty.tolist(), part.accepted.tolist()
+    unknown = None if part.unknown is None else part.unknown.tolist()
     for row, (members, probs, uncertainty, accepted) in enumerate(zip(*columns, strict=True)):
         line = {"row": start + row, **{key: x[row] for key, x in texts.items()}}
         line |= {"classes": members, "probs": probs[members].tolist()}
@@ -136,7 +130,8 @@ def _lines(
             line["names"] = [names[label] for label in members]
         if nodes is not None:
             line["nodes"] = nodes[row]
-        yield line | {"uncertainty": uncertainty, "accepted": accepted}
+        line |= {"uncertainty": uncertainty, "accepted": accepted}
+        yield line if unknown is None else line | {"unknown": unknown[row]}
 
 
 def _json(figures: Mapping[str, Any]) -> str:

@@ -45,6 +45,7 @@ class Batch:
     ruled_out: Tensor | None = None
     answers: Tensor | None = None
     model_figures: Tensor | None = None
+    unknown: Tensor | None = None
     checker: Checker = AT_ONCE
     room: Mapping[str, Tensor] = {}
 

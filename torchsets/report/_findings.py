@@ -161,6 +161,16 @@ class Findings:
             lines.append(
                 line("labels missed", missed_fractions(mask, labels), ".2%", promised, at_most=bound)
             )
+        if c.unknown is not None and self.rows.unknown is not None:
+            lines.append(
+                line(
+                    "flagged as unknown",
+                    self.rows.unknown,
+                    ".2%",
+                    f"at most {c.unknown.alpha:.2%}",
+                    at_most=c.unknown.alpha,
+                )
+            )
         lines.append(line("mean set size", mask.sum(1), ".3f"))
         losses = losses.bool() if ((losses == 0) | (losses == 1)).all() else losses
         lines.append(line("mean loss", losses, ".4f"))

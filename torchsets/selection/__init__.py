@@ -4,5 +4,6 @@ from torchsets.selection._evidence import Evidence
 from torchsets.selection._sele import sele_loss
 from torchsets.selection._selector import Selector
 from torchsets.selection._trainer import SeleResult, SeleTrainer
+from torchsets.selection._unknown import Unknown
 
-__all__ = ["Evidence", "SeleResult", "SeleTrainer", "Selector", "sele_loss"]
+__all__ = ["Evidence", "SeleResult", "SeleTrainer", "Selector", "Unknown", "sele_loss"]

@@ -114,7 +114,13 @@ def cuts(
         more = None
         if not accepted and own.risk is not None and delta is not None:
             more = _certificate.rows_lacking(s[rows], losses[rows], own.risk, delta, own.max_loss)
-        record = {"name": names[group], "rows": len(rows), "risk": own.risk, "threshold": theta}
+        record = {
+            "name": names[group],
+            "classes": (group_of == group).nonzero()[:, 0].tolist(),
+            "rows": len(rows),
+            "risk": own.risk,
+            "threshold": theta,
+        }
         records.append(record | {"accept_rate": accepted / max(1, len(rows)), "more_rows": more})
     if idle := [record["name"] for record in records if not record["accept_rate"]]:
         warn(

@@ -120,7 +120,7 @@ class Selector(Calibrated[SelectorFacts]):
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        """With `by`, each group's "name", "rows", "risk", "threshold" and "accept_rate" in calibration.
+        """With `by`, each group's "name", "classes", "rows", "risk", "threshold" and "accept_rate".
 
         Where nothing could be certified, "more_rows" is the least number of further labelled rows it needs.
         """

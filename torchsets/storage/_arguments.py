@@ -14,7 +14,7 @@ from torchsets._parts.part import Part, is_built_in, settings_of
 from torchsets.classifier import SetClassifier
 from torchsets.rewards._sizes import WithG, table_of_g
 
-_OPTIONAL = ("allowed", "taxonomy", "stages")
+_OPTIONAL = ("allowed", "taxonomy", "stages", "unknown")
 
 
 def arguments(c: SetClassifier, classes: int) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
         raise TypeError(f"classifier must be a SetClassifier, got {type(c).__name__}; wrap it in one")
     chain = chain_of(c)
     chain.readiness.require(quiet=True)
-    for part in (c.rule, c.selector):
+    for part in (c.rule, c.selector, c.unknown):
         if isinstance(part, Calibrated) and not facts_of(part):
             raise NotCalibratedError(
                 f"{type(part).__name__} has no threshold yet; call calibrate before saving"
@@ -151,9 +151,9 @@ def load_with_its_model(path: str, name: str | None, checkpoint: str | None, pro
     """Also for a predictor that was fitted on the stored outputs of a model from `pretrained`."""
     record, _ = _read(path)
     model = _models.recorded_model(record, path, name, checkpoint)
-    features = any(map(record["arguments"].get, ("head", "stages"))) and record.get("model", {}).get(
-        "features"
-    )
+    features = any(map(record["arguments"].get, ("head", "stages", "unknown"))) and record.get(
+        "model", {}
+    ).get("features")
     c = load(path, model, progress=progress, **({"features": features} if features else {}))
     if chain_of(c).is_foreign(chain_of(c).origin()):
         raise ValueError(f"the model's weights differ from those that {path} was calibrated for; fit again")

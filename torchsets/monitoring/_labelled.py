@@ -1,0 +1,108 @@
+"""What labels can check: the promises in a classifier's summary."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from torchsets._parts.fitted import facts_of
+from torchsets.calibration import Conformal, OnlineConformal
+from torchsets.calibration._ranks import rank
+from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.monitoring._watches import Family, Rows, beta_bound, slack, within_groups
+from torchsets.monitoring._wealth import Array
+from torchsets.rewards import TopK
+from torchsets.selection import Selector
+from torchsets.taxonomy._matching import listed
+
+
+def families(c: SetClassifier) -> Iterator[Family | str]:
+    """A string names something that cannot be watched, and why."""
+    rule: Any = c.rule
+    summary = c.summary
+    if isinstance(rule, Conformal) and summary.coverage is not None:
+        if rule.by is None:
+            yield _by_rank(rule, None)
+        else:
+            yield from (_overall(rule.alpha, int(rule.counts.sum())), _by_rank(rule, c))
+    elif summary.mean_class_coverage is not None:
+        yield "the mean class coverage itself; the miss rate over rows stands in for it"
+        yield _overall(
+            float((rule.sorted_scores[0] < rule.threshold).double().mean()), int(rule.counts.sum())
+        )
+    elif isinstance(rule, OnlineConformal):
+        yield "the long-run coverage, which holds for any data"
+    elif "rule" in summary.rows and hasattr(rule, "alpha") and "rule" not in chain_of(c).readiness.stale():
+        yield _overall(rule.alpha, getattr(facts_of(rule), "effective_rows", summary.rows["rule"]))
+    if c.selector is not None:
+        if summary.risk is None:
+            yield "the risk of the accepted rows, which has no certificate; give the selector a delta"
+        elif c.allowed is not None and not isinstance(c.loss, str | TopK):
+            yield "the risk of the accepted rows, since its reward judges the sets before allowed= acts"
+        else:
+            yield _risk(c.selector, c)
+
+
+def _misses(rows: Rows, blocks: Array) -> Array:
+    return within_groups(blocks, 0, 1, rows.missed, rows.is_sample)
+
+
+def _overall(usual: float, count: float) -> Family:
+    rate = np.array([usual])
+    return Family("the coverage", ["misses"], rate, lambda chance: rate + slack(count, chance), _misses)
+
+
+def _by_rank(rule: Conformal, c: SetClassifier | None) -> Family:
+    """Given its n rows, a threshold at the rank j misses at a rate of at most Beta(j, n + 1 − j)."""
+    sizes, groups = rule.counts.cpu().numpy(), rule.groups.cpu().numpy()
+    ranks = np.array([rank(size, rule.alpha, rule.delta) for size in sizes.tolist()])
+    # The rows of a pool are no plain sample of it. A second parameter of 0 makes the bound 1.
+    is_pool = (np.arange(len(sizes)) == len(sizes) - 1) & (rule.min_rows is not None and rule.by != "cluster")
+    rest, usual = np.where(is_pool | (ranks == 0), 0, sizes + 1 - ranks), np.full(len(sizes), rule.alpha)
+    if c is None:
+        return Family("the coverage", ["misses"], usual, lambda x: beta_bound(ranks, rest, x), _misses)
+    ids = rule.group_ids.cpu().numpy()
+    if rule.by == "accepted":
+        names = ["rejected rows", "accepted rows"]
+    elif rule.by == "group":
+        names = [*(f"group {number}" for number in ids), "other groups"]
+    else:
+        names = list(chain_of(c).names(len(groups)) or (f"class {k}" for k in range(len(groups))))
+
+    def counts(rows: Rows, blocks: Array) -> Array:
+        if rule.by == "accepted":  # Labels from one side are a fair sample of that side.
+            return within_groups(blocks, groups[rows.accepted.astype(int)], len(sizes), rows.missed)
+        entry = rows.labels
+        if rule.by == "group":
+            own = rows.per_row["group"].numpy(force=True).ravel()
+            entry = np.where(np.isin(own, ids), np.searchsorted(ids, own), len(ids))
+        return within_groups(blocks, groups[entry], len(sizes), rows.missed, rows.is_sample)
+
+    words = [
+        f"misses among {listed([names[k] for k in np.flatnonzero(groups == g)])}" for g in range(len(sizes))
+    ]
+    return Family("the coverage of each group", words, usual, lambda x: beta_bound(ranks, rest, x), counts)
+
+
+def _risk(selector: Selector, c: SetClassifier) -> Family:
+    scale, records = selector.max_loss or 1, selector.groups or [{"risk": selector.risk}]
+    words = ["losses among the accepted rows" + (f" of {x['name']}" if "name" in x else "") for x in records]
+    group_of = None
+    if selector.groups:
+        group_of = _record_of_each_class(selector)
+
+    def counts(rows: Rows, blocks: Array) -> Array:
+        groups = 0 if group_of is None else group_of[rows.predicted.clip(max=len(group_of) - 1)]
+        return within_groups(blocks, groups, len(records), (rows.losses / scale).clip(max=1), rows.accepted)
+
+    return Family(
+        "the certified risk", words, np.array([x["risk"] for x in records]) / scale, None, counts, scale=scale
+    )
+
+
+def _record_of_each_class(selector: Selector) -> Array:
+    """Its place in `groups`. A class without one is never accepted, so any place will do."""
+    found = np.zeros(len(selector.threshold), int)
+    for place, record in enumerate(selector.groups):
+        found[record["classes"]] = place
+    return found

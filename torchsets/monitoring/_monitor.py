@@ -1,0 +1,300 @@
+"""An alarm that may be read at any time."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from torchsets._core import checks, files
+from torchsets._core.errors import warn
+from torchsets._core.units import as_units, first_of_each_unit
+from torchsets._parts.descriptions import digest
+from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.classifier._prediction import Prediction, some_rows
+from torchsets.metrics._sets import covered, missed_fractions
+from torchsets.monitoring import _labelled, _unlabelled
+from torchsets.monitoring._sampling import Sampling
+from torchsets.monitoring._stream import Stream
+from torchsets.monitoring._watches import Family, Rows
+from torchsets.monitoring._wealth import Array
+from torchsets.outputs import Outputs
+from torchsets.outputs._outputs import in_the_order_of, values_of
+
+_FORMAT, _VERSION = "torchsets monitor", 1
+_REMEMBERED, _LISTED = 1000, 10
+_REMEDY = "Label a random sample of the new rows, calibrate on it, and start a new monitor."
+
+
+class Monitor:
+    """Watches a calibrated classifier: its promises where there are labels, and its predictions always.
+
+    While the rows are independent and like the calibration's, the chance that the alarm *ever* sounds is at
+    most `delta`, however often you look. Its state has a fixed size.
+
+    Example:
+        >>> logits = 3 * torch.randn(3000, 5)
+        >>> classifier = ts.SetClassifier(None, ts.Conformal(ts.scores.LAC(), 0.1))
+        >>> monitor = ts.Monitor(classifier.calibrate([(logits, logits.softmax(1).multinomial(1))]))
+        >>> monitor.update(3 * torch.randn(500, 5)).alarm, monitor.update(torch.randn(500, 5)).alarm
+        (False, True)
+    """
+
+    def __init__(self, classifier: SetClassifier, delta: float = 0.05) -> None:
+        if not isinstance(classifier, SetClassifier):
+            raise TypeError(f"classifier must be a calibrated SetClassifier, got {type(classifier).__name__}")
+        self.classifier, self.delta = classifier, checks.number("delta", delta, 0, 1, "()")
+        chain = chain_of(classifier)
+        chain.readiness.require()
+        found = [list(_unlabelled.families(classifier)), list(_labelled.families(classifier))]
+        self._unwatched = [x for each in found for x in each if isinstance(x, str)]
+        families = [[x for x in each if isinstance(x, Family)] for each in found]
+        if not any(families):
+            raise ValueError(
+                "there is nothing to watch; call calibrate on the classifier, with rows that no part saw"
+            )
+        part = self.delta / sum(map(bool, families))
+        self._all, self._labelled = (
+            Stream(families[0], part, "row"),
+            Stream(families[1], part, "labelled row"),
+        )
+        profile = chain.facts and chain.facts.profile
+        self._sampling = Sampling(profile.accepted / profile.rows if profile else None)
+        self._facts, self._thresholds = chain.facts, chain.thresholds()
+        self._fed = np.zeros(_REMEMBERED, np.int64)
+
+    def update(self, x: Any, labels: Any = None, *, late: bool = False, **per_row: Any) -> Self:
+        """Take the next rows, in the order in which they came.
+
+        Args:
+            x: what the classifier takes, or a `DataLoader`; or its `Prediction`, which spares the model.
+            labels: [B], with −1 for a row that has none. By default, those that `x` holds. Which rows get
+                one must not depend on what was predicted.
+            late: these rows were given before, and only their labels are new.
+            per_row: as for the classifier, and `units`, of which one row each counts.
+        """
+        chain = chain_of(self.classifier)
+        if chain.facts is not self._facts and chain.thresholds() != self._thresholds:
+            raise ValueError("the classifier was calibrated again since this monitor began; start a new one")
+        x, units = chain.source.as_outputs(x), per_row.pop("units", None)
+        x = self.classifier.collect(x) if isinstance(x, DataLoader) else x
+        if is_stored := isinstance(x, Outputs):
+            x = in_the_order_of(x, chain.names(values_of(x).shape[1]))
+            labels, units = (x.labels if labels is None else labels), (x.units if units is None else units)
+        prediction = x if isinstance(x, Prediction) else self.classifier(x, **per_row)
+        given = {**(x.per_row if is_stored else {}), **per_row}
+        rows = Rows(
+            prediction, {name: checks.per_row(name, value, prediction.mask) for name, value in given.items()}
+        )
+        if late and labels is None:
+            raise ValueError("late rows bring only their labels, and these have none; give labels")
+        known = None if labels is None or not len(prediction) else self._judge(rows, labels)
+        if units is not None or (is_stored and x.paths is not None) or _is_sorted(rows.labels):
+            # The order of a folder or of the labels is not that of time.
+            order = torch.randperm(len(prediction), generator=torch.Generator().manual_seed(0))
+            order = order if units is None else first_of_each_unit(as_units(units, prediction.mask), order)
+            rows, known = _taken(rows, order.numpy()), None if known is None else known[order.numpy()]
+        if len(prediction):
+            self._add(rows, known, late)
+        return self
+
+    @property
+    def alarm(self) -> bool:
+        """Whether something has changed. Once on, it stays on."""
+        return any(stream.wealth.state["alarms"][0].any() for stream in (self._all, self._labelled))
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        """For each rate that has moved: its "family", "what" it is of, its "usual" value, and its "rate".
+
+        That was measured from about the row "since" to the row "found_at". "counted_in" is "row" or
+        "labelled row".
+        """
+        return [
+            x
+            for stream in (self._labelled, self._all)
+            for x in sorted(stream.findings(), key=lambda x: x["found_at"])
+        ]
+
+    @property
+    def evidence(self) -> dict[str, float]:
+        """For each family of rates that is watched, how near it is to an alarm, which sounds at 1."""
+        return self._all.evidence() | self._labelled.evidence()
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """How many have been counted, and how many with labels."""
+        return self._all.wealth.rows, self._labelled.wealth.rows
+
+    @property
+    def summary(self) -> str:
+        """What moved, by how much, since about when, and what to do; and what is not watched."""
+        (rows, labelled), findings = self.rows, self.findings
+        lines = [f"{'ALARM' if findings else 'No alarm'} after {rows} rows, {labelled} of them with labels."]
+        is_rate = not (self.classifier.selector and self.classifier.selector.max_loss)
+        # The rates of these two families say much the same, so the first of each will do.
+        keys = [
+            x["family"] if x["family"] in ("the uncertainty", "the set sizes") else x["what"]
+            for x in findings
+        ]
+        shown = [x for place, x in enumerate(findings) if keys.index(keys[place]) == place]
+        lines += [_in_words(x, is_rate) for x in shown[:_LISTED]]
+        lines += [f"  {len(shown) - _LISTED} more rates moved."] * (len(shown) > _LISTED)
+        if any(x["counted_in"] != "row" for x in findings):
+            lines.append(f"A promise no longer holds. {_REMEDY}")
+        elif findings:
+            lines.append(
+                f"These rows are unlike the calibration's, so nothing is promised for them. {_REMEDY}"
+            )
+        else:
+            lines.append(
+                f"A false alarm has a chance of at most {self.delta:g}, over all looks. Only labels can "
+                "confirm a promise."
+            )
+        if doubt := self._sampling.doubt():
+            lines.append(f"{_not_a_sample(doubt).capitalize()}.")
+        for words, stream in {"Watched": self._all, "Watched with labels": self._labelled}.items():
+            lines += [f"{words}: {', '.join(x.name for x in stream.families)}."] * bool(stream.families)
+        return "\n".join([*lines, *(f"It cannot watch {x}." for x in self._unwatched)])
+
+    def save(self, path: files.Name) -> None:
+        """Write the state, without the classifier. If that fails, an earlier file at `path` stays whole."""
+        about = {"format": _FORMAT, "format_version": str(_VERSION), "delta": json.dumps(self.delta)}
+        content = safetensors.numpy.save(
+            self._arrays(), about | {"classifier": self._identity(), "digest": self._digest()}
+        )
+        files.write_whole(path, lambda file: file.write(content))
+
+    @classmethod
+    def load(cls, path: files.Name, classifier: SetClassifier) -> Self:
+        """Go on where `save` left off, with the classifier that it was watching."""
+        try:
+            with safetensors.safe_open(path, "np") as file:
+                about, arrays = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{path} is damaged, or is not the state of a monitor ({error})") from error
+        if about.get("format") != _FORMAT:
+            raise ValueError(f"{path} is not the state of a monitor; name a new file to start one")
+        if about.get("format_version") != str(_VERSION):
+            raise ValueError(f"{path} has the newer format {about.get('format_version')}; upgrade torchsets")
+        monitor = cls(classifier, json.loads(about["delta"]))
+        own = monitor._arrays()
+        if about["classifier"] != monitor._identity() or any(
+            arrays[name].shape != x.shape for name, x in own.items()
+        ):
+            raise ValueError(
+                f"{path} watched another predictor or calibration; name a new file to start anew"
+            )
+        for name, x in own.items():
+            x[...] = arrays[name]
+        if about["digest"] != monitor._digest():
+            raise ValueError(f"{path} is damaged or was edited; name a new file to start anew")
+        return monitor
+
+    def __repr__(self) -> str:
+        return self.summary
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.classifier, self.delta, self._arrays()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Monitor.__init__(self, *state[:2])
+        for name, x in self._arrays().items():
+            x[...] = state[2][name]
+
+    def _judge(self, rows: Rows, labels: Any) -> Array:
+        """Note how the classifier did on each row, and return which [B] have a label."""
+        chain, p = chain_of(self.classifier), rows.prediction
+        known = np.ones(len(p), bool)
+        if not chain.source.kind.multilabel and not checks.is_multi_hot(labels, p.mask):
+            labels = checks.integers("labels", labels, len(p))
+            known, labels = (labels != -1).numpy(force=True), labels.masked_fill(labels == -1, 0)
+        labels = chain.source.kind.labels(labels, p.mask)
+        by_share = getattr(self.classifier.rule, "control", None) == "share"
+        missed = missed_fractions(p.mask, labels) if by_share else 1 - covered(p.mask, labels)
+        losses = chain.losses(p, labels, rows.per_row)
+        rows.labels, rows.missed, rows.losses = (
+            x.numpy(force=True) for x in (labels, missed, losses.double())
+        )
+        return known
+
+    def _add(self, rows: Rows, known: Array | None, late: bool) -> None:
+        labelled = (
+            None
+            if known is None or not known.any()
+            else rows
+            if known.all()
+            else _taken(rows, np.flatnonzero(known))
+        )
+        if (
+            labelled is not None
+            and getattr(self.classifier.rule, "by", None) == "group"
+            and "group" not in rows.per_row
+        ):
+            raise ValueError("the rule has a promise for each group; give each row's, as group=")
+        if not late:
+            self._sampling.add_rows(rows.accepted)
+            self._all.add(rows)
+        if labelled is not None:
+            self._sampling.add_labelled(labelled.accepted, late or labelled is not rows)
+            labelled.is_sample = (doubt := self._sampling.doubt()) is None
+            self._labelled.add(labelled)
+            if doubt and not self.alarm:  # With an alarm, the summary says it.
+                warn(_not_a_sample(doubt))
+
+    def _arrays(self) -> dict[str, Array]:
+        streams = {"all": self._all, "labelled": self._labelled}
+        found = {f"{name}.{key}": x for name, one in streams.items() for key, x in one.wealth.state.items()}
+        return found | {"sampling": self._sampling.counts, "fed": self._fed}
+
+    def _identity(self) -> str:
+        profile = self._facts and self._facts.profile
+        return digest([self._thresholds, profile and profile.to_json()])
+
+    def _digest(self) -> str:
+        return digest([x.tolist() for x in self._arrays().values()])
+
+
+def is_new(monitor: Monitor, key: int) -> bool:
+    """Whether the 64-bit `key` is not among the last 1000, to which it is then added."""
+    if key in monitor._fed:
+        return False
+    monitor._fed[:] = [*monitor._fed[1:], key]
+    return True
+
+
+def _in_words(x: Mapping[str, Any], losses_are_rates: bool) -> str:
+    style = ".1%" if losses_are_rates or x["family"] != "the certified risk" else ".3g"
+    return (
+        f"  {x['what'][0].upper()}{x['what'][1:]}: {x['rate']:{style}} in place of {x['usual']:{style}}, "
+        f"since about {x['counted_in']} {x['since']} (found at {x['found_at']})."
+    )
+
+
+def _not_a_sample(doubt: str) -> str:
+    return (
+        f"{doubt}, so they look like no random sample, and do not count towards the coverage of all rows. "
+        "Label rows drawn at random, whatever was predicted for them"
+    )
+
+
+def _is_sorted(labels: Array | None) -> bool:
+    return labels is not None and labels.ndim == 1 and len(labels) > 25 and bool((np.diff(labels) >= 0).all())
+
+
+def _taken(rows: Rows, index: Array) -> Rows:
+    own: Mapping[str, Any] = {
+        name: x[index] for name in ("labels", "missed", "losses") if (x := getattr(rows, name)) is not None
+    }
+    at: Tensor = torch.from_numpy(index)
+    return replace(
+        rows,
+        prediction=some_rows(rows.prediction, at),
+        per_row={k: x[at] for k, x in rows.per_row.items()},
+        **own,
+    )
