@@ -91,7 +91,7 @@ def cost(rows: int, classes: int, model: torch.nn.Module | None = None) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default="runs/monitor")
-    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--runs", type=int, default=10)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     streams: Any = {
