@@ -8,7 +8,7 @@ import timing
 import torchsets as ts
 from torchsets import heads, rewards, stages
 
-SIZES = [(5000, 100, 0), (12500, 1000, 2048), (25000, 1000, 2048), (50000, 1000, 2048)]
+SIZES = [(5000, 100, 0), (12500, 1000, 2048), (50000, 1000, 2048)]
 FITS = {
     "stages.Affine": lambda rows: ts.SetClassifier(None, rewards.TopK(1), stages=[stages.Affine()]).fit(rows),
     "stages.Stacked": lambda rows: ts.SetClassifier(None, rewards.TopK(1), stages=[stages.Stacked()]).fit(

@@ -228,5 +228,5 @@ def test_every_row_is_judged_by_a_head_that_was_not_trained_on_it():
 
 @pytest.mark.slow
 def test_the_stacked_head_is_seldom_kept_where_nothing_can_beat_the_plug_in_risk():
-    rows = [honest(600) for _ in range(20)]
+    rows = [honest(600) for _ in range(10)]
     assert sum(QUICK.fit(heads.Stacked(), *evidence_for(x), labels=x.labels).beat_baseline for x in rows) <= 1

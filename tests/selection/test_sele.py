@@ -134,7 +134,9 @@ def test_a_win_by_noise_is_seldom_kept():
     trainer = ts.SeleTrainer(epochs=10, weight_decay=0.1)
     results = [trainer.fit(heads.Residual(), *evidence_for(honest(500))) for _ in range(16)]
     assert sum(r.beat_baseline for r in results) < sum(r.aurc < r.baseline_aurc for r in results)
-    assert all(r.beat_baseline == (r.aurc < r.baseline_aurc - 2 * r.standard_error) for r in results)
+    assert all(
+        r.beat_baseline == (r.cross_aurc < r.cross_baseline_aurc - 2 * r.standard_error) for r in results
+    )
 
 
 def test_another_objective():

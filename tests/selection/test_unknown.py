@@ -64,6 +64,14 @@ def test_the_certificate_counts_only_unflagged_rows_and_follows_the_flag():
         classifier(rows)
 
 
+def test_remembered_rows_are_flagged_as_often_as_new_ones():
+    """The calibration's acceptance, which drift and a monitor go by, counts them too."""
+    rows, new = clustered(4000), clustered(4000)
+    unknown = ts.Unknown(0.2, neighbors=1).calibrate(rows.logits, rows.features)
+    own, other = (float(unknown(x.logits, x.features).float().mean()) for x in (rows, new))
+    assert own == pytest.approx(other, abs=0.025)
+
+
 def test_few_rows_and_bad_settings():
     with pytest.warns(UserWarning, match="needs 200 rows"):
         assert not ts.Unknown(0.01).calibrate(torch.randn(50, 3))(100 * torch.randn(9, 3)).any()

@@ -36,6 +36,13 @@ def assert_as_released(classifier, name, rows):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+def keeps(new, old):
+    """Whether every old setting is as it was, at any depth. A later one may join them."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(name in new and keeps(new[name], value) for name, value in old.items())
+    return new == old
+
+
 def test_every_part_is_stored():
     parts = {
         getattr(module, name)
@@ -83,7 +90,7 @@ def test_the_same_rows_give_the_same_fit_and_the_same_records(name):
     for key, x in stored_state(name).items():
         if key.endswith("_extra_state"):
             old, new = (json.loads(each.numpy().tobytes()) for each in (x, state[key]))
-            assert keys(old) <= keys(new) and old["settings"].items() <= new["settings"].items()
+            assert keys(old) <= keys(new) and keeps(new["settings"], old["settings"])
 
 
 def test_a_selector_that_was_stored_out_of_date_stays_so():

@@ -431,5 +431,5 @@ def test_files_with_unknown_rows_and_with_a_moving_threshold_still_open():
     flagging, online = (ts.load(STORED / f"{name}_v1.safetensors") for name in ("unknown", "online"))
     found = [flagging(rows).unknown.sum(), flagging(rows).mask.sum(), online(rows).mask.sum()]
     assert (
-        list(map(int, found)) == pytest.approx([67, 1135, 1464], abs=1) and "22 of 30" in online.summary.text
+        list(map(int, found)) == pytest.approx([77, 1135, 1464], abs=1) and "22 of 30" in online.summary.text
     )

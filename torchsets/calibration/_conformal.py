@@ -26,6 +26,8 @@ from torchsets.taxonomy._groups import of_classes, parse_by
 
 _FROM_0 = LAC, APS, Composite, Ancestor, Prevalence
 """The scores that are never negative."""
+_OF_ROWS = "group", "accepted"
+"""The values of `by` that go by a value per row, of that name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +125,7 @@ class Conformal(SplitConformal[ConformalFacts]):
         self.average, self.class_weights = average, _macro.weights_setting(average, class_weights, by, delta)
         if average == "macro":
             self.register_buffer("sorted_labels", torch.empty(0))
-        if self.by in ("group", "accepted"):
+        if self.by in _OF_ROWS:
             self.per_row = (str(self.by),)
         self.register_buffer("threshold", torch.tensor(math.nan))
         for name in ("float32_threshold", "sorted_scores", "counts", "groups", "group_ids"):
@@ -179,7 +181,7 @@ class Conformal(SplitConformal[ConformalFacts]):
             raise too_many_ruled_out(facts.ruled_out)
         thresholds, short = of_groups[:, self.groups], (ranks[0] == 0)[self.groups]
         self.threshold, self.float32_threshold = thresholds[0].clone(), thresholds[-1].clone()
-        if facts.allowed is not None and self.by is not None and not self.per_row:
+        if facts.allowed is not None and self.by not in (None, *_OF_ROWS):
             short &= torch.isin(torch.arange(len(short)), torch.tensor(facts.allowed)).to(short.device)
         too_few = self._too_few(short, facts)
         self._facts = replace(facts, digest=digest(self.threshold), too_few=too_few)
@@ -237,8 +239,8 @@ class Conformal(SplitConformal[ConformalFacts]):
 
     def _sets(self, probs: Tensor, version: int, checker: Checker, **per_row: Tensor) -> Tensor:
         threshold = self.float32_threshold if version else self.threshold
-        if self.per_row:
-            threshold = self._of_groups(threshold, per_row[self.per_row[0]], checker)
+        if self.by in _OF_ROWS:
+            threshold = self._of_groups(threshold, per_row[str(self.by)], checker)
         return at_least(self.chosen_score, probs, threshold, checker)
 
     def _p_values(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
@@ -248,8 +250,8 @@ class Conformal(SplitConformal[ConformalFacts]):
                 scores, kept, self.sorted_labels[version], self._importances(self._calibration())
             )
         ranked, groups = kept.sort().values, self.groups.to(scores.device)
-        if self.per_row:
-            groups = self._of_groups(groups, per_row[self.per_row[0]], AT_ONCE)
+        if self.by in _OF_ROWS:
+            groups = self._of_groups(groups, per_row[str(self.by)], AT_ONCE)
 
         def keys(groups: Tensor, scores: Tensor) -> Tensor:
             """Integers that order by group and then by score, so that one search serves every group."""

@@ -262,9 +262,9 @@ class Monitor:
 
 def is_new(monitor: Monitor, key: int) -> bool:
     """Whether the 64-bit `key` is not among the last 1000, to which it is then added."""
-    if key in monitor._fed:
+    if key in (fed := monitor._fed):
         return False
-    monitor._fed[:] = [*monitor._fed[1:], key]
+    fed[:] = [*fed[1:], key]
     return True
 
 

@@ -81,7 +81,7 @@ class Unknown(Calibrated[UnknownFacts]):
         kept, rest = order.tensor_split([min(self.memory, len(order) // 2)])
         x = centred(logits) if features is None else features
         self.points = F.normalize(to_float64(x[kept])).float()
-        spread, self.center = torch.std_mean(self._signs(logits[kept], x[kept], own=1), 0)
+        spread, self.center = torch.std_mean(self._signs(logits[kept], x[kept]), 0)
         self.scale = torch.where(spread > 1e-6, 1 / spread, 0)
         scores = self._strangeness(logits[rest], x[rest]).sort(descending=True).values
         place = math.floor(Fraction(str(self.alpha)) * (len(rest) + 1))
@@ -121,16 +121,18 @@ class Unknown(Calibrated[UnknownFacts]):
         return scores > cast_to(self.threshold, scores)
 
     def _strangeness(self, logits: Tensor, x: Tensor) -> Tensor:
-        signs = self._signs(logits, x, own=0)
+        signs = self._signs(logits, x)
         return ((signs - cast_to(self.center, signs)) * cast_to(self.scale, signs)).sum(1).float()
 
-    def _signs(self, logits: Tensor, x: Tensor, own: int) -> Tensor:
-        """[B, 3], in float64, so that rounding hides the order of the sums. `own` skips a row itself."""
+    def _signs(self, logits: Tensor, x: Tensor) -> Tensor:
+        """[B, 3], in float64, so that rounding hides the order of the sums."""
 
         def signs(logits: Tensor, x: Tensor) -> Tensor:
             z, x = to_float64(logits), to_float64(x)
             cosines = x @ cast_to(self.points, x).T / x.square().sum(1, keepdim=True).sqrt().clamp(min=1e-12)
-            nearest = cosines.topk(min(self.neighbors + own, self.points.shape[0])).values[:, -1]
+            top = cosines.topk(min(self.neighbors + 1, self.points.shape[0])).values
+            # A remembered row skips itself, and so scores as a new one would.
+            nearest = torch.where(top[:, 0] > 1 - 1e-6, top[:, -1], top[:, -2])
             return torch.column_stack([-nearest, -z.softmax(1).amax(1), -z.logsumexp(1)])
 
         return by_rows(signs, 32 * (self.points.shape[0] + x.shape[1] + logits.shape[1]), logits, x)
