@@ -12,6 +12,9 @@ from torchvision.transforms.functional import to_tensor
 import torchsets as ts
 from torchsets import recipes, report, rewards, scores
 
+with recipes.extras():
+    import matplotlib  # noqa: F401  # For the report, so that its lack shows before the work.
+
 SHAPES = [
     "round",
     "straight",

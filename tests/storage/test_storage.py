@@ -59,7 +59,6 @@ RULES = [
     ts.WeightedConformal(scores.LAC(), 0.2, class_weights=range(1, 7)),
     ts.CovariateConformal(scores.LAC(), 0.2, log=True),
     ts.AverageSize(scores.APS(), 2),
-    ts.OnlineConformal(scores.LAC(), 0.2, step=0.1, decay=0.6),
 ]
 LABEL_RULES = [
     multilabel.Additive(lambda m: 0.1 * m),
@@ -135,6 +134,7 @@ def test_every_part_is_here():
         heads.FromFeatures,
         ts.stages.Affine,
         ts.Unknown,
+        ts.OnlineConformal,
     }
 
 

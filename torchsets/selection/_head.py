@@ -59,6 +59,10 @@ class Head(Fitted[HeadFacts], ABC):
     def prepare(self, evidence: Evidence, generator: torch.Generator) -> None:
         """Called with the training rows before each training: the place to size or reset the parameters."""
 
+    def _for_all_folds(self, evidence: Evidence, lesson: Lesson) -> Evidence:
+        """All rows, before any is held: the place for inputs that are cross-fitted."""
+        return evidence
+
     def _for_training(self, evidence: Evidence, lesson: Lesson) -> Evidence:
         """Prepare on the rows that are not held, and return all rows as `forward` is to get them."""
         self.prepare(evidence[lesson.held :], lesson.generator)
@@ -68,6 +72,10 @@ class Head(Fitted[HeadFacts], ABC):
 def record_of(head: nn.Module | None) -> TrainingRecord | None:
     """A `Head` keeps its own record, and any other module none."""
     return head._record if isinstance(head, Head) else None
+
+
+def for_all_folds(head: nn.Module, evidence: Evidence, lesson: Lesson) -> Evidence:
+    return head._for_all_folds(evidence, lesson) if isinstance(head, Head) else evidence
 
 
 def prepared(head: nn.Module, evidence: Evidence, lesson: Lesson) -> Evidence:

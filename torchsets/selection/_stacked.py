@@ -12,6 +12,7 @@ from torchsets._core.chunks import by_class_rows
 from torchsets._core.devices import cast_to
 from torchsets._core.modules import without_autocast
 from torchsets._parts.fitted import facts_of
+from torchsets._parts.part import is_plain
 from torchsets.metrics import aurc
 from torchsets.selection._evidence import Encoded, Evidence
 from torchsets.selection._head import (
@@ -71,18 +72,19 @@ class Stacked(Head):
     def forward(self, evidence: Evidence) -> Tensor:
         if self._facts is None:
             return log_risk(evidence)
-        checks.same_classes(evidence.probs.shape[1], len(self.class_effects), "the head's training data")
         with without_autocast(evidence.risk.device):
             x = evidence.inputs if isinstance(evidence, Encoded) else self._encode(evidence)
             # In float64, the order of the sum is lost in the last rounding, so equal rows stay tied.
             x = x if self.training else to_float64(x)
             return (_GAIN * ((x - self.center) * self.scale) @ self.weight.to(x)).float()
 
+    def _for_all_folds(self, evidence: Evidence, lesson: Lesson) -> Evidence:
+        inputs, none = self._cross_fitted(evidence, lesson), evidence.risk.new_empty(len(evidence), 0)
+        # The trainer copies its rows for each fold, and training reads nothing but the inputs.
+        return Encoded.of(Evidence(none, none, none, evidence.risk) if is_plain(self) else evidence, inputs)
+
     def _for_training(self, evidence: Evidence, lesson: Lesson) -> Evidence:
-        """Inputs that are cross-fitted already serve every fold of the trainer."""
-        if not isinstance(evidence, Encoded):
-            with torch.no_grad():
-                evidence = Encoded.of(evidence, self._cross_fitted(evidence, lesson))
+        assert isinstance(evidence, Encoded)
         inputs, losses = evidence.inputs[lesson.held :], lesson.losses[lesson.held :]
         spread, self.center = torch.std_mean(inputs, 0, correction=0)
         self.scale = inverse_spread(spread, self.center)
@@ -119,6 +121,7 @@ class Stacked(Head):
         return torch.column_stack([inputs, effects])
 
     def _encode(self, evidence: Evidence) -> Tensor:
+        checks.same_classes(evidence.probs.shape[1], len(self.class_effects), "the head's training data")
         width = self._facts.features if self._facts else 0
         features, logits = vectors(evidence, width) if width else None, evidence.logits
         if facts_of(self.experts):

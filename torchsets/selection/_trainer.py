@@ -18,7 +18,7 @@ from torchsets._core.units import as_units, first_of_each_unit, number_units
 from torchsets._parts.record import TrainingRecord
 from torchsets.metrics import aurc
 from torchsets.selection._evidence import Evidence
-from torchsets.selection._head import Lesson, log_risk, prepared, record_of
+from torchsets.selection._head import Lesson, for_all_folds, log_risk, prepared, record_of
 from torchsets.selection._sele import sele_loss
 
 _MORE_FOLDS = 4
@@ -122,11 +122,14 @@ class SeleTrainer:
             generator = torch.Generator().manual_seed(self.seed)
             units = torch.arange(len(losses)) if units is None else as_units(units, losses).cpu()
             order, ends = self._split(units, generator)
-            order, units = order.to(device), units[order].to(device)
+            order, units = order.to(device), units.to(device)
             with torch.no_grad():
-                evidence, losses = evidence[order], losses[order]
+                evidence = for_all_folds(
+                    head.to(device), evidence, Lesson(0, losses, labels, units, generator)
+                )
+                evidence, losses, units = evidence[order], losses[order], units[order]
             lesson = Lesson(ends[0], losses, None if labels is None else labels[order], units, generator)
-            evidence = prepared(head.to(device), evidence, lesson)
+            evidence = prepared(head, evidence, lesson)
             held, plug_in = slice(ends[0]), log_risk(evidence)
             _uncertainty(head, evidence[held])  # A lazy head gets its weights.
             untrained = copy.deepcopy(head)
