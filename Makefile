@@ -1,9 +1,10 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 # One thread for each worker: more would fight for the cores.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo check test lint install benchmark
+.PHONY: demo check test lint docs install benchmark platforms lowest newest
 
 demo: install
 	$(BIN)/python recipes/demo.py
@@ -20,6 +21,22 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 install: .venv/.recipes
+
+# The quick tests, on the oldest release of each dependency that pyproject.toml allows, and on the newest of all.
+platforms: lowest newest
+
+lowest newest: BIN = .venv-$@/bin
+lowest newest: %: .venv-%/.ready
+	$(PYTEST) -m "not slow" $(ARGS)
+
+.venv-lowest/.ready: RESOLUTION := lowest-direct
+.venv-newest/.ready: RESOLUTION := highest
+.venv-newest/.ready: override PYTHON := $(NEWEST_PYTHON)
+.venv-lowest/.ready .venv-newest/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install uv
+	$(@D)/bin/uv pip install --python $(@D) --resolution $(RESOLUTION) --editable ".[test]"
+	touch $@
 
 benchmark: .venv-peers/.ready
 	PATH="$(CURDIR)/.venv-peers/bin:$$PATH" python benchmarks/speed.py $(ARGS)

@@ -143,7 +143,7 @@ def main(settings: Settings) -> None:
         cases["views: by cross-entropy"] = (views, heads.Residual, cross_entropy)
     results = {
         name: measure(rows, head, settings.seeds, *objective)
-        for name, (rows, head, *objective) in tqdm(cases.items(), "heads", leave=False)
+        for name, (rows, head, *objective) in tqdm(cases.items(), "heads", leave=False, disable=None)
     }
     text = f"{len(logits[0])} held-out rows, {len(logits[1])} test rows, {len(settings.seeds)} seeds.\n\n"
     text += recipes.table(results, COLUMNS)

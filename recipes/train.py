@@ -64,7 +64,7 @@ def finetune(network: nn.Module, loader: DataLoader[Any], training: Training, de
         total = 0.0
         if isinstance(loader.sampler, DistributedSampler):
             loader.sampler.set_epoch(epoch)
-        for x, y in tqdm(loader, f"epoch {epoch}", leave=False, disable=not recipes.is_first()):
+        for x, y in tqdm(loader, f"epoch {epoch}", leave=False, disable=not recipes.is_first() or None):
             if training.flip:
                 x = torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, x.flip(-1), x)
             result = network(x.to(device))

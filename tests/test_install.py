@@ -25,6 +25,8 @@ EXTRAS = [
     "onnxscript",
     "onnxruntime",
     "polars",
+    "pandas",
+    "torchmetrics",
     "pytest",
 ]
 
@@ -54,7 +56,9 @@ def installed(tmp_path_factory):
 def test_the_wheel_holds_the_package_alone(installed):
     names = zipfile.ZipFile(next(installed.glob("*.whl"))).namelist()
     assert {name.split("/")[0] for name in names} == {"torchsets", f"torchsets-{ts.__version__}.dist-info"}
-    assert {"torchsets/py.typed", "torchsets/report/page.html"} <= set(names)
+    assert {"torchsets/py.typed", *(f"torchsets/report/page.{x}" for x in ("html", "css", "js"))} <= set(
+        names
+    )
 
 
 def test_the_library_and_the_commands_work_without_extras(installed, monkeypatch):
@@ -67,6 +71,7 @@ def test_the_library_and_the_commands_work_without_extras(installed, monkeypatch
     assert json.loads(run(command, "evaluate", "p", "rows.npz", "--json").stdout)["coverage"] == 0.905
     result = run(python, "-c", "import torchsets as ts; print(ts.__file__); ts.plots.set_sizes([[1, 0]])")
     assert result.stdout.startswith(str(installed / "env")) and "pip install matplotlib" in result.stderr
+    assert "pip install torchmetrics" in run(python, "-c", "import torchsets.torchmetrics").stderr
     Path("rows.csv").touch()
     assert "pip install polars" in run(command, "predict", "p", "rows.csv").stderr
     assert "pip install timm" in run(command, "fit", ".", "--model", "timm:resnet18", "-o", "q").stderr

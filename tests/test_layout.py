@@ -18,7 +18,7 @@ LAYERS = [
     {"calibration", "selection"},
     {"heads", "multilabel", "outputs"},
     {"classifier"},
-    {"config", "plots", "monitoring"},
+    {"config", "plots", "monitoring", "torchmetrics"},
     {"storage", "report", "recipes"},
     {"cli"},
     {"", "__main__"},

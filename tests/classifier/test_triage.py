@@ -84,7 +84,7 @@ def test_with_a_head_it_saves_takes_another_alpha_and_reports(in_tmp):
     assert stricter.summary.risk == 0.3 and min(stricter.accepted_coverage, stricter.rejected_coverage) > 0.9
     ts.report.write(classifier, new, "page.html")
     page = Path("page.html").read_text("utf-8")
-    assert "coverage of the rejected" in page and "The worst predicted classes" in page
+    assert "coverage of the rejected" in page and "By predicted class" in page
 
 
 def test_a_new_selector_threshold_makes_the_sets_out_of_date():

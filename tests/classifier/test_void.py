@@ -196,7 +196,7 @@ def test_units_of_unequal_size_are_promised_and_measured_by_unit(tmp_path):
     assert evaluation.coverage == pytest.approx(by_unit) and "each of their 5000 units" in repr(evaluation)
     ts.report.write(classifier, test, tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text("utf-8")
-    assert f"{by_unit:.2%}" in page and "random row of a new unit" in page and "marked !" not in page
+    assert f"{by_unit:.2%}" in page and "random row of a new unit" in page and evaluation.verdict == "kept"
 
 
 def test_a_certificate_says_that_it_ignores_the_rules_weights():

@@ -27,6 +27,26 @@ def rows(seeded, tmp_path, monkeypatch):
     return rows
 
 
+def test_evaluate_starts_with_its_verdict_and_strict_fails_on_a_broken_promise(run, refused, rows, capsys):
+    run("fit rows.npz --alpha 0.2 -o p")
+    good, bad = honest(2000), honest(2000)
+    bad.labels[:1000] = 0
+    for name, own in {"good": good, "bad": bad, "few": good[:20]}.items():
+        own.save(f"{name}.npz")
+    assert run("evaluate p good.npz --strict").startswith("Verdict: kept.\n  Kept: The set holds")
+    assert run("evaluate p few.npz --strict --json").startswith('{"verdict": "too few rows", "promises"')
+    assert run("evaluate p bad.npz").startswith("Verdict: broken.")
+    with pytest.raises(SystemExit) as stop:
+        run("evaluate p bad.npz --strict --json --report r.html")
+    assert stop.value.code == 3 and json.loads(capsys.readouterr().out)["verdict"] == "broken"
+    assert "Do not rely on it" in Path("r.html").read_text("utf-8")
+    refused("evaluate p good.npz --strict --unlabelled", "takes labels")
+    ts.save(ts.SetClassifier(None, ts.rewards.TopK(1)), "top")
+    assert (
+        "nothing is promised" in run("evaluate top bad.npz --strict") and "nothing to test" in run.output.err
+    )
+
+
 def test_fit_predict_and_evaluate_agree_with_the_library(run, rows):
     Path("classes.txt").write_bytes("\ufeffa/<b>\r\na/é 猫\r\nb/c\r\nb/d\r\nb/e\r\nb/e\r\n\r\n".encode())
     assert "at least 80%" in run("fit rows.npz -o p --alpha 0.2 --classes classes.txt")

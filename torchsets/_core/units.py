@@ -26,3 +26,32 @@ def number_units(units: Tensor) -> tuple[Tensor, Tensor]:
 def first_of_each_unit(units: Tensor, rows: Tensor) -> Tensor:
     """The first of `rows` from each unit. If `rows` is in random order, that is a random row of each."""
     return rows[number_units(units.cpu()[rows])[1]]
+
+
+def one_of_each_unit(units: Tensor, seed: int = 0) -> Tensor:
+    """A seeded random row of each unit."""
+    return first_of_each_unit(
+        units, torch.randperm(len(units), generator=torch.Generator().manual_seed(seed))
+    )
+
+
+class Weighting:
+    """How much each of n rows counts: all the same, or each of the `units` [n] the same.
+
+    Attributes:
+        weights: [n], in float64 on the CPU. Those of a unit sum to 1.
+        sample: one seeded row of each unit, for the figures that take no weights.
+    """
+
+    def __init__(self, rows: int, units: Tensor | None) -> None:
+        self.weights, self.units = torch.ones(rows, dtype=torch.float64), None
+        self.sample: Tensor | slice = slice(None)
+        if units is not None:
+            unit_of_row, first = number_units(units.cpu())
+            self.weights, self.units = self.weights / unit_of_row.bincount()[unit_of_row], len(first)
+            self.sample = one_of_each_unit(units)
+
+    def mean(self, values: Tensor, among: Tensor | None = None) -> float:
+        """Of `values` [n], over all rows or those marked in `among` [n]."""
+        weights = self.weights if among is None else self.weights * among.cpu()
+        return float((values.cpu() * weights).sum() / weights.sum())

@@ -15,7 +15,7 @@ from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows, in_cache
 from torchsets._core.devices import on_host
 from torchsets._core.modules import all_or_nothing
-from torchsets._core.units import as_units, first_of_each_unit
+from torchsets._core.units import as_units, one_of_each_unit
 from torchsets._parts.part import checked_values, title
 from torchsets.calibration._ranks import rank
 from torchsets.calibration._rule import ScoreFacts, ScoreRule, versions
@@ -105,7 +105,7 @@ class SplitConformal(ScoreRule[S]):
         checks.some_rows("probs", len(probs))
         labels, values = checks.labels(labels, probs), self._checked_values(probs, per_row, AT_ONCE)
         if units is not None:
-            rows = first_of_each_unit(as_units(units, probs), self._shuffled(len(probs)))
+            rows = one_of_each_unit(as_units(units, probs), self.seed)
             probs, labels, values = probs[rows], labels[rows], {k: v[rows] for k, v in values.items()}
         with all_or_nothing(self):
             self._calibrate(probs, labels, values, Restriction(), by_unit=units is not None)

@@ -91,7 +91,7 @@ def auto(
 
     weights = {"choice": learning, "thresholds": count - learning}
     own = deal(Order(rows.labels, sketches_of(rows)), rows.units, weights, scout.seed)["choice"]
-    winner = compare(rows[own].to(device_of(model)), chain.pipeline, alpha, scout.trainer if risk else None)
+    winner = compare(rows[own].to(device_of(model)), chain, alpha, scout.trainer if risk else None)
     trained = [name for name in ("stage", "head") if getattr(winner, name) is not None]
     sizes |= {name: learning / len(trained) for name in trained}  # These are for a later `fit`.
     classifier = _classifier(scout, winner, alpha, risk, delta, sizes)

@@ -12,7 +12,7 @@ from torchsets._core.intervals import standard_error
 from torchsets._core.units import first_of_each_unit
 from torchsets._parts.part import title
 from torchsets.calibration._ranks import rank
-from torchsets.classifier._pipeline import Pipeline
+from torchsets.classifier._chain import Chain
 from torchsets.classifier._selection_steps import evidence_of
 from torchsets.metrics import aurc
 from torchsets.outputs._batch import Batch
@@ -61,10 +61,10 @@ class Winner:
         )
 
 
-def compare(rows: Batch, pipeline: Pipeline, alpha: float | None, trainer: SeleTrainer | None) -> Winner:
+def compare(rows: Batch, chain: Chain, alpha: float | None, trainer: SeleTrainer | None) -> Winner:
     """In turn, each candidate must beat the best so far by two standard errors.
 
-    `rows` are in random order. The `pipeline` is that of a top-1 classifier. With `alpha`, the figure
+    `rows` are in random order. The `chain` is that of a top-1 classifier. With `alpha`, the figure
     is the mean size at that coverage, and else the AURC. With a `trainer`, a head is tried too.
     """
     examples = Examples(rows.logits.float(), rows.true_labels, rows.features, rows.view_logits, rows.units)
@@ -73,8 +73,7 @@ def compare(rows: Batch, pipeline: Pipeline, alpha: float | None, trainer: SeleT
     some = some[: max(_FEWEST_TO_COMPARE, _ENTRIES // rows.class_count)]
 
     def judge(batch: Batch) -> Batch:
-        loss = next(step for step in pipeline.steps if step.name == "loss")
-        return pipeline.run_through(loss, batch, _COLUMNS)
+        return chain.pipeline.run_through(chain.loss_step, batch, _COLUMNS)
 
     def candidate(stage: Learned | None, score: nn.Module, batch: Batch) -> Candidate:
         own = judge(batch[some])

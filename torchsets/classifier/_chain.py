@@ -5,20 +5,22 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchsets._core import checks
 from torchsets._core.checker import AT_ONCE, NEVER, Checker, Deferred
 from torchsets._core.errors import NotCalibratedError, warn
+from torchsets._core.units import Weighting
 from torchsets._parts.fingerprints import threshold_digest
 from torchsets._parts.fitted import Facts, facts_of
 from torchsets.classifier import _drift
 from torchsets.classifier._allowed import ALLOWED
 from torchsets.classifier._chance import warn_if_at_chance
-from torchsets.classifier._evaluation import Weighting, model_figures
+from torchsets.classifier._evaluation import Evaluation, evaluation_of, model_figures
 from torchsets.classifier._pipeline import Pipeline
 from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._readiness import Readiness
+from torchsets.classifier._selection_steps import LossStep
 from torchsets.classifier._step import Step
 from torchsets.classifier._summary import Summary, summarize
 from torchsets.outputs import Outputs
@@ -77,6 +79,7 @@ class Chain:
         self.source, self.pipeline = source, Pipeline(steps)
         self._reads = {name for step in steps if step.active for name in step.needs}
         self._deciders = [step for step in steps if step.split_weight and step.record is None]
+        self.loss_step = next(step for step in steps if isinstance(step, LossStep))
         self.set_facts(facts)
 
     def set_facts(self, facts: ChainFacts | None) -> None:
@@ -138,11 +141,25 @@ class Chain:
             batch.labels = None
         warn_if_at_chance(batch)
         batch.model_figures = model_figures(batch)
-        return self.pipeline.run(batch, (*_PREDICTED, "risk", "losses", "labels", "units", "model_figures"))
+        return self.pipeline.run(
+            batch, (*_PREDICTED, "risk", "losses", "labels", "units", "allowed", "model_figures")
+        )
 
     def weighting(self, batch: Batch) -> Weighting:
         facts = (facts_of(step.threshold) for step in self.pipeline.steps if step.threshold is not None)
         return Weighting(len(batch), batch.units if any(one and one.by_unit for one in facts) else None)
+
+    def evaluation(self, batch: Batch, rule: nn.Module) -> Evaluation:
+        """Of labelled rows that were `measured`. A promise that is out of date is tested all the same."""
+        weighting, stale = self.weighting(batch), self.readiness.stale()
+        claims = [
+            replace(claim, words=f"(Out of date.) {claim.words}", guaranteed=False)
+            if step.name in stale
+            else claim
+            for step in self.pipeline.steps
+            for claim in step.claims(batch, weighting)
+        ]
+        return evaluation_of(batch, weighting, self.summary(), rule, claims)
 
     def drift(self, batch: Batch) -> _drift.Drift:
         return _drift.compare(_drift.profile_of(batch, []), self.profile(), self.summary(), batch.names)
@@ -174,7 +191,7 @@ class Chain:
 
     def losses(self, prediction: Prediction, labels: Tensor, per_row: Mapping[str, Tensor]) -> Tensor:
         """Those [B] that the selector controls, of a prediction that was made earlier."""
-        step: Any = next(step for step in self.pipeline.steps if step.name == "loss")
+        step = self.loss_step
         own = {name: x for name, x in per_row.items() if name in getattr(step.setting, "per_row", ())}
         values = step.loss.checked_values(prediction.probs, own, AT_ONCE)
         return step.loss.observed(prediction.mask, prediction.probs, labels, values)

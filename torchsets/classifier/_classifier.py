@@ -22,8 +22,9 @@ from torchsets.classifier._assembly import assemble
 from torchsets.classifier._chain import Chain, ChainFacts, Data
 from torchsets.classifier._choice import Choice, holds_choice
 from torchsets.classifier._drift import Drift
-from torchsets.classifier._evaluation import Evaluation, evaluation_of
+from torchsets.classifier._evaluation import Evaluation
 from torchsets.classifier._learning import learn
+from torchsets.classifier._nesting import is_nested, watch_assignments_of
 from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._selection_steps import check_true_risk
 from torchsets.classifier._stage_steps import stages_setting
@@ -240,10 +241,9 @@ class SetClassifier(Fitted[ChainFacts]):
         return other
 
     def evaluate(self, data: Data) -> Evaluation:
-        """Measure on a loader or `Outputs` of labelled rows, which should be new to every part."""
+        """Test each promise, and measure, on a loader or `Outputs` of labelled rows that no part has seen."""
         chain = self._current_chain()
-        batch = chain.measured(data, labels=True)
-        return evaluation_of(batch, chain.weighting(batch), chain.summary(), self.rule)
+        return chain.evaluation(chain.measured(data, labels=True), self.rule)
 
     def drift(self, data: Data) -> Drift:
         """Compare the set sizes, acceptance and predicted classes of new rows with the calibration's."""
@@ -256,9 +256,13 @@ class SetClassifier(Fitted[ChainFacts]):
         return self._current_chain().summary()
 
     def train(self, mode: bool = True) -> Self:
-        """Every part stays in eval mode: there is nothing here for an outer loop to train."""
+        """Every part stays in eval mode: there is nothing here for an outer loop to train.
+
+        Within another module, which may be training the model, the model's mode is left to that module.
+        """
         for child in self.children():
-            set_eval(child)
+            if not (mode and child is self.model and is_nested(self)):
+                set_eval(child)
         self.training = mode
         return self
 
@@ -289,6 +293,7 @@ class SetClassifier(Fitted[ChainFacts]):
         return self._chain
 
     def _rebuild(self, facts: ChainFacts | None) -> None:
+        watch_assignments_of(SetClassifier)
         self._chain = assemble(self, self._modules, self._starts, facts)
         self._note_state()
 

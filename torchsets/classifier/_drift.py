@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsets._core import markup
 from torchsets._core.chunks import by_class_rows
-from torchsets._core.units import first_of_each_unit
+from torchsets._core.units import one_of_each_unit
 from torchsets._parts.fitted import Facts
 from torchsets.classifier._summary import Figures, Summary
 from torchsets.outputs._batch import Batch
@@ -56,6 +57,9 @@ class Drift(Figures):
             f"On {self.calibration_rows} calibration rows: mean size {self.calibration_mean_size:.3f}, "
             f"{self.calibration_accept_rate:.2%} accepted.\n{verdict_of(self)}"
         )
+
+    def _repr_html_(self) -> str:
+        return markup.as_html(verdict_of(self), self._table())
 
 
 def verdict_of(drift: Drift) -> str:
@@ -148,8 +152,7 @@ def with_reference(profile: Profile, batch: Batch) -> Profile:
     """`batch` has the profile's rows. It has their uncertainty only if a selector has read it."""
     reference = replace(profile, under=[])
     if batch.units is not None:
-        order = torch.randperm(len(batch), generator=torch.Generator().manual_seed(0))
-        batch = batch[first_of_each_unit(batch.units, order)]
+        batch = batch[one_of_each_unit(batch.units)]
         reference = profile_of(batch, [])
     uncertainty = getattr(batch, "uncertainty", None)
     doubts = 1 - batch.probs.amax(1) if uncertainty is None else uncertainty

@@ -1,18 +1,18 @@
 """Measure a classifier on labelled rows."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from torchsets import metrics
-from torchsets._core import checks
+from torchsets._core import checks, markup
 from torchsets._core.chunks import by_class_rows
-from torchsets._core.units import first_of_each_unit, number_units
+from torchsets._core.units import Weighting
 from torchsets.calibration import Conformal
-from torchsets.classifier import _breakdown
+from torchsets.classifier import _breakdown, _verdict
 from torchsets.classifier._summary import Figures, Summary
 from torchsets.metrics._probabilities import calibration_error, row_figures
 from torchsets.metrics._sets import covered, missed_fractions
@@ -27,6 +27,10 @@ class Evaluation(Figures):
     guarantee. The AURCs are then those of one seeded row of each unit.
 
     Attributes:
+        verdict: "broken" if any promise is; else "too few rows" to tell, "kept", or "no promise". A sound
+            predictor is called broken at most 5% of the time.
+        promises: for each, its "name", "verdict", "promise" and "why" in words, the figures "promised" and
+            "measured", its "rows", "p_value" and "broken_groups", and whether it is "guaranteed".
         coverage: the fraction of all rows whose set holds the true class, or all the true labels.
         missed_share: the mean fraction of a row's true labels that its set lacks; with one, 1 − coverage.
         mean_size: over all rows.
@@ -63,6 +67,8 @@ class Evaluation(Figures):
     baseline_aurc: float
     summary: Summary
     _: KW_ONLY
+    verdict: str = _verdict.NO_PROMISE
+    promises: list[dict[str, Any]] = field(default_factory=list)
     augrc: float | None = None
     nll: float | None = None
     brier: float | None = None
@@ -80,6 +86,9 @@ class Evaluation(Figures):
     predicted_classes: list[dict[str, Any]] | None = None
     _units: int | None = None
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(["verdict", "promises", *super().__iter__()]))
+
     def __repr__(self) -> str:
         risk = "no risk to measure" if self.risk is None else f"a mean loss of {self.risk:.4f}"
         missed = (
@@ -87,13 +96,17 @@ class Evaluation(Figures):
         )
         units = "" if self._units is None else f", for a random row of each of their {self._units} units"
         return (
-            f"{self.summary}\n"
+            f"{_verdict.in_words(self.promises)}\n{self.summary}\n"
             f"Measured on {self.rows} rows{units}: coverage {self.coverage:.2%}, "
             f"mean size {self.mean_size:.3f}, mean loss {self.mean_loss:.4f}{missed}.\n"
             f"  {self.accept_rate:.2%} accepted, with {risk}. "
             f"AURC {self.aurc:.2%}, against {self.baseline_aurc:.2%} for the plug-in risk."
             f"{self._parts_in_words()}{self._probabilities_in_words()}"
         )
+
+    def _repr_html_(self) -> str:
+        promises = [{key: x[key] for key in ("verdict", "promise", "why")} for x in self.promises]
+        return markup.as_html(_verdict.in_words(self.promises).splitlines()[0], promises, self._table())
 
     def _parts_in_words(self) -> str:
         parts = {"the mean class": self.mean_class_coverage}
@@ -130,31 +143,9 @@ def model_figures(batch: Batch) -> Tensor | None:
     return by_class_rows(figures, batch.values, batch.labels)
 
 
-class Weighting:
-    """How much each of n rows counts: all the same, or each of the `units` [n] the same.
-
-    Attributes:
-        weights: [n], in float64 on the CPU. Those of a unit sum to 1.
-        sample: one seeded row of each unit, for the figures that take no weights.
-    """
-
-    def __init__(self, rows: int, units: Tensor | None) -> None:
-        self.weights, self.units = torch.ones(rows, dtype=torch.float64), None
-        self.sample: Tensor | slice = slice(None)
-        if units is not None:
-            unit_of_row, first = number_units(units.cpu())
-            self.weights, self.units = self.weights / unit_of_row.bincount()[unit_of_row], len(first)
-            self.sample = first_of_each_unit(
-                units, torch.randperm(rows, generator=torch.Generator().manual_seed(0))
-            )
-
-    def mean(self, values: Tensor, among: Tensor | None = None) -> float:
-        """Of `values` [n], over all rows or those marked in `among` [n]."""
-        weights = self.weights if among is None else self.weights * among.cpu()
-        return float((values.cpu() * weights).sum() / weights.sum())
-
-
-def evaluation_of(batch: Batch, weighting: Weighting, summary: Summary, rule: nn.Module) -> Evaluation:
+def evaluation_of(
+    batch: Batch, weighting: Weighting, summary: Summary, rule: nn.Module, claims: Sequence[_verdict.Claim]
+) -> Evaluation:
     """From a labelled batch after all steps."""
     mask, labels, losses, sample = batch.mask, batch.true_labels, batch.losses, weighting.sample
     coverage = weighting.mean(covered(mask, labels))
@@ -171,7 +162,11 @@ def evaluation_of(batch: Batch, weighting: Weighting, summary: Summary, rule: nn
         }.items():
             more |= {f"{prefix}nll": weighting.mean(x[:, 0]), f"{prefix}brier": weighting.mean(x[:, 1])}
             more[f"{prefix}ece"] = float(calibration_error(x[sample]))
+    units = None if batch.units is None else batch.units.numpy(force=True)
+    promises = _verdict.judged(claims, weighting.weights.numpy(), units)
     return Evaluation(
+        verdict=_verdict.overall([x["verdict"] for x in promises]),
+        promises=promises,
         rows=len(mask),
         coverage=coverage,
         missed_share=weighting.mean(missed_fractions(mask, labels))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from torchsets._core import checks
+from torchsets._core import checks, markup
 from torchsets.calibration import _ranks
 from torchsets.selection import _certificate
 from torchsets.selection._cuts import Target
@@ -34,6 +34,10 @@ class Plan:
 
     def __repr__(self) -> str:
         return self.text
+
+    def _repr_html_(self) -> str:
+        figures = {"rows to label": str(self.rows), "fewest that work": str(self.fewest)}
+        return markup.as_html([figures], *self.text.splitlines())
 
 
 def plan(

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from tqdm.auto import tqdm
 
 from torchsets._core import checks
 from torchsets._core.modules import device_of, evaluating, within_wrappers
+from torchsets._core.progress import bar
 from torchsets._parts.fingerprints import weights_digest
 from torchsets._parts.part import title
 from torchsets._parts.record import TrainingRecord
@@ -170,7 +170,7 @@ def _best(
             F.cross_entropy(F.linear(x[:held], *_regression(x[held:], y[held:], classes, penalty)), y[:held])
         )
 
-    choices = tqdm(penalties, "probe", leave=False, disable=not progress)
+    choices = bar(penalties, "probe", progress)
     weight, bias = _regression(x, y, classes, min(choices, key=validation_loss))
     return weight.cpu(), bias.cpu()
 

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from torchsets._core import checks
 from torchsets._core.errors import RowError
 from torchsets._core.modules import device_of, evaluating, is_trainable, without_autocast
+from torchsets._core.units import Weighting
 from torchsets._parts.fitted import facts_of
 from torchsets._parts.part import call_checked, is_built_in, title
 from torchsets._parts.record import TrainingRecord
 from torchsets.calibration._weighted import WeightedConformal
+from torchsets.classifier import _claims
 from torchsets.classifier._step import Status, Step, described, layers_digest, threshold_status
+from torchsets.classifier._verdict import Claim
 from torchsets.heads import Head, PlugIn
 from torchsets.outputs._batch import Batch
 from torchsets.outputs._source import Source
@@ -208,6 +211,9 @@ class SelectorStep(Step):
             )
         status = threshold_status(f"Selector: {title(selector)}.", selector, stale, caveat)
         return replace(status, headline=headline)
+
+    def claims(self, batch: Batch, weighting: Weighting) -> list[Claim]:
+        return _claims.of_selector(self.selector, self.loss_step.loss, batch) if self.active else []
 
 
 def check_true_risk(selector: Selector, head: nn.Module | None, loss: LossSetting) -> None:

@@ -11,6 +11,7 @@ from torchsets._core import checks
 from torchsets._core.arithmetic import top_class
 from torchsets._core.errors import RowError
 from torchsets._core.modules import evaluating
+from torchsets._core.units import Weighting
 from torchsets._parts.fingerprints import Watch
 from torchsets._parts.fitted import Calibrated, facts_of
 from torchsets._parts.part import call_checked, checked_values, is_built_in, title
@@ -26,9 +27,11 @@ from torchsets.calibration._split import (
     too_many_ruled_out,
     true_scores,
 )
+from torchsets.classifier import _claims
 from torchsets.classifier._allowed import clear_the_rest
 from torchsets.classifier._probe import probe_of
 from torchsets.classifier._step import Status, Step, described, threshold_status
+from torchsets.classifier._verdict import Claim
 from torchsets.outputs._batch import Batch
 from torchsets.outputs._source import Source
 from torchsets.scores import Score
@@ -211,3 +214,6 @@ class RuleStep(Step):
             return Status((heading, "  No coverage is guaranteed."))
         caveat = "That covers all rows, and does not carry over to the accepted ones."
         return threshold_status(heading, self.threshold, stale, caveat if self.has_selector else None)
+
+    def claims(self, batch: Batch, weighting: Weighting) -> list[Claim]:
+        return _claims.of_rule(self.rule, batch, weighting)

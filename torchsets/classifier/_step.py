@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from torchsets._core.units import Weighting
 from torchsets._parts.descriptions import abridged, describe, digest
 from torchsets._parts.fingerprints import Watch, threshold_digest
 from torchsets._parts.fitted import Calibrated, facts_of, promise_of
 from torchsets._parts.record import TrainingRecord
+from torchsets.classifier._verdict import Claim
 from torchsets.outputs._batch import Batch
 from torchsets.outputs._features import layer_names
 from torchsets.outputs._source import Source
@@ -115,6 +117,10 @@ class Step(ABC):
     def status(self, stale: str | None) -> Status:
         """`stale` says why its threshold is out of date, if it is."""
         return Status()
+
+    def claims(self, batch: Batch, weighting: Weighting) -> list[Claim]:
+        """Its promises, and how labelled rows fared under them after all steps."""
+        return []
 
 
 def described(setting: Any) -> Any:

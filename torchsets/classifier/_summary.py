@@ -1,9 +1,11 @@
 """What was fitted and promised, in figures and in plain words."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from torchsets._core import markup
 from torchsets.classifier._step import Status
 
 
@@ -40,6 +42,13 @@ class Summary:
     def __repr__(self) -> str:
         return self.text
 
+    def _repr_html_(self) -> str:
+        """A line of the table for each part, with the lines that are indented under it."""
+        parts = [part.partition(": ") for part in re.split(r"\n(?! )", self.text)]
+        notes = [heading + colon + rest for heading, colon, rest in parts if not colon or len(heading) > 20]
+        table = [{"part": name, "state": rest} for name, colon, rest in parts if colon and len(name) <= 20]
+        return markup.as_html(*notes, table)
+
 
 @dataclass(frozen=True, repr=False)
 class Figures(Mapping[str, Any]):
@@ -53,6 +62,11 @@ class Figures(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         return {key: getattr(self, key) for key in self}[name]
+
+    def _table(self) -> markup.Table:
+        """Of the figures that are numbers."""
+        numbers = {name: x for name, x in self.items() if isinstance(x, int | float)}
+        return [{"figure": name, "value": markup.figure(x)} for name, x in numbers.items()]
 
 
 def summarize(statuses: Mapping[str, Status]) -> Summary:

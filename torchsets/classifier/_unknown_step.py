@@ -3,8 +3,11 @@
 from typing import Any
 
 from torchsets._core import checks
+from torchsets._core.units import Weighting
 from torchsets._parts.part import title
+from torchsets.classifier import _claims
 from torchsets.classifier._step import Status, Step, layers_digest, threshold_status
+from torchsets.classifier._verdict import Claim
 from torchsets.outputs._batch import Batch
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._source import Source
@@ -43,3 +46,6 @@ class UnknownStep(Step):
 
     def status(self, stale: str | None) -> Status:
         return threshold_status(f"Unknown rows: {title(self.unknown)}.", self.unknown, stale, None)
+
+    def claims(self, batch: Batch, weighting: Weighting) -> list[Claim]:
+        return _claims.of_unknown(self.unknown, batch)

@@ -5,11 +5,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from torchsets.cli._evaluate import evaluate
 from torchsets.cli._fit import collect, fit
 from torchsets.cli._monitor import monitor
 from torchsets.cli._options import parser
 from torchsets.cli._plan import plan
-from torchsets.cli._predict import evaluate, predict
+from torchsets.cli._predict import predict
 
 _COMMANDS = {
     "fit": fit,

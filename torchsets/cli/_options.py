@@ -25,8 +25,9 @@ _COMMANDS = {
         "torchsets predict q.safetensors new.csv --format csv > sets.csv",
     ),
     "evaluate": (
-        "Measure a predictor on new rows. Without labels, look for drift.",
+        "Test a predictor's promises on new rows. Without labels, look for drift.",
         "torchsets evaluate p.safetensors photos/test --report report.html",
+        "torchsets evaluate q.safetensors test.csv --strict --json",
     ),
     "collect": (
         "Run a model on images once, and keep its outputs for the other commands.",
@@ -123,7 +124,13 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--format", "predict", "by default JSON lines", {"choices": ["json", "csv"], "default": "json"}),
         ("--nodes", "predict", "also name each set by the fewest nodes of the class tree", _FLAG),
         ("--json", "evaluate monitor plan", "print one JSON object", _FLAG | {"dest": "as_json"}),
-        ("--report", "evaluate", "also write a page with intervals and plots", {"metavar": "FILE.html"}),
+        (
+            "--report",
+            "evaluate",
+            "also write a page with the verdict, plots and worst errors",
+            {"metavar": "FILE.html"},
+        ),
+        ("--strict", "evaluate", "exit with status 3 if a promise is broken", _FLAG),
     ],
     "images": [
         ("--model", _ALL, "timm:NAME, torchvision:NAME or hf:NAME; a predictor knows its own", _NAME),

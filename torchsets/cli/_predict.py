@@ -1,4 +1,4 @@
-"""`torchsets predict` and `evaluate`. Results go to standard output, and the rest does not."""
+"""`torchsets predict`. Results go to standard output, and the rest does not."""
 
 import csv
 import io
@@ -7,22 +7,17 @@ import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
-from torchsets._core import extras
+from torchsets._core.progress import bar
 from torchsets.classifier._allowed import ALLOWED, allowed_labels, allowed_setting
 from torchsets.classifier._classifier import SetClassifier
-from torchsets.classifier._prediction import Prediction, some_rows
+from torchsets.classifier._prediction import Prediction
 from torchsets.cli import _inputs
-from torchsets.outputs._images import read_image
 from torchsets.outputs._model import model_names, synonyms_of
 from torchsets.outputs._outputs import Outputs, texts_of, values_of
-from torchsets.report._findings import Findings
-from torchsets.report._page import write_findings
 from torchsets.taxonomy._names import taxonomies_in
 from torchsets.taxonomy._taxonomy import Taxonomy, distinct_names, leaf_names
 
@@ -34,7 +29,7 @@ def predict(options: Namespace) -> None:
     if _inputs.are_images(*options.outputs):
         classifier = _inputs.predictor_for_images(options, progress=False)
         loader: Any = _inputs.images_for(options, options.outputs, classifier.model, labels=None)
-        allowed = _allowed(options, classifier, len(model_names(classifier.model) or ()))
+        allowed = allowed_rows(options, classifier, len(model_names(classifier.model) or ()))
         parts: Iterator[_Part] = (
             (classifier(batch[0], **allowed(len(batch[0]))), {"path": batch.paths}) for batch in loader
         )
@@ -43,11 +38,11 @@ def predict(options: Namespace) -> None:
         raise ValueError("give one file of outputs, or any number of images and folders")
     else:
         classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs[0], labelled=False)
-        allowed = _allowed(options, classifier, values_of(outputs).shape[1])
+        allowed = allowed_rows(options, classifier, values_of(outputs).shape[1])
         parts, total = _in_parts(classifier(outputs, **allowed(len(outputs))), outputs), len(outputs)
     taxonomy = _taxonomy(options, classifier)
-    write = _csv_writer() if options.format == "csv" else lambda line: print(_json(line))
-    with tqdm(total=total, unit=" rows", leave=False, disable=sys.stdout.isatty() or None) as progress:
+    write = _csv_writer() if options.format == "csv" else lambda line: print(as_json(line))
+    with bar((), "", not sys.stdout.isatty(), total=total, unit=" rows") as progress:
         start = 0
         for part, texts in parts:
             for line in _lines(part, texts, start, taxonomy, options.nodes):
@@ -57,30 +52,9 @@ def predict(options: Namespace) -> None:
             progress.update(len(part))
 
 
-def evaluate(options: Namespace) -> None:
-    if options.report is not None:
-        sources = options.labels, options.allowed, options.checkpoint, options.map
-        _inputs.check_target(options.report, options.predictor, options.outputs, *sources)
-        extras.require("report", "matplotlib", "jinja2")
-    (classifier, outputs), images = _inputs.predictor_and_outputs(options), None
-    if options.report is not None and classifier.model is not None:
-        images = _first_images(outputs, classifier.model)
-    outputs.per_row |= _allowed(options, classifier, values_of(outputs).shape[1])(len(outputs))
-    findings = Findings(classifier, outputs)
-    if options.report is not None:
-        write_findings(
-            {Path(options.predictor).name: findings}, options.report, Path(options.outputs).name, images
-        )
-        _inputs.say(f"Wrote {options.report}")
-    print(_json(findings.figures) if options.as_json else f"{classifier.summary}\n\n{findings.as_text()}")
-
-
-def _first_images(outputs: Outputs, model: Any) -> torch.Tensor:
-    assert outputs.paths is not None
-    return torch.stack([model.preprocess(read_image(Path(path))) for path in outputs.paths[:12]])
-
-
-def _allowed(options: Namespace, classifier: SetClassifier, classes: int) -> Callable[[int], dict[str, Any]]:
+def allowed_rows(
+    options: Namespace, classifier: SetClassifier, classes: int
+) -> Callable[[int], dict[str, Any]]:
     """From a number of rows to their values per row for `--allowed`."""
     if options.allowed is None:
         return lambda rows: {}
@@ -107,7 +81,7 @@ def _in_parts(prediction: Prediction, outputs: Outputs) -> Iterator[_Part]:
     step = max(1, 2**20 // prediction.mask.shape[1])
     for rows in (slice(start, start + step) for start in range(0, len(prediction), step)):
         yield (
-            some_rows(prediction, rows),
+            prediction[rows],
             {name[:-1]: x[rows].tolist() for name, x in texts_of(outputs).items()},
         )
 
@@ -134,7 +108,7 @@ def _lines(
         yield line if unknown is None else line | {"unknown": unknown[row]}
 
 
-def _json(figures: Mapping[str, Any]) -> str:
+def as_json(figures: Mapping[str, Any]) -> str:
     """JSON has no infinity, so null stands for it."""
     return json.dumps(
         {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in figures.items()}

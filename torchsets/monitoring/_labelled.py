@@ -7,13 +7,12 @@ import numpy as np
 
 from torchsets._parts.fitted import facts_of
 from torchsets.calibration import Conformal, OnlineConformal
-from torchsets.calibration._ranks import rank
+from torchsets.classifier import _claims
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.monitoring._watches import Family, Rows, beta_bound, slack, within_groups
 from torchsets.monitoring._wealth import Array
 from torchsets.rewards import TopK
 from torchsets.selection import Selector
-from torchsets.taxonomy._matching import listed
 
 
 def families(c: SetClassifier) -> Iterator[Family | str]:
@@ -53,33 +52,22 @@ def _overall(usual: float, count: float) -> Family:
 
 
 def _by_rank(rule: Conformal, c: SetClassifier | None) -> Family:
-    """Given its n rows, a threshold at the rank j misses at a rate of at most Beta(j, n + 1 − j)."""
-    sizes, groups = rule.counts.cpu().numpy(), rule.groups.cpu().numpy()
-    ranks = np.array([rank(size, rule.alpha, rule.delta) for size in sizes.tolist()])
+    (ranks, rest), usual = _claims.luck_of_ranks(rule), np.full(len(rule.counts), rule.alpha)
     # The rows of a pool are no plain sample of it. A second parameter of 0 makes the bound 1.
-    is_pool = (np.arange(len(sizes)) == len(sizes) - 1) & (rule.min_rows is not None and rule.by != "cluster")
-    rest, usual = np.where(is_pool | (ranks == 0), 0, sizes + 1 - ranks), np.full(len(sizes), rule.alpha)
+    is_pool = (np.arange(len(ranks)) == len(ranks) - 1) & _claims.has_pool(rule)
+    rest = np.where(is_pool | (ranks == 0), 0, rest)
     if c is None:
         return Family("the coverage", ["misses"], usual, lambda x: beta_bound(ranks, rest, x), _misses)
-    ids = rule.group_ids.cpu().numpy()
-    if rule.by == "accepted":
-        names = ["rejected rows", "accepted rows"]
-    elif rule.by == "group":
-        names = [*(f"group {number}" for number in ids), "other groups"]
-    else:
-        names = list(chain_of(c).names(len(groups)) or (f"class {k}" for k in range(len(groups))))
 
     def counts(rows: Rows, blocks: Array) -> Array:
         if rule.by == "accepted":  # Labels from one side are a fair sample of that side.
-            return within_groups(blocks, groups[rows.accepted.astype(int)], len(sizes), rows.missed)
-        entry = rows.labels
-        if rule.by == "group":
-            own = rows.per_row["group"].numpy(force=True).ravel()
-            entry = np.where(np.isin(own, ids), np.searchsorted(ids, own), len(ids))
-        return within_groups(blocks, groups[entry], len(sizes), rows.missed, rows.is_sample)
+            return within_groups(blocks, _claims.group_of_rows(rule, rows.accepted), len(ranks), rows.missed)
+        entries = rows.per_row["group"].numpy(force=True).ravel() if rule.by == "group" else rows.labels
+        groups = _claims.group_of_rows(rule, entries)
+        return within_groups(blocks, groups, len(ranks), rows.missed, rows.is_sample)
 
     words = [
-        f"misses among {listed([names[k] for k in np.flatnonzero(groups == g)])}" for g in range(len(sizes))
+        f"misses among {name}" for name in _claims.group_names(rule, chain_of(c).names(len(rule.groups)))
     ]
     return Family("the coverage of each group", words, usual, lambda x: beta_bound(ranks, rest, x), counts)
 
@@ -89,7 +77,7 @@ def _risk(selector: Selector, c: SetClassifier) -> Family:
     words = ["losses among the accepted rows" + (f" of {x['name']}" if "name" in x else "") for x in records]
     group_of = None
     if selector.groups:
-        group_of = _record_of_each_class(selector)
+        group_of = _claims.record_of_each_class(selector)
 
     def counts(rows: Rows, blocks: Array) -> Array:
         groups = 0 if group_of is None else group_of[rows.predicted.clip(max=len(group_of) - 1)]
@@ -98,11 +86,3 @@ def _risk(selector: Selector, c: SetClassifier) -> Family:
     return Family(
         "the certified risk", words, np.array([x["risk"] for x in records]) / scale, None, counts, scale=scale
     )
-
-
-def _record_of_each_class(selector: Selector) -> Array:
-    """Its place in `groups`. A class without one is never accepted, so any place will do."""
-    found = np.zeros(len(selector.threshold), int)
-    for place, record in enumerate(selector.groups):
-        found[record["classes"]] = place
-    return found

@@ -16,7 +16,7 @@ from torchsets._core.errors import warn
 from torchsets._core.units import as_units, first_of_each_unit
 from torchsets._parts.descriptions import digest
 from torchsets.classifier._classifier import SetClassifier, chain_of
-from torchsets.classifier._prediction import Prediction, some_rows
+from torchsets.classifier._prediction import Prediction
 from torchsets.metrics._sets import covered, missed_fractions
 from torchsets.monitoring import _labelled, _unlabelled
 from torchsets.monitoring._sampling import Sampling
@@ -294,7 +294,7 @@ def _taken(rows: Rows, index: Array) -> Rows:
     at: Tensor = torch.from_numpy(index)
     return replace(
         rows,
-        prediction=some_rows(rows.prediction, at),
+        prediction=rows.prediction[at],
         per_row={k: x[at] for k, x in rows.per_row.items()},
         **own,
     )

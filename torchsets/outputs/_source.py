@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from torchsets._core import checks
 from torchsets._core.checker import Checker
 from torchsets._core.errors import rows_from, warn
 from torchsets._core.modules import device_of, evaluating
+from torchsets._core.progress import bar
 from torchsets._parts.fingerprints import weights_digest
 from torchsets.outputs import _distributed, _loaders
 from torchsets.outputs._batch import Batch, Rows
@@ -120,9 +120,9 @@ class Source:
         total = None if divided else operator.length_hint(loader) or None
         loader = _loaders.watching_for_repeats(loader)
         results = _distributed.divided_map(result, loader, self._parts) if divided else map(result, loader)
-        hidden = not self.progress or (divided and torch.distributed.get_rank() > 0)
+        shown = self.progress and not (divided and torch.distributed.get_rank())
         rows = 0
-        for found in tqdm(results, "model", total, leave=False, disable=hidden):
+        for found in bar(results, "model", shown, total=total):
             if isinstance(found, ValueError):
                 with rows_from(rows):
                     raise found

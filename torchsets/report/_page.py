@@ -1,27 +1,20 @@
-"""The page, and the plots on it."""
+"""The page: which tables and plots it has for which predictors."""
 
-import base64
-import io
 import os
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from importlib import resources
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
+import torch
 
-from torchsets import metrics, plots
-from torchsets._core import extras, files
-from torchsets.calibration._split import SplitConformal
-from torchsets.classifier import Data, SetClassifier
-from torchsets.classifier._evaluation import changes_probabilities
-from torchsets.classifier._prediction import some_rows
-from torchsets.classifier._set_steps import rule_values
-from torchsets.metrics._probabilities import BINS
-from torchsets.plots import draw_reliability, draw_sizes
+from torchsets._core import __version__, extras, files
+from torchsets._core.markup import Table
+from torchsets.classifier import Data, SetClassifier, _verdict
+from torchsets.report import _classes, _plots, _tradeoffs
 from torchsets.report._findings import Findings
+from torchsets.report._outcome import of_100
+from torchsets.report._photos import Photos
 
-_GALLERY = 12
+_CARDS, _LISTED = 12, 4
 
 
 def write(
@@ -34,8 +27,10 @@ def write(
 ) -> None:
     """Measure a classifier, or several by name, on new rows, and write a page that needs no other file.
 
-    `data` is `Outputs`, or a loader, which each classifier reads once. Without labels, the page shows drift.
-    `images` [B, C, H, W] are those of its first rows; up to 12 are shown with their sets.
+    Args:
+        data: `Outputs`, or a loader, which each classifier reads once. Without labels, the page shows drift.
+        images: those of the rows, or of the first ones, as [B, C, H, W] or a data set; or False for none. By
+            default they come from the rows' files, or from the data set of a loader that does not shuffle.
 
     Example:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
@@ -49,103 +44,119 @@ def write(
     ):
         raise TypeError(f"classifiers must be a SetClassifier, or map names to some; got {classifiers!r:.80}")
     findings = {name: Findings(classifier, data) for name, classifier in named.items()}
-    write_findings(findings, path, title, images)
+    write_findings(findings, path, title, data, images)
 
 
 def write_findings(
-    findings: Mapping[str, Findings], path: str | os.PathLike[str], title: str, images: Any = None
+    findings: Mapping[str, Findings], path: str | os.PathLike[str], title: str, data: Data, images: Any = None
 ) -> None:
     import jinja2
 
-    sections = [
+    each = list(findings.values())
+    photos = [Photos(images, data, found.paths) for found in each]
+    # What depends on the probabilities alone stands once, for all predictors that have the same.
+    leaders = [next(k for k, other in enumerate(each) if _are_alike(found, other)) for found in each]
+    shared = [
         {
-            "name": name,
-            "findings": found,
-            "promise": found.summary.text.splitlines(),
-            "worst": {"predicted classes": found.worst_answers(), "classes": found.worst_classes()}
-            if found.measured
-            else {},
-            "plots": list(_plots(found, images)),
+            "of": [k for k, x in enumerate(leaders) if x == leader],
+            **_of_probabilities(each[leader], photos[leader]),
         }
-        for name, found in findings.items()
+        for leader in sorted(set(leaders))
+        if each[leader].measured and not each[leader].rows.kind.multilabel
     ]
-    names = dict.fromkeys(line.name for found in findings.values() for line in found.lines)
-    template = jinja2.Template(
-        resources.files("torchsets.report").joinpath("page.html").read_text("utf-8"),
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("torchsets.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    page = template.render(title=title, sections=sections, figures=names).encode(errors="replace")
-    files.write_whole(path, lambda file: file.write(page))
+    page = environment.get_template("page.html").render(
+        title=title,
+        predictors=[_of_predictor(*pair, own) for pair, own in zip(findings.items(), photos, strict=True)],
+        shared=shared,
+        comparison=_compared(each),
+        comparison_plot=_plots.comparison(each) if each[0].measured else None,
+        noun="images" if photos[0].count else each[0].noun,
+        headings=_verdict.HEADINGS,
+        of_100=of_100,
+        version=__version__,
+    )
+    files.write_whole(path, lambda file: file.write(page.encode(errors="replace")))
 
 
-def _plots(found: Findings, images: Any) -> Iterator[dict[str, Any]]:
-    c, prediction, sample = found.classifier, found.prediction, found.sample
-    mask = sample.mask
+def _are_alike(one: Findings, other: Findings) -> bool:
+    return one.rows.names == other.rows.names and torch.equal(
+        one.sample.probs.cpu(), other.sample.probs.cpu()
+    )
+
+
+def _compared(findings: Sequence[Findings]) -> Table:
+    """A column that no predictor has a figure in is left out."""
+    table = [
+        {
+            "answered": f"{found.outcome.answer_rate:.1%}",
+            "with so many classes": _shown(found.outcome.answer_size, ".2f"),
+            "wrong, of those": _shown(found.outcome.error_rate, ".1%"),
+            "shortlist for the rest": _shown(found.outcome.shortlist, ".2f"),
+            "coverage": _shown(found.figures.get("coverage"), ".1%"),
+            "mean set size": f"{found.figures.mean_size:.2f}",
+        }
+        for found in findings
+    ]
+    return [{key: x for key, x in row.items() if any(one[key] != "–" for one in table)} for row in table]
+
+
+def _shown(figure: float | None, style: str) -> str:
+    return "–" if figure is None else format(figure, style)
+
+
+def _of_predictor(name: str, found: Findings, photos: Photos) -> dict[str, Any]:
+    own: dict[str, Any] = {"name": name, "found": found, "sizes": _plots.sizes(found), "first_rows": []}
+    if not found.measured or found.rows.kind.multilabel:
+        own["first_rows"] = _first_rows(found, photos)
     if not found.measured:
-        old = np.zeros(mask.shape[1] + 1)
-        for size, rows in found.old.sizes:
-            old[size] = rows / found.old.rows
-        fractions: Any = {"at calibration": old, "these rows": metrics.size_distribution(mask).cpu().numpy()}
-        yield _picture("Set sizes", lambda ax: draw_sizes(ax, fractions))
-    else:
-        labels = sample.true_labels
-        yield _picture("Set sizes", lambda ax: plots.set_sizes(mask, ax=ax))
-        if isinstance(rule := c.rule, SplitConformal):
-            values: Any = rule_values(rule, sample)
-            yield _picture(
-                "Coverage against α, with its 95% interval",
-                lambda ax: plots.coverage_by_alpha(rule, sample.probs, labels, ax=ax, **values),
-            )
-        yield _picture(
-            "Coverage of each class, with 95% intervals",
-            lambda ax: plots.class_coverage(
-                mask, labels, classes=prediction.classes, target=found.summary.coverage, ax=ax
-            ),
-        )
-
-        def risks(ax: Any) -> None:
-            plots.risk_by_acceptance(sample.risk, sample.losses, label="plug-in risk", ax=ax)
-            if c.head is not None and found.summary.head_kept is not False:
-                plots.risk_by_acceptance(sample.uncertainty, sample.losses, label="head", ax=ax)
-            if c.selector is not None and found.figures.risk is not None:
-                ax.plot(found.figures.accept_rate, found.figures.risk, "ko", label="the selector")
-                ax.legend(frameon=False)
-
-        yield _picture("Risk against acceptance", risks)
-        if (before := sample.model_figures) is not None:
-
-            def reliabilities(ax: Any) -> None:
-                if changed := changes_probabilities(found.figures):
-                    draw_reliability(ax, before, BINS, "the model's own")
-                plots.reliability(sample.probs, labels, label="in use" if changed else None, ax=ax)
-
-            yield _picture("Reliability, with 95% intervals", reliabilities)
-    if images is not None:
-        first = slice(min(_GALLERY, len(images), len(prediction)))
-        truths = found.rows.true_labels[first] if found.measured and not sample.kind.multilabel else None
-        yield _picture(
-            "The first rows, with their sets",
-            lambda ax: plots.images(images[first], some_rows(prediction, first), truths, ax=ax),
-            wide=True,
-        )
-
-
-def _picture(caption: str, draw: Callable[[Any], object], wide: bool = False) -> dict[str, Any]:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    svg = io.BytesIO()
-    # Text stays text, so the browser finds a font for any script.
-    style: Any = {
-        "svg.fonttype": "none",
-        "svg.hashsalt": "",
-        "axes.spines.top": False,
-        "axes.spines.right": False,
+        return own
+    points, risks = list(_tradeoffs.sets_by_alpha(found)), _tradeoffs.risk_table(found)
+    return own | {
+        "alphas": _tradeoffs.alpha_table(found, points),
+        "alpha_plot": points and _plots.sizes_by_coverage(points, found.classifier.rule.alpha),
+        "risks": risks,
+        "risk_plot": risks and _plots.risks(found),
+        "worst": [x for x in (_classes.by_predicted_class(found), _classes.by_true_class(found)) if x],
     }
-    with rc_context(style), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure = Figure((9.6, 3.8) if wide else (4.8, 3.2), layout="constrained")
-        draw(figure.add_subplot())
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-    return {"caption": caption, "wide": wide, "svg": base64.b64encode(svg.getvalue()).decode()}
+
+
+def _first_rows(found: Findings, photos: Photos) -> list[dict[str, Any]]:
+    first, cards = found.prediction[: min(_CARDS, photos.count)], []
+    for row, members in enumerate(first.sets()):
+        more = f", and {len(members) - _LISTED} more" * (len(members) > _LISTED)
+        names = ", ".join(map(found.name_of, members[:_LISTED])) + more
+        lines = {"set" if first.accepted[row] else "abstains on": names or "no class"}
+        cards.append({"photo": photos(row), "lines": lines, "row": found.row_name(row)})
+    return [card for card in cards if card["photo"]]
+
+
+def _of_probabilities(found: Findings, photos: Photos) -> dict[str, Any]:
+    errors, probs = _classes.errors_by_confidence(found), found.rows.probs
+    # Where only the first rows have images, the surest errors among those are shown too.
+    rows = dict.fromkeys([*errors[:_CARDS].tolist(), *errors[errors < photos.count][:_CARDS].tolist()])
+    cards = [
+        {
+            "photo": photos(row),
+            "lines": {
+                "labelled": found.name_of(int(found.rows.true_labels[row])),
+                "taken for": found.name_of(int(probs[row].argmax())),
+                "probability": f"{of_100(float(probs[row].max()))}%",
+            },
+            "row": found.row_name(row),
+        }
+        for row in rows
+    ]
+    return {
+        "confusions": _classes.confusions(found),
+        "reliability": _plots.reliability(found),
+        "errors": cards,
+        "error_count": len(errors),
+        "rows": len(probs),
+    }

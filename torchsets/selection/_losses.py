@@ -22,6 +22,8 @@ class Loss:
     """
 
     words = "a miss: the set lacks the true class"
+    failure: str | None = "sets lack the true class"
+    """Of rows whose loss is 1; or None if a loss can be more than a yes or a no."""
     is_top1 = False
     """Whether it is the same as an error of the most probable class."""
 
@@ -43,7 +45,7 @@ class Loss:
 
 class _TopError(Loss):
     words = "a top-1 error: the most probable class is wrong"
-    is_top1 = True
+    failure, is_top1 = "answers are wrong", True
 
     def by_class(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
         return as_floats(~top_class(probs), probs)
@@ -54,7 +56,7 @@ class _TopError(Loss):
 
 class _Regret(Loss):
     def __init__(self, reward: Reward) -> None:
-        self.reward, self.words = reward, _regret_in_words(reward)
+        self.reward, self.words, self.failure = reward, _regret_in_words(reward), None
 
     def checked_values(self, probs: Tensor, values: Values, checker: Checker) -> Values:
         return checked_values(self.reward, probs, values, checker)
@@ -71,6 +73,7 @@ class _Regret(Loss):
 
 class _LabelMiss(Loss):
     words = "a miss: the set lacks a true label"
+    failure = "sets lack a true label"
 
     def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
         return 1 - chance_of_holding_all(mask, to_float64(probs))
@@ -81,7 +84,7 @@ class _LabelMiss(Loss):
 
 class _LabelTopError(Loss):
     words = "a top-1 error: the most probable label is not true"
-    is_top1 = True
+    failure, is_top1 = "answers are wrong", True
 
     def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
         return 1 - probs.amax(1)
@@ -92,7 +95,7 @@ class _LabelTopError(Loss):
 
 class _LabelRegret(Loss):
     def __init__(self, reward: LabelReward) -> None:
-        self.reward, self.words = reward, _regret_in_words(reward)
+        self.reward, self.words, self.failure = reward, _regret_in_words(reward), None
 
     def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
         return traceable(self.reward, label_regret)(self.reward, mask, to_float64(probs))
@@ -101,14 +104,14 @@ class _LabelRegret(Loss):
         return label_regret(self.reward, mask, labels)
 
 
-_NAMED = {"miss": (Loss, _LabelMiss), "top1": (_TopError, _LabelTopError)}
+NAMED = {"miss": (Loss, _LabelMiss), "top1": (_TopError, _LabelTopError)}
 
 
 def loss_setting(loss: Any, rule: nn.Module) -> LossSetting:
     """`SetClassifier(loss=…)`, checked and with its default."""
     if loss is None:
         return rule if isinstance(rule, Reward | LabelReward) else "miss"
-    if not (isinstance(loss, Reward | LabelReward) or (isinstance(loss, str) and loss in _NAMED)):
+    if not (isinstance(loss, Reward | LabelReward) or (isinstance(loss, str) and loss in NAMED)):
         raise ValueError(f"loss must be 'miss', 'top1' or a reward that has a method `reward`, got {loss!r}")
     return loss
 
@@ -116,15 +119,15 @@ def loss_setting(loss: Any, rule: nn.Module) -> LossSetting:
 def loss_of(setting: LossSetting, rule: nn.Module, multilabel: bool) -> Loss:
     top_k = rule.k if type(rule) is TopK else None
     if isinstance(setting, str):
-        loss = _NAMED[setting][multilabel]()
+        loss = NAMED[setting][multilabel]()
     elif setting is rule and top_k:  # The regret of its own sets is a miss, which is quicker to compute.
         loss = Loss()
-        loss.words = _regret_in_words(rule)
     else:
         return _LabelRegret(setting) if isinstance(setting, LabelReward) else _Regret(setting)
-    loss.is_top1 |= top_k == 1
+    if top_k == 1:
+        loss.words, loss.failure, loss.is_top1 = _TopError.words, _TopError.failure, True
     return loss
 
 
 def _regret_in_words(reward: nn.Module) -> str:
-    return f"the regret from the best possible reward of {title(reward)}"
+    return f"the reward that is lost against the best answer, under {title(reward)}"

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from torchsets._core import checks, intervals
 from torchsets._core.errors import warn
 from torchsets._core.modules import all_or_nothing, is_trainable, training
+from torchsets._core.progress import bar
 from torchsets._core.units import as_units, first_of_each_unit, number_units
 from torchsets._parts.record import TrainingRecord
 from torchsets.metrics import aurc
@@ -223,9 +223,7 @@ class SeleTrainer:
         """Train on the rows that are not held, and yield the number of each epoch after it."""
         losses, count = lesson.losses, len(evidence) - lesson.held
         optimizer = torch.optim.AdamW(head.parameters(), lr=self.lr, weight_decay=decay)
-        for epoch in tqdm(
-            range(1, epochs + 1), f"head, decay {decay:g}", leave=False, disable=not self.progress
-        ):
+        for epoch in bar(range(1, epochs + 1), f"head, decay {decay:g}", self.progress):
             head.train()
             order = lesson.held + torch.randperm(count, generator=lesson.generator).to(losses.device)
             for rows in order.tensor_split(-(-count // self.batch_size)):

@@ -1,0 +1,33 @@
+"""Tables of text: aligned for a terminal, and as HTML for a notebook."""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+
+Table = Sequence[Mapping[str, str]]
+"""Its rows, each with the same headings."""
+
+
+def figure(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else "–" if value is None else str(value)
+
+
+def as_text(table: Table) -> str:
+    cells = [list(table[0]), *(list(row.values()) for row in table)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def as_html(*parts: Table | str) -> str:
+    """Tables and paragraphs. A notebook is told not to take `$` for mathematics."""
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        own = (f'<{tag} style="text-align:left;white-space:pre-line">{escape(x)}</{tag}>' for x in cells)
+        return f"<tr>{''.join(own)}</tr>"
+
+    def one(part: Table | str) -> str:
+        if isinstance(part, str):
+            return f"<p>{escape(part)}</p>"
+        body = "".join(row("td", list(cells.values())) for cells in part)
+        return f"<table><thead>{row('th', list(part[0]))}</thead><tbody>{body}</tbody></table>"
+
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(one, filter(None, parts)))}</div>'

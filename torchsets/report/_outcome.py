@@ -1,0 +1,81 @@
+"""What a user gets from a predictor, in plain words: so many answers, so many wrong, and what of the rest."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchsets._core.units import Weighting
+from torchsets.metrics._sets import covered
+from torchsets.outputs._batch import Batch
+
+
+@dataclass(frozen=True)
+class Part:
+    """A `fraction` of the rows, and what becomes of them. The page has a colour for each `kind`."""
+
+    kind: str
+    fraction: float
+    words: str
+
+
+class Outcome:
+    """With a selector, the accepted rows are answered. Without one, those whose set has a single class are.
+
+    Attributes:
+        answered: [n].
+        wrong: [n], whether a row's answer would be; None without labels.
+        error_rate: among the answered rows, or None if that cannot be measured.
+        answer_size: the mean size of the answers, or None if each is one class.
+        shortlist: the mean size of the other rows' sets, or None if they are no shortlists.
+    """
+
+    def __init__(self, rows: Batch, weighting: Weighting, selects: bool, answers_top_class: bool) -> None:
+        self._mean, sizes, is_multilabel = weighting.mean, rows.mask.sum(1), rows.kind.multilabel
+        self.answered = rows.accepted if selects or is_multilabel else rows.accepted & (sizes == 1)
+        self.answer_rate, self.parts = self._mean(self.answered), list[Part]()
+        missed = None if rows.labels is None else covered(rows.mask, rows.labels) == 0
+        self.wrong = rows.losses > 0 if missed is not None and selects and answers_top_class else missed
+        self.error_rate = self.answer_size = self.shortlist = None
+
+        answer, failure = "are answered automatically", "are wrong"
+        if not (selects and answers_top_class) and (sizes[self.answered] != 1).any():
+            kind = "labels" if is_multilabel else "classes"
+            self.answer_size = self._mean(sizes, self.answered)
+            answer += f", with {self.answer_size:.1f} {kind} on average"
+            failure = "lack a true label" if is_multilabel else "lack the true class"
+        self.parts.append(Part("answered", self.answer_rate, answer))
+        if self.wrong is not None and self.answered.any():
+            self.error_rate = self._mean(self.wrong, self.answered)
+            words = f"of those {failure}, which is {self.error_rate:.1%} of the answers"
+            self.parts.append(Part("wrong", self.error_rate * self.answer_rate, words))
+
+        flagged = torch.zeros_like(self.answered) if rows.unknown is None else rows.unknown
+        rest = ~self.answered & ~flagged
+        if (sizes[rest] > 1).any():
+            listed = rest & (sizes > 0)
+            self.shortlist = self._mean(sizes, listed)
+            words = f"get a shortlist, of {self.shortlist:.1f} classes on average"
+            if missed is not None:
+                words += f". It holds the truth {self._mean(~missed, listed):.0%} of the time"
+            self._add("shortlist", listed, words)
+            rest = rest & ~listed
+        self._add("rest", rest, "get no answer, and are left to a person")
+        self._add("rest", flagged, "are flagged as unlike the held-out ones")
+
+    def as_text(self, noun: str) -> str:
+        lines = (f"  {of_100(part.fraction)} {part.words}." for part in self.parts)
+        return "\n".join([f"Of 100 {noun} like these:", *lines])
+
+    def _add(self, kind: str, rows: Tensor, words: str) -> None:
+        if rows.any():
+            self.parts.append(Part(kind, self._mean(rows), words))
+
+
+def of_100(fraction: float) -> str:
+    """Never 0 or 100 for a fraction that is not."""
+    count = 100 * fraction
+    nearest_end = min(count, 100 - count)
+    if nearest_end < 1e-9 or nearest_end >= 10:
+        return f"{count:.0f}"
+    return f"{count:.1f}" if nearest_end >= 0.05 else "under 0.1" if count < 1 else "over 99.9"

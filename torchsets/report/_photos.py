@@ -1,0 +1,68 @@
+"""The image of a row, from wherever it can be had."""
+
+import base64
+import io
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageOps
+from torch.utils.data import DataLoader, SequentialSampler, default_collate
+
+from torchsets._core import checks
+from torchsets.outputs._images import UnreadableImageError, as_shown, read_image
+from torchsets.outputs._loaders import is_indexed, iterates_plainly
+
+_SIDE = 160
+
+
+class Photos:
+    """From `images` if given; else from the rows' files, or from the data set of a loader that keeps order.
+
+    Attributes:
+        count: how many rows, from the first, may have one.
+    """
+
+    def __init__(self, images: Any, data: Any, paths: Any) -> None:
+        if images is None and paths is None and _keeps_order(data):
+            with suppress(ValueError, TypeError):  # Its inputs need be no images.
+                images = _as_picture(data.dataset[0]) and data.dataset
+        self._images: Any = None if images is False else images
+        self._paths: Any = None if images is False else paths
+        self.count = len(next((x for x in (self._images, self._paths) if x is not None), ()))
+        if self._images is not None and self.count:
+            _as_picture(self._images[0])
+
+    def __call__(self, row: int) -> str | None:
+        """A small JPEG in base 64, or None where there is no image, or its file is gone."""
+        if row >= self.count:
+            return None
+        try:
+            image = (
+                read_image(Path(self._paths[row])) if self._images is None else _as_picture(self._images[row])
+            )
+        except UnreadableImageError:
+            return None
+        method = Image.Resampling.NEAREST if max(image.size) < _SIDE / 2 else Image.Resampling.LANCZOS
+        file = io.BytesIO()
+        ImageOps.contain(image, (_SIDE, _SIDE), method).save(file, "JPEG", quality=85)
+        return base64.b64encode(file.getvalue()).decode()
+
+
+def _keeps_order(data: Any) -> bool:
+    is_plain = isinstance(data, DataLoader) and is_indexed(data) and iterates_plainly(data)
+    is_in_order = is_plain and isinstance(data.sampler, SequentialSampler) and data.batch_size is not None
+    return is_in_order and data.collate_fn is default_collate
+
+
+def _as_picture(item: Any) -> Image.Image:
+    """A tensor is stretched to its own range, so a normalised one will do."""
+    item = item[0] if isinstance(item, tuple) else item
+    if isinstance(item, Image.Image):
+        return as_shown(item)
+    x = checks.tensor("images", item).detach().cpu().float()
+    if x.ndim != 3 or x.shape[0] not in (1, 3):
+        raise ValueError(f"images must each have the shape [C, H, W], with C 1 or 3; got {list(x.shape)}")
+    x = (x - x.min()) / (x.max() - x.min()).clamp(min=torch.finfo(x.dtype).tiny)
+    return Image.fromarray((255 * x).round().byte().expand(3, -1, -1).permute(1, 2, 0).numpy())
