@@ -141,10 +141,11 @@ def test_a_losing_head_gives_way_to_the_plug_in_risk():
 
 
 @pytest.mark.parametrize("head", [heads.Residual, Plain])
-def test_state_loads_into_a_fresh_classifier(head):
+def test_state_loads_into_a_fresh_classifier(head, tmp_path):
     rows, new = telling(900), telling(200)
     fitted, fresh = everything(head).fit(rows), everything(head)
-    fresh.load_state_dict(safetensors.torch.load(safetensors.torch.save(fitted.state_dict())))
+    safetensors.torch.save_file(fitted.state_dict(), tmp_path / "state")
+    fresh.load_state_dict(safetensors.torch.load_file(tmp_path / "state"))
     for other in (fresh, copy.deepcopy(fitted), pickle.loads(pickle.dumps(fitted))):
         for field in ("mask", "uncertainty", "accepted"):
             assert torch.equal(getattr(other(new), field), getattr(fitted(new), field))

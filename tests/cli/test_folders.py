@@ -38,9 +38,8 @@ def test_fit_predict_and_evaluate(run, refused):
     x = torch.stack([classifier.model.preprocess(Image.open(line["path"])) for line in found])
     assert [line["names"] for line in found] == classifier(x).names() and len(classifier.views) == 2
     assert json.loads(run("evaluate p photos --json --report page.html"))["coverage"] >= 0.8
-    assert "calibration_rows" in run("evaluate p photos/bee --json") and "Tiger" not in Path(
-        "page.html"
-    ).read_text("utf-8")
+    assert "calibration_rows" in run("evaluate p photos/bee --json")
+    assert "data:image/jpeg" in Path("page.html").read_text("utf-8")
     shutil.move("w.safetensors", "moved.safetensors")
     refused("predict p one.jpg", "--checkpoint")
     assert (

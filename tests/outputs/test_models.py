@@ -62,7 +62,7 @@ def test_networks(build, layer, device):
     assert torch.equal(prediction.mask, classifier(outputs).mask)
 
 
-def test_the_model_runs_once_and_is_left_untouched(capsys):
+def test_the_model_runs_once_and_is_left_untouched():
     model, seen = small(), []
     model.drop.eval()
     model.body.requires_grad_(False)
@@ -70,7 +70,6 @@ def test_the_model_runs_once_and_is_left_untouched(capsys):
     before, modes = copy.deepcopy(model.state_dict()), [m.training for m in model.modules()]
     classifier = everything(model, features="fc").fit(DataLoader(dataset(), 50))
     assert seen == [(50, False), (50, False), (20, False)]
-    assert "0/3" in capsys.readouterr().err
     assert [m.training for m in model.modules()] == modes
     assert not classifier.train()(torch.randn(4, 5)).probs.requires_grad
     assert seen[-1] == (4, False) and same_state(model.state_dict(), before)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchsets._core.devices import FEW_ENTRIES, on_host, small_array, tracing
+from torchsets._core.devices import FEW_ENTRIES, has_float64, on_host, small_array, tracing
 
 _Operation = Callable[[Tensor, Tensor], Tensor]
 
@@ -142,6 +142,13 @@ def at_labels(values: Tensor, labels: Tensor) -> Tensor:
     return values.gather(1, labels[:, None])[:, 0]
 
 
+def group_sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """The sum of `values` [n] in each of `count` groups. CUDA has no deterministic weighted `bincount`."""
+    if values.is_cpu:
+        return groups.bincount(values, count)
+    return values.new_zeros(count).index_add_(0, groups, values)
+
+
 def to_float64(x: Tensor) -> Tensor:
     """`x` in float64, or in float32 on Apple's MPS, which has nothing wider."""
-    return x.float() if x.device.type == "mps" else x.double()
+    return x.double() if has_float64(x.device) else x.float()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.devices import to_device
 from torchsets._core.errors import RowError
 
 MAX_CLASSES = 1_000_000
@@ -212,7 +213,7 @@ def per_row(name: str, value: Any, reference: Tensor) -> Tensor:
     x = tensor(name, value).detach()
     if x.shape[:1] != reference.shape[:1]:
         raise ValueError(f"{name} must have one entry for each of {len(reference)} rows, got {list(x.shape)}")
-    return x.to(reference.device)
+    return to_device(x, reference.device)
 
 
 def integers(name: str, value: Any, rows: int | None = None) -> Tensor:
@@ -290,7 +291,7 @@ def non_negative(name: str, value: Any, reference: Tensor, checker: Checker = AT
         raise RowError(
             row, f"{name} must not be negative, but row {{row}} holds {x[row]:g}; let 0 be the best"
         )
-    return x.to(reference.device)
+    return to_device(x, reference.device)
 
 
 def per_class(name: str, value: Any) -> Tensor:

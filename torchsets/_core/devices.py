@@ -24,6 +24,20 @@ def named_device(name: str) -> torch.device:
         raise ValueError(f"device {name!r} is not available; use 'auto' or 'cpu'") from error
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """`x` on `device`. Apple's MPS has no float64, and gets float32 in its place."""
+    return (x.float() if x.dtype == torch.float64 and not has_float64(device) else x).to(device)
+
+
+def unfitted(dtype: torch.dtype | None = None) -> Tensor:
+    """An empty tensor that holds the place of one which a part has yet to learn."""
+    return torch.empty(0, dtype=dtype, device="cpu")
+
+
 def tracing() -> bool:
     """Whether a compiler or exporter is recording the operations, so that no branch may read a value."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
@@ -56,11 +70,11 @@ def on_device_of(table: Tensor, x: Tensor, dtype: torch.dtype | None = None) -> 
     if table.dtype == dtype and table.device == x.device:
         return table
     if tracing():
-        return table.to(x.device, dtype)
+        return to_device(table.to(dtype), x.device)
     copies, version = _COPIES.setdefault(table, {}), version_of(table)
     if copies.get((x.device, dtype), (None,))[0] != version:
         with torch.inference_mode(False), torch.no_grad():
-            copies[x.device, dtype] = version, table.to(x.device, dtype)
+            copies[x.device, dtype] = version, to_device(table.to(dtype), x.device)
     return copies[x.device, dtype][1]
 
 

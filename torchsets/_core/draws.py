@@ -1,4 +1,4 @@
-"""Uniform draws from [0, 1), one for each row, that leave the global generator alone."""
+"""Random orders and uniform draws from [0, 1), which leave the global generator alone."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,12 @@ from torchsets._core.devices import outside_graphs
 
 _RANDOM = "a part with randomized=True"
 _GOLDEN, _MIXERS = 0x9E3779B97F4A7C15 - 2**64, (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+def shuffled(count: int, seed: int | torch.Generator) -> Tensor:
+    """0…count−1 in a random order, on the CPU, so that a seed gives the same order with any device."""
+    generator = torch.Generator().manual_seed(seed) if isinstance(seed, int) else seed
+    return torch.randperm(count, generator=generator, device="cpu")
 
 
 def next_draws(x: Tensor, generator: torch.Generator) -> Tensor:

@@ -39,5 +39,5 @@ def of_mean(values: Tensor, weights: Tensor) -> tuple[float, float] | None:
 def standard_error(figure: Callable[[Tensor], Any], rows: int) -> float:
     """Of a `figure` of the rows with some indices, by 100 seeded resamples of all `rows`."""
     generator = torch.Generator().manual_seed(0)
-    draws = (torch.randint(rows, (rows,), generator=generator) for _ in range(100))
+    draws = (torch.randint(rows, (rows,), generator=generator, device="cpu") for _ in range(100))
     return statistics.stdev(float(figure(draw)) for draw in draws)

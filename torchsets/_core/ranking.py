@@ -15,7 +15,12 @@ def sort_descending(x: Tensor) -> tuple[Tensor, Tensor]:
         return x.topk(x.shape[1])  # ONNX has no stable sort, but its TopK is one.
     if on_host(x) and x.dtype == torch.float32:
         # Such a float orders as its bits do. The class goes in the low half of the key.
-        keys = (~x.detach().abs().view(torch.int32)).long().mul_(2**32).add_(torch.arange(x.shape[1]))
+        keys = (
+            (~x.detach().abs().view(torch.int32))
+            .long()
+            .mul_(2**32)
+            .add_(torch.arange(x.shape[1], device="cpu"))
+        )
         keys.numpy().sort()
         order = keys.bitwise_and_(2**32 - 1)
         return x.gather(1, order), order

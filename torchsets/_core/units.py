@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core import checks
+from torchsets._core.draws import shuffled
 
 
 def as_units(value: Any, reference: Tensor) -> Tensor:
@@ -19,8 +20,8 @@ def as_units(value: Any, reference: Tensor) -> Tensor:
 def number_units(units: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's unit in 0…U−1, [n], and each unit's first row, [U]."""
     distinct, unit_of_row = units.unique(return_inverse=True)
-    first = torch.full((len(distinct),), len(units))
-    return unit_of_row, first.scatter_reduce(0, unit_of_row, torch.arange(len(units)), "amin")
+    first = torch.full((len(distinct),), len(units), device="cpu")
+    return unit_of_row, first.scatter_reduce(0, unit_of_row, torch.arange(len(units), device="cpu"), "amin")
 
 
 def first_of_each_unit(units: Tensor, rows: Tensor) -> Tensor:
@@ -30,9 +31,7 @@ def first_of_each_unit(units: Tensor, rows: Tensor) -> Tensor:
 
 def one_of_each_unit(units: Tensor, seed: int = 0) -> Tensor:
     """A seeded random row of each unit."""
-    return first_of_each_unit(
-        units, torch.randperm(len(units), generator=torch.Generator().manual_seed(seed))
-    )
+    return first_of_each_unit(units, shuffled(len(units), seed))
 
 
 class Weighting:
@@ -44,7 +43,7 @@ class Weighting:
     """
 
     def __init__(self, rows: int, units: Tensor | None) -> None:
-        self.weights, self.units = torch.ones(rows, dtype=torch.float64), None
+        self.weights, self.units = torch.ones(rows, dtype=torch.float64, device="cpu"), None
         self.sample: Tensor | slice = slice(None)
         if units is not None:
             unit_of_row, first = number_units(units.cpu())

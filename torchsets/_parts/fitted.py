@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from torchsets._core.devices import has_float64
 from torchsets._core.errors import NotCalibratedError
 from torchsets._parts.descriptions import abridged, describe, difference
 from torchsets._parts.part import Part
@@ -139,9 +140,14 @@ def promise_of(part: Calibrated[Any]) -> Promise:
 
 
 def keeping_dtype(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Let the conversion behind `.to()` or `.half()` move a tensor, but not round it."""
+    """Let the conversion behind `.to()` or `.half()` move a tensor, but not round it.
+
+    So float64 stays on the CPU where the device has none, and `on_device_of` makes a copy for each use.
+    """
 
     def move(x: Tensor) -> Tensor:
+        if x.dtype == torch.float64 and not has_float64(fn(x.new_empty(0, dtype=torch.float32)).device):
+            return x.cpu()
         converted = fn(x)
         return converted if converted.dtype == x.dtype else x.to(converted.device)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from torchsets._core.devices import unfitted
 from torchsets._parts.fitted import Facts, Fitted
 
 
@@ -42,9 +43,9 @@ class TrainingRecord(Fitted[TrainingFacts]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("labels", torch.empty(0, dtype=torch.long))
-        self.register_buffer("prints", torch.empty(0, 2))
-        self.register_buffer("used", torch.empty(0, dtype=torch.bool))
+        self.register_buffer("labels", unfitted(torch.long))
+        self.register_buffer("prints", torch.empty(0, 2, device="cpu"))
+        self.register_buffer("used", unfitted(torch.bool))
 
     def note_rows(self, labels: Tensor, sketches: Tensor, used: Tensor) -> None:
         self.labels, self.prints, self.used = labels.clone(), sketches.clone(), used.clone()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchsets._core.arithmetic import row_sum
 from torchsets._core.chunks import by_class_rows, by_rows
+from torchsets._core.draws import shuffled
 from torchsets._parts.record import TrainingRecord
 
 _ROBUST_COLUMNS = 6
@@ -24,7 +25,8 @@ def sketches(values: Tensor, features: Tensor | None, is_probs: bool = False, ro
     width = sum(part.shape[1] for part in parts)
     generator = torch.Generator().manual_seed(0)
     exact, more = (
-        torch.randn(k, width, generator=generator, dtype=torch.float64) for k in (2, _ROBUST_COLUMNS)
+        torch.randn(k, width, generator=generator, dtype=torch.float64, device="cpu")
+        for k in (2, _ROBUST_COLUMNS)
     )
 
     def projected(*parts: Tensor) -> Tensor:
@@ -48,9 +50,13 @@ class Order:
     """
 
     def __init__(self, labels: Tensor | None, sketches: Tensor) -> None:
-        labels = torch.zeros(len(sketches), dtype=torch.long) if labels is None else labels.cpu()
+        labels = (
+            torch.zeros(len(sketches), dtype=torch.long, device="cpu") if labels is None else labels.cpu()
+        )
         if labels.ndim == 2:
-            codes = torch.randint(2**31, labels.shape[1:], generator=torch.Generator().manual_seed(0))
+            codes = torch.randint(
+                2**31, labels.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu"
+            )
             labels = by_class_rows(lambda y: (y * codes).sum(1), labels)
         rows = sketches[:, 0].argsort(stable=True)
         self.rows = rows[labels[rows].argsort(stable=True)]
@@ -63,7 +69,7 @@ class Order:
     def without(self, used: Tensor) -> Tensor:
         """The rows not marked in `used` [n], shuffled, since a part may divide its own split by position."""
         rest = self.rows[~used]
-        return rest[torch.randperm(len(rest), generator=self.generator(0))]
+        return rest[shuffled(len(rest), self.generator(0))]
 
 
 def unused_rows(record: TrainingRecord, order: Order, step: str) -> Tensor | None:

@@ -38,8 +38,8 @@ class AverageSize(ScoreRule[ScoreFacts]):
     def __init__(self, score: nn.Module, size: float) -> None:
         super().__init__(score)
         self.size = checks.number("size", size, 0, ends="()")
-        self.register_buffer("threshold", torch.tensor(math.nan))
-        self.register_buffer("float32_threshold", torch.tensor(math.nan))
+        self.register_buffer("threshold", torch.tensor(math.nan, device="cpu"))
+        self.register_buffer("float32_threshold", torch.tensor(math.nan, device="cpu"))
 
     @torch.no_grad()
     def calibrate(self, probs: Any, labels: Any = None) -> Self:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torchsets._core import checks
 from torchsets._core.arithmetic import to_float64
 from torchsets._core.checker import AT_ONCE, Checker
-from torchsets._core.devices import on_device_of
+from torchsets._core.devices import on_device_of, unfitted
 from torchsets._core.errors import TooFewRowsWarning, warn
 from torchsets._core.ranking import count_up_to
 from torchsets._parts.descriptions import digest
@@ -124,12 +124,12 @@ class Conformal(SplitConformal[ConformalFacts]):
             )
         self.average, self.class_weights = average, _macro.weights_setting(average, class_weights, by, delta)
         if average == "macro":
-            self.register_buffer("sorted_labels", torch.empty(0))
+            self.register_buffer("sorted_labels", unfitted())
         if self.by in _OF_ROWS:
             self.per_row = (str(self.by),)
-        self.register_buffer("threshold", torch.tensor(math.nan))
+        self.register_buffer("threshold", torch.tensor(math.nan, device="cpu"))
         for name in ("float32_threshold", "sorted_scores", "counts", "groups", "group_ids"):
-            self.register_buffer(name, torch.empty(0))
+            self.register_buffer(name, unfitted())
 
     def _learns(self) -> bool:
         return super()._learns() or self.by == "cluster"
@@ -182,7 +182,9 @@ class Conformal(SplitConformal[ConformalFacts]):
         thresholds, short = of_groups[:, self.groups], (ranks[0] == 0)[self.groups]
         self.threshold, self.float32_threshold = thresholds[0].clone(), thresholds[-1].clone()
         if facts.allowed is not None and self.by not in (None, *_OF_ROWS):
-            short &= torch.isin(torch.arange(len(short)), torch.tensor(facts.allowed)).to(short.device)
+            short &= torch.isin(
+                torch.arange(len(short), device="cpu"), torch.tensor(facts.allowed, device="cpu")
+            ).to(short.device)
         too_few = self._too_few(short, facts)
         self._facts = replace(facts, digest=digest(self.threshold), too_few=too_few)
         if too_few and not (self.by == "accepted" and not self.counts[self.groups][short].any()):
@@ -312,7 +314,7 @@ def is_by_acceptance(rule: nn.Module) -> bool:
 
 def _warn_of_zeros(zeros: Tensor, rows: Tensor, grouped: bool) -> None:
     """For the groups whose threshold is 0: how many of their true classes scored 0, and of how many rows."""
-    least = math.ceil(1e4 * float(((zeros + 1).double() / (rows + 1)).max())) / 1e4
+    least = math.ceil(1e4 * float((to_float64(zeros + 1) / (rows + 1)).max())) / 1e4
     where, result = (
         (f" in {len(rows)} groups", "they exclude nothing")
         if grouped

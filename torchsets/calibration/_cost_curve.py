@@ -90,7 +90,9 @@ class CostCurve:
         costs = checks.tensor("costs", costs).detach().to(self._ends)
         if costs.isnan().any():
             raise ValueError("costs holds NaN; give numbers")
-        rates = torch.tensor([failed / self._total for failed in self._failed], dtype=torch.float64)
+        rates = torch.tensor(
+            [failed / self._total for failed in self._failed], dtype=torch.float64, device="cpu"
+        )
         return rates[torch.searchsorted(self._ends, costs.contiguous())]
 
     def largest_cost(self, failure_rate: float) -> float:
@@ -118,7 +120,9 @@ def _met_between(scores: Tensor, labels: Tensor, criterion: str, taxonomy: Any) 
     if criterion not in _CRITERIA:
         raise ValueError(f"criterion must be one of {list(_CRITERIA)}, got {criterion!r}")
     groups = (
-        require_taxonomy(taxonomy).blocks if criterion.endswith("block") else torch.arange(scores.shape[1])
+        require_taxonomy(taxonomy).blocks
+        if criterion.endswith("block")
+        else torch.arange(scores.shape[1], device="cpu")
     )
     checks.same_classes(scores.shape[1], len(groups), "the taxonomy")
     own = groups == groups[labels, None]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchsets._core import checks
 from torchsets._core.arithmetic import row_sum, to_float64
 from torchsets._core.checker import AT_ONCE, Checker
-from torchsets._core.devices import cast_to, on_device_of
+from torchsets._core.devices import cast_to, on_device_of, unfitted
 from torchsets.calibration._conformal import Conformal, ConformalFacts
 from torchsets.calibration._split import SplitFacts
 from torchsets.scores._score import scores_of
@@ -53,7 +53,7 @@ class CovariateConformal(Conformal):
     ) -> None:
         super().__init__(score, alpha, delta=delta, non_empty=non_empty, tuning=tuning, seed=seed)
         self.log = checks.flag("log", log)
-        self.register_buffer("coefficients", torch.empty(0))
+        self.register_buffer("coefficients", unfitted())
 
     def _learns(self) -> bool:
         return True

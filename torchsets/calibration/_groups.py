@@ -38,9 +38,9 @@ def clustered(
     ranks = torch.searchsorted(ranked, ranked)[labels[order].argsort(stable=True)].double() / len(scores)
     counts = labels.bincount(minlength=classes)
     known = counts >= min_rows
-    result = torch.full((classes,), -1)
+    result = torch.full((classes,), -1, device="cpu")
     if known.any():
-        levels = torch.tensor([alpha, 0.1, 0.2, 0.3, 0.4, 0.5], dtype=torch.float64)
+        levels = torch.tensor([alpha, 0.1, 0.2, 0.3, 0.4, 0.5], dtype=torch.float64, device="cpu")
         points = ranks[(counts.cumsum(0) - counts)[known, None] + (levels * counts[known, None]).long()]
         # Bands from the hardest classes to the easiest are the start, so the result needs no seed.
         bands = points[points.mean(1).argsort(stable=True)].tensor_split(min(clusters, len(points)))

@@ -85,7 +85,8 @@ def too_few(labels: Tensor, omega: list[Fraction], alpha: float) -> str:
 def quantile(scores: Tensor, labels: Tensor, omega: list[Fraction], alpha: float) -> Tensor:
     """The threshold that covers 1 − α of these very rows [n] with their weights, to compare scores."""
     ranked, order = scores.sort()
-    mass = torch.tensor(list(map(float, _row_weights(labels, omega))))[labels[order].cpu()].cumsum(0)
+    each = torch.tensor(list(map(float, _row_weights(labels, omega))), device="cpu")
+    mass = each[labels[order].cpu()].cumsum(0)
     return ranked[int((mass < alpha * mass[-1]).sum())]
 
 

@@ -47,7 +47,7 @@ class Conformal(Calibrated[RuleFacts]):
             raise ValueError(f"control must be 'all' or 'share', got {control!r}")
         self.alpha = checks.number("alpha", alpha, 0, 1, "()")
         self.control = control
-        self.register_buffer("threshold", torch.tensor(math.nan))
+        self.register_buffer("threshold", torch.tensor(math.nan, device="cpu"))
 
     @torch.no_grad()
     def calibrate(self, probs: Any, labels: Any) -> Self:

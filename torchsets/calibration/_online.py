@@ -11,6 +11,7 @@ from torchsets._core import checks
 from torchsets._core.arithmetic import at_labels
 from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows
+from torchsets._core.devices import unfitted
 from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Calibrated, Promise
 from torchsets.calibration._rule import RuleFacts
@@ -59,12 +60,12 @@ class OnlineConformal(Calibrated[OnlineFacts]):
         self.alpha = checks.number("alpha", alpha, 0, 1, "()")
         self.step = checks.number("step", step, 0, 1, "(]")
         self.decay = checks.number("decay", decay, 0, 1)
-        self.register_buffer("quantiles", torch.empty(0))
+        self.register_buffer("quantiles", unfitted())
 
     @property
     def threshold(self) -> Tensor:
         """The present one, as a scalar."""
-        return torch.tensor(self._calibration().cut, dtype=torch.float64)
+        return torch.tensor(self._calibration().cut, dtype=torch.float64, device="cpu")
 
     @torch.no_grad()
     def calibrate(self, probs: Any, labels: Any) -> Self:
@@ -73,7 +74,9 @@ class OnlineConformal(Calibrated[OnlineFacts]):
         checks.some_rows("probs", len(probs))
         true = by_class_rows(lambda p, y: scores_at(self.score, p, y), probs, checks.labels(labels, probs))
         places = (
-            torch.linspace(0, len(true) - 1, min(len(true), _QUANTILES), dtype=torch.float64).round().long()
+            torch.linspace(0, len(true) - 1, min(len(true), _QUANTILES), dtype=torch.float64, device="cpu")
+            .round()
+            .long()
         )
         self.quantiles = true.cpu().double().clamp(-1e30, 1e30).sort().values[places]
         cut, start = self._cut(self.alpha), digest(self.quantiles)

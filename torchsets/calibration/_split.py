@@ -14,6 +14,7 @@ from torchsets._core.arithmetic import top_class
 from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows, in_cache
 from torchsets._core.devices import on_host
+from torchsets._core.draws import shuffled
 from torchsets._core.modules import all_or_nothing
 from torchsets._core.units import as_units, one_of_each_unit
 from torchsets._parts.part import checked_values, title
@@ -215,7 +216,7 @@ class SplitConformal(ScoreRule[S]):
         return (self._shuffled(len(labels)) < count).to(labels.device)
 
     def _shuffled(self, rows: int) -> Tensor:
-        return torch.randperm(rows, generator=torch.Generator().manual_seed(self.seed))
+        return shuffled(rows, self.seed)
 
     def _checked_values(self, rows: Tensor, given: Mapping[str, Any], checker: Checker) -> Mapping[str, Any]:
         if set(given) != set(self.per_row):

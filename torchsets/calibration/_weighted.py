@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torchsets._core import checks
 from torchsets._core.arithmetic import to_float64
 from torchsets._core.checker import Checker
-from torchsets._core.devices import cast_to, on_device_of
+from torchsets._core.devices import cast_to, on_device_of, unfitted
 from torchsets._core.errors import TooFewRowsWarning, warn
 from torchsets._core.ranking import count_up_to
 from torchsets._parts.fitted import Promise
@@ -66,8 +66,8 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
         self._weights = None if class_weights is None else checks.per_class("class_weights", class_weights)
         self.class_weights = None if self._weights is None else checks.frozen(self._weights)
         self.per_row = ("weight",) if class_weights is None else ()
-        self.register_buffer("sorted_scores", torch.empty(0))
-        self.register_buffer("masses", torch.empty(0))
+        self.register_buffer("sorted_scores", unfitted())
+        self.register_buffer("masses", unfitted())
 
     def _checked_value(self, value: Any, rows: Tensor, checker: Checker) -> Tensor:
         return to_float64(checks.non_negative("weight", value, rows, checker))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core import checks
+from torchsets._core.draws import shuffled
 from torchsets._core.units import first_of_each_unit, number_units
 from torchsets._parts.record import TrainingRecord
 from torchsets._parts.sketches import Order, sketches, unused_rows
@@ -96,10 +97,10 @@ def deal(order: Order, units: Tensor | None, weights: Mapping[str, float], seed:
     Each is in random order, and holds the same rows however a loader shuffled them.
     """
     generator = order.generator(seed)
-    rows = order.rows[torch.randperm(len(order.rows), generator=generator)]
+    rows = order.rows[shuffled(len(order.rows), generator)]
     unit_of_row, first = number_units(rows if units is None else units.cpu()[rows])
     # Units are shuffled anew: in the order of their first rows, the large ones would come first.
-    place = torch.randperm(len(first), generator=generator)[first.argsort().argsort()][unit_of_row]
+    place = shuffled(len(first), generator)[first.argsort().argsort()][unit_of_row]
 
     splits, start, so_far = {}, 0, 0.0
     for step, weight in weights.items():

@@ -113,7 +113,9 @@ class AllowedStep(Step):
             known = (
                 names,
                 labels,
-                torch.zeros(count, dtype=torch.bool).index_fill(0, torch.tensor(labels), True),
+                torch.zeros(count, dtype=torch.bool, device="cpu").index_fill(
+                    0, torch.tensor(labels, device="cpu"), True
+                ),
             )
             if not tracing():
                 self._known = known

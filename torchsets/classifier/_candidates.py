@@ -68,7 +68,7 @@ def compare(rows: Batch, chain: Chain, alpha: float | None, trainer: SeleTrainer
     is the mean size at that coverage, and else the AURC. With a `trainer`, a head is tried too.
     """
     examples = Examples(rows.logits.float(), rows.true_labels, rows.features, rows.view_logits, rows.units)
-    some = torch.arange(len(rows))
+    some = torch.arange(len(rows), device="cpu")
     some = some if rows.units is None else first_of_each_unit(rows.units, some)
     some = some[: max(_FEWEST_TO_COMPARE, _ENTRIES // rows.class_count)]
 
@@ -83,7 +83,7 @@ def compare(rows: Batch, chain: Chain, alpha: float | None, trainer: SeleTrainer
 
     def lead(one: Figure, other: Figure) -> int:
         """1 if `one` is clearly better, −1 if `other` is, and else 0."""
-        everything = torch.arange(len(some))
+        everything = torch.arange(len(some), device="cpu")
         gap = float(other(everything) - one(everything))
         error = standard_error(lambda r: other(r) - one(r), len(some))
         return (gap > 2 * error + 1e-5) - (gap < -2 * error - 1e-5)
@@ -101,7 +101,7 @@ def compare(rows: Batch, chain: Chain, alpha: float | None, trainer: SeleTrainer
         tried.append(new := candidate(best.stage, score, improved))
         best = new if lead(new.figure, best.figure) > 0 else best
 
-    winner, everything = Winner(best.stage, best.score), torch.arange(len(some))
+    winner, everything = Winner(best.stage, best.score), torch.arange(len(some), device="cpu")
     for one in tried:
         figure = float(one.figure(everything))
         words = f"AURC {figure:.2%}" if alpha is None else f"mean size {figure:.3f}"

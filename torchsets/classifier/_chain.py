@@ -182,7 +182,7 @@ class Chain:
         What follows the last decision is not computed.
         """
         last = [step for step in self._deciders if step.active][-1]
-        batch.labels, batch.accepted = None, torch.ones(len(batch), dtype=torch.bool)
+        batch.labels, batch.accepted = None, torch.ones(len(batch), dtype=torch.bool, device="cpu")
         batch = self.pipeline.run_through(last, batch, (*_PREDICTED, "units"))
         if batch.unknown is not None:
             batch.accepted = batch.accepted.to(batch.unknown.device) & ~batch.unknown

@@ -115,7 +115,7 @@ class Sample:
         places, latest = np.unique(index[rows] % self.limit, return_index=True)
         for name, x in batch.items():
             if name not in self._columns:
-                self._columns[name] = torch.empty(self.limit, *x.shape[1:], dtype=x.dtype)
+                self._columns[name] = torch.empty(self.limit, *x.shape[1:], dtype=x.dtype, device="cpu")
             column = self._columns[name] = self._columns[name].to(
                 torch.promote_types(self._columns[name].dtype, x.dtype)
             )
@@ -130,7 +130,7 @@ def sampled(batch: Batch, loops: bool) -> Batch:
     sample = Sample(batch.class_count, loops)
     if len(batch) <= sample.limit:
         return batch
-    sample.add({"rows": torch.arange(len(batch))})
+    sample.add({"rows": torch.arange(len(batch), device="cpu")})
     return batch[sample.joined()["rows"]]
 
 

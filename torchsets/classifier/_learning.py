@@ -91,4 +91,4 @@ def _fit_in_passing(
 
 def _hashed(units: list[Any]) -> torch.Tensor:
     """Numbers that are the same in every batch."""
-    return torch.tensor([zlib.crc32(str(unit).encode()) for unit in units])
+    return torch.tensor([zlib.crc32(str(unit).encode()) for unit in units], device="cpu")

@@ -137,7 +137,7 @@ def _succeeds(target: Target, rows: int, error_rate: float, accept_rate: float) 
     """On uniform uncertainties, with every row beyond `accept_rate` wrong."""
     generator, failures = torch.Generator().manual_seed(0), 0
     for _ in range(_RUNS):
-        s, draws = torch.rand(2, rows, generator=generator)
+        s, draws = torch.rand(2, rows, generator=generator, device="cpu")
         failures += (
             target.cut(s, ((draws < error_rate) | (s > accept_rate)).float())[0] < _NEARLY * accept_rate
         )

@@ -32,8 +32,8 @@ class Probe(nn.Linear):
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__(width, classes, device="meta")
-        self.weight = nn.Parameter(torch.zeros(classes, width), requires_grad=False)
-        self.bias = nn.Parameter(torch.zeros(classes), requires_grad=False)
+        self.weight = nn.Parameter(torch.zeros(classes, width, device="cpu"), requires_grad=False)
+        self.bias = nn.Parameter(torch.zeros(classes, device="cpu"), requires_grad=False)
         self.record = TrainingRecord()
 
 
@@ -76,7 +76,7 @@ def probe(
     features, labels = found.logits.float(), checks.integers("labels", found.per_row["label"])
     names = next(iter(dataset_names(loader).values()), None)
     new = Probe(features.shape[1], len(names) if names else int(labels.max()) + 1)
-    labels = checks.labels(labels, torch.empty(1, 1).expand(len(labels), new.out_features))
+    labels = checks.labels(labels, torch.empty(1, 1, device="cpu").expand(len(labels), new.out_features))
     if len(labels.unique()) < 2:
         raise ValueError("a probe needs rows of two or more classes, and these have one")
 

@@ -247,7 +247,8 @@ def check_after_moving_sets(selector: Selector | None, head: nn.Module | None, l
 
 def _require_blind_to_sets(head: nn.Module, evidence: Evidence, uncertainty: Any) -> None:
     other = head(replace(evidence, mask=torch.ones_like(evidence.mask)))
-    if not torch.allclose(torch.as_tensor(other), torch.as_tensor(uncertainty), equal_nan=True):
+    before, after = (checks.tensor("uncertainty", x) for x in (uncertainty, other))
+    if not torch.allclose(after, before, equal_nan=True):
         raise ValueError(
             f'with by="accepted" the sets depend on the selector, so its uncertainty must not depend on the '
             f"sets, but {title(head)} reads evidence.mask; use the top class of evidence.probs"

@@ -41,7 +41,7 @@ def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetCl
         )
     same = {name: getattr(c, name) for name in ("outputs", "views", "allowed", "classes")}
     scaled = SetClassifier(None, rewards.TopK(1), temperature="fit", **same).fit(heldout)
-    old = scaled(heldout).probs.double().mean(0).clamp(min=1e-12)
+    old = scaled(heldout).probs.cpu().double().mean(0).clamp(min=1e-12)
     ratios = (estimate_priors(scaled(new).probs, old) / old).clamp(min=_FLOOR)
     if isinstance(rule, Conformal):
         rule = WeightedConformal(rule.score, rule.alpha, class_weights=ratios, non_empty=rule.non_empty)

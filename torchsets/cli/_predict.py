@@ -64,7 +64,7 @@ def allowed_rows(
         classifier.allowed,
     )
     wanted, own = (x and allowed_labels(x, names, classes, synonyms_of(model)) for x in settings)
-    mask = torch.isin(torch.arange(classes), torch.tensor(wanted))
+    mask = torch.isin(torch.arange(classes, device="cpu"), torch.tensor(wanted, device="cpu"))
     return lambda rows: {} if wanted == own else {ALLOWED: mask.expand(rows, -1)}
 
 

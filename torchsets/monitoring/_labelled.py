@@ -27,7 +27,7 @@ def families(c: SetClassifier) -> Iterator[Family | str]:
     elif summary.mean_class_coverage is not None:
         yield "the mean class coverage itself; the miss rate over rows stands in for it"
         yield _overall(
-            float((rule.sorted_scores[0] < rule.threshold).double().mean()), int(rule.counts.sum())
+            float((rule.sorted_scores[0] < rule.threshold).cpu().double().mean()), int(rule.counts.sum())
         )
     elif isinstance(rule, OnlineConformal):
         yield "the long-run coverage, which holds for any data"

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from torchsets._core import checks, files
+from torchsets._core.draws import shuffled
 from torchsets._core.errors import warn
 from torchsets._core.units import as_units, first_of_each_unit
 from torchsets._parts.descriptions import digest
@@ -96,7 +97,7 @@ class Monitor:
         known = None if labels is None or not len(prediction) else self._judge(rows, labels)
         if units is not None or (is_stored and x.paths is not None) or _is_sorted(rows.labels):
             # The order of a folder or of the labels is not that of time.
-            order = torch.randperm(len(prediction), generator=torch.Generator().manual_seed(0))
+            order = shuffled(len(prediction), 0)
             order = order if units is None else first_of_each_unit(as_units(units, prediction.mask), order)
             rows, known = _taken(rows, order.numpy()), None if known is None else known[order.numpy()]
         if len(prediction):
@@ -219,7 +220,7 @@ class Monitor:
         missed = missed_fractions(p.mask, labels) if by_share else 1 - covered(p.mask, labels)
         losses = chain.losses(p, labels, rows.per_row)
         rows.labels, rows.missed, rows.losses = (
-            x.numpy(force=True) for x in (labels, missed, losses.double())
+            x.numpy(force=True) for x in (labels, missed, losses.cpu().double())
         )
         return known
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.devices import to_device
 from torchsets._core.units import as_units
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._origin import Origin
@@ -115,7 +116,7 @@ class Batch:
         own = {name: x for name, x in columns.items() if not name.startswith(PER_ROW)}
         per_row = {name.removeprefix(PER_ROW): x for name, x in columns.items() if name not in own}
         rest = {name: x for name, x in vars(self).items() if not isinstance(x, Tensor)}
-        no_values = torch.empty(len(next(iter(columns.values()))), 0)
+        no_values = torch.empty(len(next(iter(columns.values()))), 0, device="cpu")
         return Batch(**{"values": no_values, **rest, **own, "per_row": per_row})
 
     def copy(self) -> "Batch":
@@ -125,7 +126,7 @@ class Batch:
         """This batch if it is on `device` or that is None, and else a copy there."""
         if device is None or device == self.values.device:
             return self
-        return self.with_columns({name: x.to(device) for name, x in self.columns().items()})
+        return self.with_columns({name: to_device(x, device) for name, x in self.columns().items()})
 
     def __len__(self) -> int:
         return self.values.shape[0]
@@ -176,4 +177,6 @@ class Rows:
 
     def joined(self) -> dict[str, Tensor]:
         columns = {name: column[: self._rows].clone() for name, column in self._columns.items()}
-        return columns | ({"units": as_units(self.units, torch.empty(self._rows, 0))} if self.units else {})
+        return columns | (
+            {"units": as_units(self.units, torch.empty(self._rows, 0, device="cpu"))} if self.units else {}
+        )

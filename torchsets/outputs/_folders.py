@@ -118,8 +118,10 @@ class ImageLoader(DataLoader[Any]):
         reader = DataLoader(
             _Batches(images), None, sampler=self.batch_sampler, generator=torch.Generator(), **options
         )
+        with torch.device("cpu"):  # For that generator, and for the workers, whatever the default device.
+            batches = iter(reader)
         skipped: list[str] = []
-        for tensors, paths, faults in reader:
+        for tensors, paths, faults in batches:
             if faults and not self.skip_bad:
                 raise ValueError(f"{faults[0]}; {_SKIP}")
             skipped += faults

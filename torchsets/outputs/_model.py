@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchsets._core.devices import to_device
 from torchsets._core.errors import warn
 from torchsets._core.modules import within_wrappers
 from torchsets.outputs._features import Features
@@ -52,7 +53,7 @@ def moved(x: Any, device: torch.device | None) -> Any:
         return {key: moved(value, device) for key, value in x.items()}
     if type(x) in (list, tuple):
         return type(x)(moved(item, device) for item in x)
-    return x.to(device) if isinstance(x, Tensor) and device is not None else x
+    return to_device(x, device) if isinstance(x, Tensor) and device is not None else x
 
 
 def _configured(model: nn.Module | None, name: str) -> Any:

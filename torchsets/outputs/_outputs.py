@@ -119,7 +119,9 @@ class Outputs:
             raise TypeError(f"Outputs takes a slice or a list of rows, got {rows}; write outputs[[{rows}]]")
         texts = texts_of(self)
         places = (
-            torch.arange(len(self))[rows.cpu() if isinstance(rows, Tensor) else rows].numpy() if texts else ()
+            torch.arange(len(self), device="cpu")[rows.cpu() if isinstance(rows, Tensor) else rows].numpy()
+            if texts
+            else ()
         )
         columns = {name: x[rows] for name, x in columns_of(self).items()}
         return with_columns(self, columns, {name: x[places] for name, x in texts.items()})

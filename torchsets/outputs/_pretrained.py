@@ -63,7 +63,8 @@ def pretrained(
     state = None if checkpoint is None else _read_checkpoint(checkpoint)
     if maker != "torchvision" and Path(own_name, "config.json").is_file():
         own_name = str(Path(own_name).resolve())
-    with torch.random.fork_rng([]):  # Building a network draws its first weights.
+    # Building a network draws its first weights. The preprocessing must stay on the CPU, for the workers.
+    with torch.random.fork_rng([]), torch.device("cpu"):
         made = _MAKERS[maker](own_name, not checks.flag("untrained", untrained) and state is None, size)
         if state is not None:
             _load_checkpoint(made, state, checkpoint)
@@ -78,7 +79,7 @@ def pretrained(
         size=size,
         preprocessing=json.loads(json.dumps(made.settings, default=str)),
     )
-    network: Any = made.network.eval()
+    network: Any = made.network.eval().to(torch.get_default_device())
     network.preprocess, network.last_layer = Preprocess(made.transform, origin), made.last_layer
     network.classes = _placeholders(made) if made.classes is None else made.classes
     network.synonyms = _imagenet_synonyms(network.classes)

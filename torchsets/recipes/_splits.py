@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from torch import distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
+from torchsets._core.draws import shuffled
 from torchsets.outputs._folders import image_folder
 from torchsets.recipes._launch import is_first
 
@@ -66,7 +66,7 @@ class Splits:
         with _first_leads():  # So that only one process downloads.
             pool, test = _open(data, model)
         self.classes: list[str] = pool.classes
-        order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed)).tolist()
+        order = shuffled(len(pool), seed).tolist()
         held = round(data.heldout * len(pool))
         aside = held + (round(data.test * len(pool)) if test is None else 0)
         self.heldout, self.train = Subset(pool, order[:held]), Subset(pool, order[aside:])

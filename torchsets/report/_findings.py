@@ -90,10 +90,10 @@ class Findings:
         return [dependent] * (self.rows.units is not None)
 
     def as_text(self, worst: markup.Table) -> str:
-        """With a table of the `worst` classes, unless that is empty."""
+        """With a table of the `worst` predicted classes, unless that is empty."""
         verdict = f"{_verdict.in_words(self.figures.promises)}\n" if self.measured else ""
         tables = [f"On {len(self.rows)} {self.noun}:\n{markup.as_text(self.lines)}"]
-        tables += [f"The worst classes:\n{markup.as_text(worst)}"] if worst else []
+        tables += [f"The worst predicted classes:\n{markup.as_text(worst)}"] if worst else []
         return "\n\n".join(
             [
                 verdict + self.advice,

@@ -59,7 +59,7 @@ class _ByFunction(_Solved, WithG):
         shape = [int(blocks.max()) + 1, inside + 1, *[size + 1] * (self._arity - 2)]
         if math.prod(shape) > _MAX_TABLE or not (searched or self.max_size is None):
             return None
-        table = torch.zeros(shape, dtype=torch.float64)
+        table = torch.zeros(shape, dtype=torch.float64, device="cpu")
 
         def noting(*arguments: Tensor) -> Tensor:
             table[arguments] = values = self._g_at(*arguments)
@@ -87,7 +87,9 @@ class _ByFunction(_Solved, WithG):
 
         if self._table is None:
             values = checks.result_of_g(self.g, *(x.clone() for x in arguments))
-        elif (short := (torch.stack(arguments, 1) >= torch.tensor(self._table.shape)).any(1)).any():
+        elif (
+            short := (torch.stack(arguments, 1) >= torch.tensor(self._table.shape, device="cpu")).any(1)
+        ).any():
             raise ValueError(
                 f"the table g has the shape {list(self._table.shape)}, so it lacks "
                 f"{call(checks.first(short))}; give it the counts 0..{len(self.taxonomy)}"

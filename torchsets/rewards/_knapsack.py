@@ -44,9 +44,11 @@ class Knapsack:
             slice(a, a + n) for a, n in zip(self._first_option.tolist(), options.tolist(), strict=True)
         ]
         self._block = torch.repeat_interleave(options)
-        count = torch.arange(len(self._block)) - self._first_option[self._block]
+        count = torch.arange(len(self._block), device="cpu") - self._first_option[self._block]
 
-        tables = self._evaluate(self._block[:, None], count[:, None], torch.arange(self._max_size + 1))
+        tables = self._evaluate(
+            self._block[:, None], count[:, None], torch.arange(self._max_size + 1, device="cpu")
+        )
         best = tables.amax((0, 2))
         self._best = best.new_full((len(options),), -math.inf).scatter_reduce(0, self._block, best, "amax")
         # A and B, [2, J, M+1]. What cannot happen is either never read or multiplied by a mass of 0.
@@ -58,7 +60,7 @@ class Knapsack:
         options = self._first_option.to(counts) + counts.clamp(max=self._max_size)
         values = devices.cast_to(self._tables, members)[:, options, sizes.clamp(max=self._max_size)]
         if beyond.any():
-            blocks = torch.arange(len(self._sizes))
+            blocks = torch.arange(len(self._sizes), device="cpu")
             values[:, beyond] = self._evaluate(blocks, counts[beyond].cpu(), sizes[beyond].cpu()).to(values)
         return torch.where(members > 0, self._blocks.spread(values[0]), self._blocks.spread(values[1]))
 
@@ -74,7 +76,7 @@ class Knapsack:
         block, count, outside = torch.broadcast_tensors(block, count, size - count)
         width = self._sizes[block]
         possible = (outside >= 0) & (outside <= self._classes - width)
-        values = torch.full((2, *block.shape), -math.inf, dtype=torch.float64)
+        values = torch.full((2, *block.shape), -math.inf, dtype=torch.float64, device="cpu")
         for table, payoff, needed in zip(
             values, (self._hit, self._miss), (count > 0, count < width), strict=True
         ):

@@ -24,7 +24,7 @@ class SizeTable:
         """g(0)…g(N), in float64 on the CPU."""
         if classes in self._tables:
             return self._tables[classes]
-        sizes = torch.arange(classes + 1, dtype=torch.float64)
+        sizes = torch.arange(classes + 1, dtype=torch.float64, device="cpu")
         g = self.setting
         values = checks.result_of_g(g, sizes) if callable(g) else sizes.new_tensor(g)
         table = self._tabulate(values.expand_as(sizes) if values.ndim == 0 else values)

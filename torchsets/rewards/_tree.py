@@ -94,7 +94,7 @@ class TreeDiscounted(_OnTree):
         check_practical(
             len(taxonomy), size, nodes, "lower a or b, or use Node for b = 0 and Multiplicative for b = 1"
         )
-        counts = torch.arange(1, size + 1, dtype=torch.float64)
+        counts = torch.arange(1, size + 1, dtype=torch.float64, device="cpu")
         self._worth = self._discount(counts[:, None], counts[:nodes])
 
     def payoffs(self, members: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ class TreeConstrained(_OnTree):
         # Where the root is allowed, nothing beats it.
         nodes = 1 if size == len(taxonomy) else min(self.max_nodes, size)
         check_practical(len(taxonomy), size, nodes, "lower max_size or max_nodes")
-        self._worth = torch.ones(size, nodes, dtype=torch.float64)
+        self._worth = torch.ones(size, nodes, dtype=torch.float64, device="cpu")
 
     def payoffs(self, members: Tensor) -> Tensor:
         size, nodes = self._counts(members)

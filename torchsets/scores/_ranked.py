@@ -95,7 +95,10 @@ class _Ranked(Score):
     def _at_labels(self, probs: Tensor, labels: Tensor, checker: Checker) -> Tensor:
         if not on_host(probs):
             return super()._at_labels(probs, labels, checker)
-        own, earlier = at_labels(probs, labels)[:, None], torch.arange(probs.shape[1]) < labels[:, None]
+        own, earlier = (
+            at_labels(probs, labels)[:, None],
+            torch.arange(probs.shape[1], device="cpu") < labels[:, None],
+        )
         above, tied = (x.sum(1, True, dtype=torch.int32) for x in (probs > own, (probs == own) & earlier))
         mass = self._masses(sorted_values(probs)).gather(1, above.long())
         return self._lowered(mass, own, (1 + above + tied).to(probs), self._draws(probs))[:, 0]

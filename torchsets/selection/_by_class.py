@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core import checks
+from torchsets._core.draws import shuffled
 from torchsets._core.errors import TooFewRowsWarning, warn
 from torchsets.selection import _certificate
 from torchsets.selection._cuts import NOTHING, Target
@@ -80,12 +81,12 @@ def cuts(
     group_of = of_classes(by, classes.count)
     count = int(group_of.max()) + 1
     risks, names = risks_of_groups(risk, count), _names(by, group_of, classes.names)
-    pooled = torch.zeros(count + 1, dtype=torch.bool)
+    pooled = torch.zeros(count + 1, dtype=torch.bool, device="cpu")
     if min_rows is not None:
         counts = group_of[predicted].bincount(minlength=count + 1)
         if target.delta is not None:
             # The rows of a pool that their own counts had formed would not be a sample of it.
-            order = torch.randperm(len(s), generator=torch.Generator().manual_seed(target.seed))
+            order = shuffled(len(s), target.seed)
             spent, rest = order.tensor_split([len(s) // _POOLING])
             counts = group_of[predicted[spent]].bincount(minlength=count + 1) * (_POOLING - 1)
             s, losses, predicted = s[rest], losses[rest], predicted[rest]
@@ -101,7 +102,7 @@ def cuts(
         group_of_row.argsort(stable=True).split(sizes.tolist()),
         max(1, int(sizes.count_nonzero())),
     )
-    table, records = torch.tensor(NOTHING, dtype=torch.float64).repeat(count + 1, 1), []
+    table, records = torch.tensor(NOTHING, dtype=torch.float64, device="cpu").repeat(count + 1, 1), []
     for group in (
         group_of[slice(None) if classes.allowed is None else list(classes.allowed)].unique().tolist()
     ):
@@ -129,7 +130,7 @@ def cuts(
             "min_rows, or use coarser groups, such as by=taxonomy",
             TooFewRowsWarning,
         )
-    return table[torch.cat([group_of, torch.tensor([count])])], records
+    return table[torch.cat([group_of, torch.tensor([count], device="cpu")])], records
 
 
 def in_words(records: Sequence[dict[str, Any]], with_risk: bool) -> list[str]:

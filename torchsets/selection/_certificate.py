@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchsets._core.draws import shuffled
 from torchsets._core.ties import tie_groups
 
 _ROWS_FOR_GRID = 500
@@ -23,7 +24,7 @@ def certified(
     """θ and τ, which is 0 or 1, from checked rows [n] on the CPU; or None if no threshold passes."""
     if len(uncertainty) < _ROWS_FOR_GRID:
         return _by_ranks(uncertainty, losses, risk, delta, max_loss)
-    order = torch.randperm(len(uncertainty), generator=torch.Generator().manual_seed(seed))
+    order = shuffled(len(uncertainty), seed)
     spent, tested = order.tensor_split([min(200, len(order) // 10)])
     grid = torch.cat([uncertainty[spent].sort().values, uncertainty.new_tensor([math.inf])])
     values, rows, totals = tie_groups(uncertainty[tested], losses[tested])
@@ -39,7 +40,7 @@ def certified_in_group(
     least = 1.5 * rows_needed(risk, delta, max_loss) / len(uncertainty)
     if least > 0.75 or len(uncertainty) < 40:
         return _by_ranks(uncertainty, losses, risk, delta, max_loss)
-    order = torch.randperm(len(uncertainty), generator=torch.Generator().manual_seed(seed))
+    order = shuffled(len(uncertainty), seed)
     spent, tested = order.tensor_split([min(200, max(8, len(order) // 16))])
     fractions = np.geomspace(max(least, _STARTS[0]), min(1, max(2 * least, _STARTS[-1])), 3 + (least < 0.1))
     quantiles = torch.cat([uncertainty[spent].sort().values, uncertainty.new_tensor([math.inf])])
@@ -73,7 +74,7 @@ def rows_lacking(
     if not len(uncertainty):
         return needed
     _, rows, totals = tie_groups(uncertainty, losses)
-    every = torch.arange(1, len(rows) + 1)
+    every = torch.arange(1, len(rows) + 1, device="cpu")
 
     def passes(more: int) -> bool:
         return bool((_p_values(rows + more, totals, every, risk, max_loss) <= delta).any())
@@ -94,7 +95,7 @@ def _by_ranks(
     count = len(uncertainty)
     tests = min(max(count // rows_needed(risk, delta, max_loss), 1), 10)
     lowest = min(count, rows_needed(risk, delta / tests, max_loss))
-    ranks = torch.linspace(count, lowest, tests, dtype=torch.float64).round().long()
+    ranks = torch.linspace(count, lowest, tests, dtype=torch.float64, device="cpu").round().long()
     values, rows, totals = tie_groups(uncertainty, losses)
     groups = torch.searchsorted(rows, ranks, right=True)
     passed = groups[torch.from_numpy(_p_values(rows, totals, groups, risk, max_loss) <= delta / tests)]

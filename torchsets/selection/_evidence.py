@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from torchsets._core.devices import to_device
+
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
@@ -54,7 +56,7 @@ class Evidence:
 
     def to(self, device: torch.device | str) -> Self:
         """The same evidence on another device."""
-        return self._map(lambda x: x.to(device))
+        return self._map(lambda x: to_device(x, torch.device(device)))
 
     def _tensors(self) -> dict[str, Tensor]:
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}

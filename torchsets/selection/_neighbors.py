@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from torchsets._core.arithmetic import to_float64, top_class
 from torchsets._core.chunks import by_rows
-from torchsets._core.devices import cast_to, on_host
+from torchsets._core.devices import cast_to, on_host, unfitted
 from torchsets._parts.fitted import Facts, Fitted
 from torchsets.selection._head import inverse_spread
 
@@ -35,7 +35,7 @@ class Neighbors(Fitted[Facts]):
     def __init__(self) -> None:
         super().__init__()
         for name in ("center", "projection", "points", "labels"):
-            self.register_buffer(name, torch.empty(0))
+            self.register_buffer(name, unfitted())
 
     def remember(self, x: Tensor, labels: Tensor, generator: torch.Generator) -> None:
         """Keep the rows `x` [M, D] with their true classes [M]."""
@@ -43,7 +43,9 @@ class Neighbors(Fitted[Facts]):
         if x.shape[1] <= _MAX_WIDTH:
             basis = inverse_spread(spread, center).diag()
         else:
-            random = torch.randn(x.shape[1], _MAX_WIDTH, generator=generator, dtype=torch.float32).to(center)
+            random = torch.randn(
+                x.shape[1], _MAX_WIDTH, generator=generator, dtype=torch.float32, device="cpu"
+            ).to(center)
             basis = inverse_spread(spread, center)[:, None] * random / x.shape[1] ** 0.5
         scaled = to_float64((x.float() - center) @ basis)
         counts = labels.bincount().clamp(min=1)[:, None]
@@ -52,7 +54,7 @@ class Neighbors(Fitted[Facts]):
             - (scaled.new_zeros(len(counts), scaled.shape[1]).index_add(0, labels, scaled) / counts)[labels]
         )
         # Half of the covariance is taken to be the identity, since there are few rows for so many entries.
-        covariance = within.T @ within / len(x) + torch.eye(within.shape[1]).to(within)
+        covariance = within.T @ within / len(x) + torch.eye(within.shape[1], device="cpu").to(within)
         whitened = torch.linalg.solve_triangular(
             torch.linalg.cholesky(covariance), to_float64(basis).T, upper=False
         )
@@ -110,7 +112,7 @@ class Neighbors(Fitted[Facts]):
         return (queries @ cast_to(self.points, queries).T).topk(min(_NEIGHBORS, len(self.points)))
 
     def _cosines(self, queries: Tensor, index: Tensor) -> Tensor:
-        return (self.points[index].double() @ queries[:, :, None])[:, :, 0]
+        return (to_float64(self.points[index]) @ queries[:, :, None])[:, :, 0]
 
     def _embed(self, x: Tensor) -> Tensor:
         x = to_float64(x) - self.center

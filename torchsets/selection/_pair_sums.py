@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torchsets._core.arithmetic import group_sums
+
 Sums = tuple[Tensor, Tensor, Tensor]
 
 _CELLS_PER_UNIT = 128
@@ -60,12 +62,12 @@ def _on_grid(s: Tensor, w: Tensor, cells: int) -> Sums:
     upper = place.frac_()
 
     def spread(total: Tensor, uppers: Tensor) -> Tensor:
-        moved = cell.bincount(uppers, cells)
+        moved = group_sums(uppers, cell, cells)
         return total - moved + moved.roll(1)
 
     counts, weights = (
         spread(cell.bincount(minlength=cells), upper),
-        spread(cell.bincount(w, cells), w * upper),
+        spread(group_sums(w, cell, cells), w * upper),
     )
     size = 2 ** (2 * cells - 1).bit_length()
     t = torch.arange(-size // 2, size // 2, device=s.device).roll(size // 2).to(s) / _CELLS_PER_UNIT

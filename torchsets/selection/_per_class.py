@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchsets._core import checks
 from torchsets._core.arithmetic import to_float64
 from torchsets._core.chunks import by_rows
+from torchsets._core.devices import unfitted
 from torchsets._core.errors import NotCalibratedError
 from torchsets.selection._evidence import Evidence
 from torchsets.selection._head import Head, HeadFacts, inverse_spread, vectors
@@ -23,10 +24,10 @@ class _PerClass(Head):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("center", torch.empty(0))
-        self.register_buffer("scale", torch.empty(0))
-        self.weight = nn.Parameter(torch.empty(0))
-        self.bias = nn.Parameter(torch.empty(0))
+        self.register_buffer("center", unfitted())
+        self.register_buffer("scale", unfitted())
+        self.weight = nn.Parameter(unfitted())
+        self.bias = nn.Parameter(unfitted())
 
     @abstractmethod
     def _terms(self, width: int) -> int:

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from torchsets._core import checks
 from torchsets._core.arithmetic import to_float64
 from torchsets._core.chunks import by_class_rows
+from torchsets._core.devices import unfitted
 from torchsets._core.modules import without_autocast
 from torchsets.selection._evidence import Encoded, Evidence
 from torchsets.selection._head import (
@@ -53,15 +54,17 @@ class Residual(Head):
         self.hidden = checks.integer("hidden", hidden, 1)
         self.memory = checks.integer("memory", memory, 0)
         self.neighbors = Neighbors()
-        self.register_buffer("center", torch.empty(0))
-        self.register_buffer("scale", torch.empty(0))
-        self.input_weight = nn.Parameter(torch.empty(0))
-        self.input_bias = nn.Parameter(torch.empty(0))
-        self.output_weight = nn.Parameter(torch.empty(0))
-        self.class_bias = nn.Parameter(torch.empty(0))
+        self.register_buffer("center", unfitted())
+        self.register_buffer("scale", unfitted())
+        self.input_weight = nn.Parameter(unfitted())
+        self.input_bias = nn.Parameter(unfitted())
+        self.output_weight = nn.Parameter(unfitted())
+        self.class_bias = nn.Parameter(unfitted())
 
     def prepare(self, evidence: Evidence, generator: torch.Generator) -> None:
-        self._for_training(evidence, Lesson(0, evidence.risk, None, torch.arange(len(evidence)), generator))
+        self._for_training(
+            evidence, Lesson(0, evidence.risk, None, torch.arange(len(evidence), device="cpu"), generator)
+        )
 
     def forward(self, evidence: Evidence) -> Tensor:
         if not len(self.center):
@@ -94,7 +97,9 @@ class Residual(Head):
         # Each statistic gets unit variance, and so do all features together, or they would drown the rest.
         statistics = inputs.shape[1] - width
         self.scale[statistics:] /= width**0.5
-        weight = torch.randn(self.hidden, inputs.shape[1], generator=generator, dtype=torch.float32)
+        weight = torch.randn(
+            self.hidden, inputs.shape[1], generator=generator, dtype=torch.float32, device="cpu"
+        )
         self.input_weight = nn.Parameter(weight.to(inputs) / statistics**0.5)
         self.input_bias = nn.Parameter(inputs.new_zeros(self.hidden))
         self.output_weight = nn.Parameter(inputs.new_zeros(self.hidden))

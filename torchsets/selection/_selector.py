@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchsets._core import checks, ties
 from torchsets._core.checker import AT_ONCE, Checker
-from torchsets._core.devices import cast_to
+from torchsets._core.devices import cast_to, unfitted
 from torchsets._core.draws import next_draws, row_draws
 from torchsets._core.errors import RowError, warn
 from torchsets._parts.descriptions import digest
@@ -104,14 +104,14 @@ class Selector(Calibrated[SelectorFacts]):
         self.randomized = checks.flag("randomized", randomized)
         self.seed = checks.integer("seed", seed, 0)
         self._generator = torch.Generator().manual_seed(self.seed)
-        self.register_buffer("threshold", torch.tensor(math.nan))
+        self.register_buffer("threshold", torch.tensor(math.nan, device="cpu"))
         if self.cost is not None and true_risk:
             warn_if_never_worth_it(self, self.max_loss)
-            self.threshold = torch.tensor(self.cost, dtype=torch.float64)
+            self.threshold = torch.tensor(self.cost, dtype=torch.float64, device="cpu")
             self._facts = SelectorFacts(tau=1.0, equivalent_cost=self.cost)
         elif by is not None:
-            self.register_buffer("taus", torch.empty(0))
-            self.register_buffer("further", torch.empty(0))
+            self.register_buffer("taus", unfitted())
+            self.register_buffer("further", unfitted())
 
     @property
     def tau(self) -> Any:
@@ -255,7 +255,7 @@ class Selector(Calibrated[SelectorFacts]):
             return Promise([f"{claim} Nothing is guaranteed."])
         facts, is_list = self._calibration(), isinstance(self.risk, tuple)
         each = _by_class.in_words(facts.groups or [], is_list)
-        if self.threshold.isneginf().all() and not torch.as_tensor(self.tau).any():
+        if self.threshold.isneginf().all() and not torch.as_tensor(self.tau, device="cpu").any():
             return Promise(["No threshold met its target, so nothing is accepted.", *each])
         new_rows = "random rows of new units" if facts.by_unit else "new rows"
         within = (

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchsets._core import checks
-from torchsets._core.arithmetic import to_float64, top_class
+from torchsets._core.arithmetic import group_sums, to_float64, top_class
 from torchsets._core.chunks import by_class_rows
-from torchsets._core.devices import cast_to
+from torchsets._core.devices import cast_to, unfitted
 from torchsets._core.modules import without_autocast
 from torchsets._parts.fitted import facts_of
 from torchsets._parts.part import is_plain
@@ -66,8 +66,8 @@ class Stacked(Head):
         self.experts = Experts(memory)
         self.memory, self.sets = self.experts.memory, checks.flag("sets", sets)
         for name in ("center", "scale", "class_effects", "feature_effects"):
-            self.register_buffer(name, torch.empty(0))
-        self.weight = nn.Parameter(torch.empty(0))
+            self.register_buffer(name, unfitted())
+        self.weight = nn.Parameter(unfitted())
 
     def forward(self, evidence: Evidence) -> Tensor:
         if self._facts is None:
@@ -157,7 +157,8 @@ def _unexplained(uncertainty: Tensor, losses: Tensor) -> Tensor:
     """The losses [n], less the mean of those whose uncertainty is in the same twentieth."""
     edges = uncertainty.sort().values[:: math.ceil(len(losses) / 20)]
     bins, losses = torch.bucketize(uncertainty.contiguous(), edges.contiguous()), losses.float()
-    return losses - (bins.bincount(losses) / bins.bincount())[bins].float()
+    counts = bins.bincount()
+    return losses - (group_sums(losses, bins, len(counts)) / counts)[bins].float()
 
 
 def _regression(
@@ -169,7 +170,8 @@ def _regression(
     """
 
     def of_classes(rows: Tensor) -> Tensor:
-        return top[rows].bincount(y[rows], classes).float() / (top[rows].bincount(minlength=classes) + 30)
+        sums = group_sums(y[rows].float(), top[rows], classes)
+        return sums / (top[rows].bincount(minlength=classes) + 30)
 
     each = [folds == fold for fold in range(FOLDS)]
     by_class = torch.stack([of_classes(~own) for own in each])[folds, top]
@@ -182,7 +184,8 @@ def _regression(
     grams, moments = (torch.stack(sums) for sums in zip(*((z.T @ z, z.T @ r) for z, r in parts), strict=True))
 
     def solved(ridge: float, gram: Tensor, moment: Tensor) -> Tensor:
-        return scale * torch.linalg.solve(gram + ridge * len(x) * torch.eye(len(gram)).to(gram), moment)
+        identity = torch.eye(len(gram), device=gram.device)
+        return scale * torch.linalg.solve(gram + ridge * len(x) * identity.to(gram), moment)
 
     def predicted(ridge: float) -> Tensor:
         b = torch.stack(

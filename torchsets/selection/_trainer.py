@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsets._core import checks, intervals
+from torchsets._core.draws import shuffled
 from torchsets._core.errors import warn
 from torchsets._core.modules import all_or_nothing, is_trainable, training
 from torchsets._core.progress import bar
@@ -120,7 +121,9 @@ class SeleTrainer:
         device = evidence.risk.device
         with training(device, self.seed), all_or_nothing(head):
             generator = torch.Generator().manual_seed(self.seed)
-            units = torch.arange(len(losses)) if units is None else as_units(units, losses).cpu()
+            units = (
+                torch.arange(len(losses), device="cpu") if units is None else as_units(units, losses).cpu()
+            )
             order, ends = self._split(units, generator)
             order, units = order.to(device), units.to(device)
             with torch.no_grad():
@@ -158,7 +161,7 @@ class SeleTrainer:
     def _split(self, units: Tensor, generator: torch.Generator) -> tuple[Tensor, list[int]]:
         """A random order [n] of the rows, unit by unit, and where each fold ends. The first validates."""
         unit_of_row, first = number_units(units)
-        place = torch.randperm(len(first), generator=generator)[unit_of_row]
+        place = shuffled(len(first), generator)[unit_of_row]
         held = max(1, round(self.validation * len(first)))
         if len(first) - held < 2:
             raise ValueError(
@@ -225,7 +228,7 @@ class SeleTrainer:
         optimizer = torch.optim.AdamW(head.parameters(), lr=self.lr, weight_decay=decay)
         for epoch in bar(range(1, epochs + 1), f"head, decay {decay:g}", self.progress):
             head.train()
-            order = lesson.held + torch.randperm(count, generator=lesson.generator).to(losses.device)
+            order = lesson.held + shuffled(count, lesson.generator).to(losses.device)
             for rows in order.tensor_split(-(-count // self.batch_size)):
                 optimizer.zero_grad()
                 s = checks.uncertainty(head(evidence[rows]), len(rows))
@@ -253,6 +256,6 @@ def _ranks(s: Tensor) -> Tensor:
 
 def _standard_error(one: Tensor, other: Tensor, losses: Tensor, units: Tensor) -> float:
     """Of the difference between the AURCs of two uncertainties [n], from one row of each unit."""
-    rows = first_of_each_unit(units, torch.arange(len(units)))
+    rows = first_of_each_unit(units, torch.arange(len(units), device="cpu"))
     one, other, losses = one[rows], other[rows], losses[rows]
     return intervals.standard_error(lambda r: aurc(one[r], losses[r]) - aurc(other[r], losses[r]), len(rows))

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from torchsets._core import checks
 from torchsets._core.arithmetic import to_float64
 from torchsets._core.chunks import by_rows
-from torchsets._core.devices import cast_to
+from torchsets._core.devices import cast_to, unfitted
+from torchsets._core.draws import shuffled
 from torchsets._core.errors import TooFewRowsWarning, warn
 from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Calibrated, Promise, ThresholdFacts
@@ -63,7 +64,7 @@ class Unknown(Calibrated[UnknownFacts]):
         )
         self.seed = checks.integer("seed", seed, 0)
         for name in ("threshold", "points", "center", "scale"):
-            self.register_buffer(name, torch.empty(0))
+            self.register_buffer(name, unfitted())
 
     @torch.no_grad()
     def calibrate(self, logits: Any, features: Any = None) -> Self:
@@ -75,9 +76,7 @@ class Unknown(Calibrated[UnknownFacts]):
             ).flatten(1)
         if len(logits) < 4:
             raise ValueError(f"Unknown has {len(logits)} rows, and needs at least 4; give more")
-        order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(self.seed)).to(
-            logits.device
-        )
+        order = shuffled(len(logits), self.seed).to(logits.device)
         kept, rest = order.tensor_split([min(self.memory, len(order) // 2)])
         x = centred(logits) if features is None else features
         self.points = F.normalize(to_float64(x[kept])).float()

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from torchsets._core.arithmetic import at_labels, to_float64
 from torchsets._core.chunks import by_class_rows
-from torchsets._core.devices import cast_to, on_device_of
+from torchsets._core.devices import cast_to, on_device_of, unfitted
 from torchsets.stages._examples import (
     FOLDS,
     Examples,
@@ -55,8 +55,8 @@ class Affine(Learned):
         self._forget()
 
     def _forget(self) -> None:
-        self.common, self.scale, self.bias, self.matrix = (torch.empty(0) for _ in range(4))
-        self.known = torch.empty(0, dtype=torch.bool)
+        self.common, self.scale, self.bias, self.matrix = (unfitted() for _ in range(4))
+        self.known = unfitted(torch.bool)
 
     def _learn(self, rows: Examples, cross_fit: bool) -> tuple[str, Tensor | None]:
         logits, labels, folds = rows.logits.float(), rows.labels, rows.folds()
@@ -113,7 +113,10 @@ def _fitted(logits: Tensor, labels: Tensor, penalty: float) -> _Map:
     if penalty < math.inf:
         # In these units, the loss curves about equally along every weight, and few steps reach the optimum.
         unit = (len(z) / classes + penalty) ** -0.5
-        small, off = (len(z) / classes + penalty * _OFF_DIAGONAL) ** -0.5, 1 - torch.eye(width).to(z)
+        small, off = (
+            (len(z) / classes + penalty * _OFF_DIAGONAL) ** -0.5,
+            1 - torch.eye(width, device="cpu").to(z),
+        )
         top = z.amax(1).mean().clamp(min=1)
         _minimise(
             [scale, bias, matrix],

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core.arithmetic import at_labels
+from torchsets._core.draws import shuffled
 from torchsets._core.units import number_units
 
 FOLDS = 5
@@ -39,9 +40,10 @@ class Examples:
 
     def folds(self) -> Tensor:
         """A seeded fold [n] for each row, the same for all rows of a unit."""
-        units = torch.arange(len(self)) if self.units is None else number_units(self.units.cpu())[0]
-        shuffled = torch.randperm(self.independent, generator=torch.Generator().manual_seed(0))
-        return (shuffled % FOLDS)[units].to(self.labels.device)
+        units = (
+            torch.arange(len(self), device="cpu") if self.units is None else number_units(self.units.cpu())[0]
+        )
+        return (shuffled(self.independent, 0) % FOLDS)[units].to(self.labels.device)
 
 
 def known_classes(labels: Tensor, classes: int) -> Tensor:
@@ -73,5 +75,5 @@ def redistributed(log_probs: Tensor, scores: Tensor, known: Tensor) -> Tensor:
 
 def cross_entropy(log_probs: Tensor, labels: Tensor) -> float:
     """The mean over the rows whose true class is not masked, which no stage can help."""
-    losses = -at_labels(log_probs, labels).double()
+    losses = -at_labels(log_probs, labels).cpu().double()
     return float(losses[losses < -_MASKED].mean())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchsets._core.devices import cast_to, on_device_of
+from torchsets._core.devices import cast_to, on_device_of, unfitted
 from torchsets._parts.fitted import Facts, Fitted
 
 TERMS = 3
@@ -28,8 +28,8 @@ class Scaler(Fitted[Facts]):
     def __init__(self, is_features: bool) -> None:
         super().__init__()
         self.is_features = is_features
-        self.register_buffer("center", torch.empty(0))
-        self.register_buffer("scale", torch.empty(0))
+        self.register_buffer("center", unfitted())
+        self.register_buffer("scale", unfitted())
 
     def fit(self, x: Tensor) -> None:
         spread, center = torch.std_mean(self._rooted(x.float()), 0, correction=0)
@@ -37,7 +37,10 @@ class Scaler(Fitted[Facts]):
         self.center = center * self.is_features
         self.scale = 1 / (spread + 0.01 * typical if self.is_features else typical.expand_as(spread))
         if len(center) > _WIDEST:  # With random signs, sums of columns keep distances about as they are.
-            signs = torch.randint(2, center.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+            signs = (
+                torch.randint(2, center.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2
+                - 1
+            )
             self.scale = self.scale * signs.to(center)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -77,7 +80,7 @@ class Expert(Fitted[Facts]):
     def __init__(self) -> None:
         super().__init__()
         for name in ("center", "weight", "bias", "projection", "points", "labels", "counts"):
-            self.register_buffer(name, torch.empty(0))
+            self.register_buffer(name, unfitted())
 
     def fit(self, x: Tensor, labels: Tensor, rows: Tensor, classes: int, memory: int) -> None:
         """On those `rows` of the scaled vectors `x` [n, D] and their classes [n]. Remember up to `memory`."""
@@ -91,7 +94,7 @@ class Expert(Fitted[Facts]):
         between = means.T @ sums / len(rows)
         within = products / len(rows) - between
         level = (_SHRINKAGE * within.trace() + 1e-3 * between.trace()) / len(within) + 1e-12
-        identity = torch.eye(len(within)).to(x)
+        identity = torch.eye(len(within), device="cpu").to(x)
         root = torch.linalg.cholesky((1 - _SHRINKAGE) * within + level * identity)
         whiten = torch.linalg.solve_triangular(root, identity, upper=False).T
         means = means @ whiten

@@ -47,7 +47,9 @@ class Learned(Stage):
         rows = Examples(logits, checks.labels(labels, logits), features, view_logits, units)
         self._fit(rows, cross_fit=False)
         order = Order(rows.labels, sketches(logits, features, robust=True))
-        self._record.note_rows(order.labels, order.sketches, torch.ones(len(rows), dtype=torch.bool))
+        self._record.note_rows(
+            order.labels, order.sketches, torch.ones(len(rows), dtype=torch.bool, device="cpu")
+        )
         return self
 
     def forward(self, logits: Tensor, features: Tensor | None = None, view_logits: Any = None) -> Tensor:

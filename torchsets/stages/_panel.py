@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core.chunks import by_class_rows
-from torchsets._core.devices import cast_to
+from torchsets._core.devices import cast_to, unfitted
 from torchsets._parts.fitted import Facts, Fitted
 from torchsets.stages._examples import Examples, centred, known_classes
 from torchsets.stages._expert import TERMS, Expert, Scaler
@@ -28,8 +28,8 @@ class Panel(Fitted[Facts]):
         super().__init__()
         self.logit_scaler, self.feature_scaler = Scaler(is_features=False), Scaler(is_features=True)
         self.of_logits, self.of_features = Expert(), Expert()
-        self.register_buffer("known", torch.empty(0, dtype=torch.bool))
-        self.register_buffer("log_frequencies", torch.empty(0))
+        self.register_buffer("known", unfitted(torch.bool))
+        self.register_buffer("log_frequencies", unfitted())
 
     @property
     def width(self) -> int:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torchsets._core import checks
 from torchsets._core.arithmetic import to_float64
 from torchsets._core.chunks import by_class_rows, by_rows
-from torchsets._core.devices import cast_to, on_device_of
+from torchsets._core.devices import cast_to, on_device_of, unfitted
+from torchsets._core.draws import shuffled
 from torchsets.stages._examples import FOLDS, Examples, centred, is_masked, known_classes, redistributed
 from torchsets.stages._learned import UNCHANGED, Learned
 from torchsets.stages._panel import Panel, panel_maker
@@ -52,11 +53,11 @@ class Stacked(Learned):
         self._forget()
 
     def _forget(self) -> None:
-        self.own_weights, self.weights, self.panel = torch.empty(0), torch.empty(0), Panel()
+        self.own_weights, self.weights, self.panel = unfitted(), unfitted(), Panel()
 
     def _learn(self, rows: Examples, cross_fit: bool) -> tuple[str, Tensor | None]:
         classes, folds = rows.logits.shape[1], rows.folds()
-        some = torch.randperm(len(rows), generator=torch.Generator().manual_seed(1)).to(folds.device)
+        some = shuffled(len(rows), 1).to(folds.device)
         some = some[: max(_FEWEST_TO_WEIGH, _ENTRIES // classes)]
         sample, gain, learned = rows[some], 0.0, "It only rescales the logits"
         own = sample.logits.float().masked_fill(is_masked(sample.logits), -math.inf)

@@ -28,13 +28,17 @@ def better_weights(
     parts = zip(*(t.split(size) for t in (terms, labels, rival, usable)), strict=True)
     chunks = [(x, y, r) if u.all() else (x[u], y[u], r[u]) for x, y, r, u in parts]
     for x, y, r in chunks:  # A row's scores count from its true class, so large ones do not cancel later.
-        x.sub_(x[torch.arange(len(y)), y][:, None]).masked_fill_(r.isneginf()[:, :, None], 0)
+        x.sub_(x[torch.arange(len(y), device="cpu"), y][:, None]).masked_fill_(r.isneginf()[:, :, None], 0)
     squares = torch.stack([x.square().mean(1).sum(0) for x, _, _ in chunks]).sum(0)
     scale = (squares / count).sqrt().clamp(min=1e-6).cpu().double()
 
     def derivatives(w: Tensor) -> tuple[float, Tensor, Tensor]:
         """Of the total loss, in units in which every term has the spread 1."""
-        loss, slope, curvature = 0.0, torch.zeros_like(w), torch.zeros(len(w), len(w), dtype=w.dtype)
+        loss, slope, curvature = (
+            0.0,
+            torch.zeros_like(w),
+            torch.zeros(len(w), len(w), dtype=w.dtype, device="cpu"),
+        )
         for x, y, r in chunks:
             log_probs = (x @ (w / scale).to(x)).masked_fill_(r.isneginf(), -math.inf).log_softmax(1)
             weighted = log_probs.exp()[:, :, None] * x
@@ -48,7 +52,7 @@ def better_weights(
     loss, slope, curvature = derivatives(w)
     for _ in range(50):  # Newton's method. The loss is convex.
         gradient = slope + _RIDGE * w
-        step = torch.linalg.solve(curvature + _RIDGE * torch.eye(len(w)), gradient)
+        step = torch.linalg.solve(curvature + _RIDGE * torch.eye(len(w), device="cpu"), gradient)
         if gradient @ step < 0.01:
             break
         for _ in range(20):

@@ -26,7 +26,7 @@ class Blocks:
             pairs = [F.pad(c, (0, len(c) % 2), value=len(columns)) for c in columns.split(sizes.tolist())]
             left, right = torch.cat(pairs).view(-1, 2).T.contiguous()
             self._steps.append((left, right))
-            columns, sizes = torch.arange(len(left)), (sizes + 1) // 2
+            columns, sizes = torch.arange(len(left), device="cpu"), (sizes + 1) // 2
 
     def ids(self, reference: Tensor) -> Tensor:
         """Each class's block in 0…K−1, as [N] on the device of `reference` [B, N]."""

@@ -25,7 +25,7 @@ def parse_by(by: Any, *words: str) -> By:
 def of_classes(by: By, classes: int) -> Tensor:
     """The group of each class, [N], numbered from 0, where `by` fixes it."""
     if by == "class":
-        return torch.arange(classes)
-    ids = by.blocks if isinstance(by, Taxonomy) else torch.tensor(by)
+        return torch.arange(classes, device="cpu")
+    ids = by.blocks if isinstance(by, Taxonomy) else torch.tensor(by, device="cpu")
     checks.same_classes(classes, len(ids), "`by`")
     return ids.unique(return_inverse=True)[1]

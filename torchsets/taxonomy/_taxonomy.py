@@ -100,7 +100,7 @@ class Taxonomy:
     def blocks(self) -> Tensor:
         """Each class's block, [N]: the ids given to `from_blocks`, else numbered by first appearance."""
         if self._ids is not None:
-            return torch.tensor(self._ids)
+            return torch.tensor(self._ids, device="cpu")
         if self.depth != 2:
             remedy = "use .cut(depth) to choose the level" if self.depth > 2 else "write each as block/class"
             raise ValueError(f"blocks need a taxonomy of two levels, but this one has {self.depth}; {remedy}")
@@ -187,7 +187,7 @@ class Taxonomy:
         ids = (
             self.cut(depth).blocks
             if self._ids is None or depth > 1
-            else torch.tensor(_by_first_appearance(self._ids))
+            else torch.tensor(_by_first_appearance(self._ids), device="cpu")
         )
         paths = dict(zip(ids.tolist(), (path[:depth] for path in self._branches), strict=True))
         masses = probs.new_zeros(len(probs), len(paths)).index_add(1, ids.to(probs.device), probs)

@@ -45,12 +45,12 @@ class Tree:
                 start += sizes[child]
         nodes, starts, parents = zip(*reversed(visits), strict=True)
 
-        self.starts = torch.tensor(starts)
-        self.sizes = torch.tensor([sizes[node] for node in nodes])
-        self.parents = len(nodes) - 1 - torch.tensor(parents[:-1], dtype=torch.long)
+        self.starts = torch.tensor(starts, device="cpu")
+        self.sizes = torch.tensor([sizes[node] for node in nodes], device="cpu")
+        self.parents = len(nodes) - 1 - torch.tensor(parents[:-1], dtype=torch.long, device="cpu")
         self.origins = [origins[node] for node in nodes]
         leaf_of = {origins[node][0]: number for number, node in enumerate(nodes) if not children[node]}
-        self.leaves = torch.tensor([leaf_of[label] for label in range(len(groups))])
+        self.leaves = torch.tensor([leaf_of[label] for label in range(len(groups))], device="cpu")
         self._places = self.starts[self.leaves]
         self._order = self._places.argsort()
         self._slots, self._steps = _additions(self.parents.tolist())
@@ -139,4 +139,4 @@ def _additions(parents: list[int]) -> tuple[int, list[Tensor]]:
                 queue.append(target)
             levels[target] = max(levels[left], levels[right]) + 1
             steps[levels[target]].append((target, left, right))
-    return len(levels), [torch.tensor(steps[level]).T for level in sorted(steps)]
+    return len(levels), [torch.tensor(steps[level], device="cpu").T for level in sorted(steps)]
