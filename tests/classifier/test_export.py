@@ -2,7 +2,6 @@
 
 import copy
 
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -97,15 +96,15 @@ def assert_exports(classifier, batch):
     inputs = [batch(1), batch(60)]
     for x in inputs:
         assert_same(vars(program.module()(x)), classifier(x))
-    options = {"dynamic_shapes": BATCH, "output_names": FIELDS, "verbose": False}
-    graph = torch.onnx.export(classifier, (batch(5),), **options).model_proto
-    session = onnxruntime.InferenceSession(graph.SerializeToString())
-    for x in inputs:
-        found = session.run(FIELDS, {"x": x.numpy()})
-        assert_same(dict(zip(FIELDS, map(torch.from_numpy, found), strict=True)), classifier(x))
     torch.compiler.reset()
     compiled = torch.compile(classifier, fullgraph=True, backend="eager")
     assert_same(vars(compiled(inputs[1])), classifier(inputs[1]))
+    options = {"dynamic_shapes": BATCH, "output_names": FIELDS, "verbose": False}
+    graph = torch.onnx.export(classifier, (batch(5),), **options).model_proto
+    session = pytest.importorskip("onnxruntime").InferenceSession(graph.SerializeToString())
+    for x in inputs:
+        found = session.run(FIELDS, {"x": x.numpy()})
+        assert_same(dict(zip(FIELDS, map(torch.from_numpy, found), strict=True)), classifier(x))
 
 
 @pytest.mark.parametrize("rule", RULES, ids=title)
@@ -120,6 +119,19 @@ def test_rules_export_and_keep_their_ties(rule):
 @pytest.mark.parametrize("head", HEADS, ids=title)
 def test_heads_export_with_their_model(head):
     assert_exports(with_head(head), images)
+
+
+def test_a_compiled_pass_leaves_the_hooks_of_the_model():
+    classifier, calls = with_head(heads.Linear()), []
+    layer = classifier.model[4]
+    table = layer._forward_pre_hooks
+    torch.compiler.reset()
+    torch.compile(classifier, fullgraph=True, backend="eager")(images(5))
+    assert layer._forward_pre_hooks is table and not table
+    layer.register_forward_pre_hook(lambda *_: calls.append(1))
+    torch.compiler.reset()
+    torch.compile(classifier, fullgraph=True, backend="eager")(images(5))
+    assert calls == [1] and len(table) == 1 and not layer._forward_pre_hooks_with_kwargs
 
 
 def test_views_temperature_and_priors_export():

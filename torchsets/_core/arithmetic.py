@@ -123,6 +123,11 @@ def weighted_sum(probs: Tensor, values: Tensor) -> Tensor:
     return row_sum(probs * values.masked_fill((probs == 0) & values.isinf(), 0))
 
 
+def entropy_terms(probs: Tensor) -> Tensor:
+    """−p·log p, and 0 at p = 0. Some releases of torch cannot take `special.entr` to ONNX."""
+    return -torch.xlogy(probs, probs)
+
+
 def as_floats(mask: Tensor, reference: Tensor) -> Tensor:
     """`mask` as 0 and 1 in the dtype of `reference`. A CPU converts bytes faster than booleans."""
     return (mask.view(torch.uint8) if on_host(mask) else mask).to(reference)

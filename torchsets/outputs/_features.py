@@ -124,28 +124,28 @@ def _declared_width(module: nn.Module, side: str) -> tuple[bool, int | None]:
 @contextmanager
 def _watching(layer: nn.Module, see: Callable[[Any], None]) -> Iterator[None]:
     """Let `see` get the first argument of each call that this thread makes to `layer`."""
+
+    def show(_: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
+        see(next(iter((*args, *kwargs.values())), None))
+
     if torch.compiler.is_dynamo_compiling():
-        # It cannot add a hook.
-        forward, shadowed = layer.forward, "forward" in layer.__dict__
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            see(next(iter((*args, *kwargs.values())), None))
-            return forward(*args, **kwargs)
-
-        layer.__dict__["forward"] = watched
+        # It cannot add a hook, but it can swap the tables that hold them.
+        added = {"_forward_pre_hooks": show, "_forward_pre_hooks_with_kwargs": True}
+        tables = {name: layer.__dict__[name] for name in added}
+        for name, entry in added.items():
+            layer.__dict__[name] = {**tables[name], -1: entry}
         try:
             yield
         finally:
-            layer.__dict__["forward"] = forward
-            if not shadowed:
-                layer.__dict__.pop("forward")
+            for name, table in tables.items():
+                layer.__dict__[name] = table
         return
     thread = threading.get_ident()
 
     # Another thread can reach the hook while it is being added or removed, and then passes no `kwargs`.
-    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
+    def hook(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
         if threading.get_ident() == thread:
-            see(next(iter((*args, *kwargs.values())), None))
+            show(module, args, kwargs)
 
     with LOCK:  # Hooks take their ids from one counter.
         handle = layer.register_forward_pre_hook(hook, with_kwargs=True)

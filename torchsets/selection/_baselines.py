@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsets._core import checks
-from torchsets._core.arithmetic import row_sum, to_float64
+from torchsets._core.arithmetic import entropy_terms, row_sum, to_float64
 from torchsets.selection._evidence import Evidence
 from torchsets.selection._head import Head, log_risk
 
@@ -48,7 +48,7 @@ class Entropy(Head):
     """
 
     def forward(self, evidence: Evidence) -> Tensor:
-        return row_sum(torch.special.entr(to_float64(evidence.probs))).to(evidence.probs)
+        return row_sum(entropy_terms(to_float64(evidence.probs))).to(evidence.probs)
 
 
 class MaxLogit(Head):

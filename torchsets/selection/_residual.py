@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchsets._core import checks
-from torchsets._core.arithmetic import to_float64
+from torchsets._core.arithmetic import entropy_terms, to_float64
 from torchsets._core.chunks import by_class_rows
 from torchsets._core.devices import unfitted
 from torchsets._core.modules import without_autocast
@@ -126,7 +126,7 @@ def _statistics(logits: Tensor, probs: Tensor) -> Tensor:
     return torch.column_stack(
         [
             probs.topk(min(_RANKS, probs.shape[1])).values.log().clamp(min=LOG_FLOOR),
-            torch.special.entr(probs).sum(1),
+            entropy_terms(probs).sum(1),
             top,
             depth - top,
             (logits - depth[:, None]).square().mean(1).sqrt(),
