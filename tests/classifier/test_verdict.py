@@ -11,7 +11,7 @@ from scipy import stats
 
 import torchsets as ts
 from benchmarks import verdicts
-from samples import honest
+from samples import draw, honest, votes
 from torchsets import rewards, scores
 from torchsets.classifier._verdict import Claim, judged, worth
 
@@ -178,3 +178,33 @@ def test_sound_predictors_are_seldom_called_broken():
     assert max(broken) <= stats.binom.ppf(0.99, runs, 0.05) and sum(broken) <= math.floor(
         0.025 * runs * len(broken)
     )
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        verdicts.sets,
+        verdicts.weighted,
+        verdicts.triage,
+        lambda: verdicts.answers(delta=0.05),
+        lambda: verdicts.answers(risk=0.1, delta=0.05, by=[0, 1] * 5),
+        lambda: ts.SetClassifier(None, ts.Conformal(scores.APS(), 0.1)),
+    ],
+)
+def test_the_calibration_rows_confirm_nothing(build):
+    rows = verdicts.plain(4000)
+    classifier = build().calibrate(rows)
+    again = classifier.evaluate(rows[torch.randperm(4000)])
+    assert again.verdict == "too few rows" and "test on new ones" in again.promises[0]["why"]
+    assert "new ones" not in str(classifier.evaluate(verdicts.plain(4000)).promises)
+
+
+def test_coarse_scores_that_recur_are_not_taken_for_the_same_rows():
+    def rows():
+        probs = votes(4000, 5, 100)
+        return ts.Outputs(probs=probs, labels=draw(probs))
+
+    classifier = ts.SetClassifier(
+        None, ts.Conformal(scores.LAC(), 0.2), outputs="probs", selector=ts.Selector(risk=0.15)
+    )
+    assert classifier.calibrate(rows()).evaluate(rows()).verdict == "kept"

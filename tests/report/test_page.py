@@ -96,8 +96,11 @@ def test_the_trade_off_is_what_another_alpha_gives(build):
     points = list(_tradeoffs.sets_by_alpha(Findings(classifier, rows)))
     assert len(points) > 1
     for point in points:
-        other = classifier.with_alpha(point.alpha).evaluate(rows)
-        assert [point.coverage, point.size] == pytest.approx([other.coverage, other.mean_size])
+        other = classifier.with_alpha(point.alpha)(rows)
+        shown = other.accepted if classifier.selector is None else ~other.accepted
+        mask, labels = other.mask[shown], rows.labels[shown]
+        expected = [float(ts.metrics.coverage(mask, labels)), float(ts.metrics.mean_size(mask))]
+        assert [point.coverage, point.size] == pytest.approx(expected)
 
 
 def test_the_trade_off_foretells_another_certificate():

@@ -104,7 +104,7 @@ def read_arrays(path: Name) -> dict[str, Any]:
 def read_tensors(path: Name) -> dict[str, Any]:
     """From a safetensors file, or from what `torch.save` wrote."""
     if Path(path).suffix.lower() == ".safetensors":
-        with _reading(path, "a safetensors file", "safetensors.torch.save_file"):
+        with _reading(path, "a safetensors file", "safetensors.torch.save_file"), torch.device("cpu"):
             return dict(load_file(path))
     with _reading(
         path, "a tensor or a dict of tensors", 'torch.save({"logits": …, "labels": …}, path)'

@@ -12,6 +12,7 @@ from torchsets._core.units import Weighting
 from torchsets._parts.fitted import facts_of
 from torchsets.calibration import Conformal, WeightedConformal, _macro, _multilabel
 from torchsets.calibration._ranks import rank
+from torchsets.calibration._split import true_scores
 from torchsets.classifier._verdict import Array, Claim, worth
 from torchsets.metrics._sets import covered, missed_fractions
 from torchsets.outputs._batch import Batch
@@ -35,6 +36,9 @@ def of_rule(rule: nn.Module, batch: Batch, weighting: Weighting) -> list[Claim]:
         words = f"The set misses at most {_percent(rule.alpha)} of the true labels, on average."
         failures = missed_fractions(batch.mask, batch.true_labels).numpy(force=True)
         return [replace(claim, name="labels missed", words=words, failures=failures, style="rate")]
+    kept = rule.sorted_scores[0].unique()
+    scores = true_scores(rule.chosen_score, batch.probs, batch.true_labels)[:, 0]
+    claim = replace(claim, reused=_recur(kept[: len(kept) // 2], scores))
     if isinstance(rule, WeightedConformal):
         luck = _luck_of_weighted(rule.masses[0].diff().numpy(force=True), rule.alpha)
         return [replace(claim, words=f"For rows from the shifted source, the set {holds}.", luck=luck)]
@@ -98,6 +102,7 @@ def of_selector(selector: Selector, loss: Loss, batch: Batch) -> list[Claim]:
         scale=scale,
         style="loss" if loss.failure is None else "rate",
         guaranteed=selector.delta is not None,
+        reused=_recur(-selector.threshold.flatten(), -batch.uncertainty),
     )
     if not facts.groups:
         return [claim]
@@ -147,6 +152,17 @@ def record_of_each_class(selector: Selector) -> Array:
     for place, record in enumerate(selector.groups):
         found[record["classes"]] = place
     return found
+
+
+def _recur(kept: Tensor, new: Tensor) -> bool:
+    """Whether most of the low values that a calibration `kept` are among the `new` ones, and not by chance.
+
+    High values crowd together, and coarse ones recur in any rows, so neither says anything.
+    """
+    old, values = (x[x.isfinite()].cpu().double().numpy(force=True) for x in (kept, new))
+    values = values[values <= old.max(initial=-np.inf)]
+    is_fine = len(values) >= 20 and len(np.unique(values)) >= 0.95 * len(values)
+    return is_fine and bool(np.isin(old, values).mean() > 0.5)
 
 
 def _by_rank(name: str, words: str, failures: Array, rows: int, alpha: float, style: str) -> Claim:

@@ -42,6 +42,7 @@ class Claim:
         weights: [n], if the rows do not count as they do in the evaluation.
         unseen: the fraction of the promise that no row can speak of.
         style: how a rate is told: as its complement, "coverage"; as a "rate"; or as a mean "loss".
+        reused: whether the rows include those that set the threshold. They then confirm no promise.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Claim:
     scale: float = 1
     style: str = "rate"
     guaranteed: bool = True
+    reused: bool = False
 
     def figure(self, rate: float) -> float:
         return float(1 - rate if self.style == "coverage" else rate * self.scale)
@@ -66,10 +68,14 @@ class Claim:
 
 def judged(claims: Sequence[Claim], weights: Array, units: Array | None) -> list[dict[str, Any]]:
     """A record for each claim, from rows with `weights` [n]. Rows of the same unit are not independent."""
-    return [
+    records = [
         _record(claim, weights if claim.weights is None else claim.weights, units, _LEVEL / len(claims))
         for claim in claims
     ]
+    if any(claim.reused for claim in claims):
+        why = "These rows seem to have calibrated it, so they cannot confirm that; test on new ones."
+        return [x if x["verdict"] == BROKEN else x | {"verdict": TOO_FEW, "why": why} for x in records]
+    return records
 
 
 def overall(verdicts: Sequence[str]) -> str:
@@ -177,7 +183,8 @@ def _of_each(claim: Claim, rates: Array, trials: Array, is_exact: bool, level: f
         return found | {"verdict": TOO_FEW, "why": why}
     each = listed([f"{claim.told(rates[g])} for {claim.names[g]}" for g in chances])
     why = f"Measured: {each}." if len(chances) <= 3 else f"That is confirmed for all {len(chances)}."
-    return found | {"verdict": KEPT, "why": why}
+    gap = " The gap is within chance." * bool((rates > claim.limits).any())
+    return found | {"verdict": KEPT, "why": why + gap}
 
 
 def _chance(failures: float, trials: Array, limits: Array, luck: Array, is_exact: bool) -> float:

@@ -101,7 +101,7 @@ def _sizes(old: Profile, thresholds: int) -> Family:
         bins = histogram(blocks, np.searchsorted(edges, size), len(edges) + 1)
         return of_all_rows(blocks, bins[:, :0:-1].cumsum(1)[:, ::-1], True)
 
-    words = [f"sets of more than {edge} classes" for edge in edges]
+    words = [f"sets of a size above {edge}" for edge in edges]
     return Family(
         "the set sizes", words, usual, lambda x: usual + slack(old.rows, x, thresholds), counts, True
     )

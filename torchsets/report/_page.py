@@ -119,6 +119,7 @@ def _of_predictor(name: str, found: Findings, photos: Photos) -> dict[str, Any]:
         return own
     points, risks = list(_tradeoffs.sets_by_alpha(found)), _tradeoffs.risk_table(found)
     return own | {
+        "of_shortlists": _tradeoffs.is_of_shortlists(found),
         "alphas": _tradeoffs.alpha_table(found, points),
         "alpha_plot": points and _plots.sizes_by_coverage(points, found.classifier.rule.alpha),
         "risks": risks,

@@ -35,11 +35,18 @@ class Sets:
     single: float
 
 
+def is_of_shortlists(found: Findings) -> bool:
+    """In a triage, α is chosen for the sets of the rejected rows, which all rows together would hide."""
+    rule = found.classifier.rule
+    return isinstance(rule, Conformal) and rule.by == "accepted" and not found.rows.accepted.all()
+
+
 def sets_by_alpha(found: Findings) -> Iterator[Sets]:
     """From the scores that a conformal rule's calibration kept. Any other rule gives nothing."""
     rule, mean = found.classifier.rule, found.weighting.mean
     if not isinstance(rule, SplitConformal):
         return
+    among = ~found.rows.accepted if is_of_shortlists(found) else torch.ones_like(found.rows.accepted)
     for alpha in sorted({*_ALPHAS, rule.alpha}):
         rows = found.rows.copy()
         rows.values = rows.probs
@@ -47,11 +54,11 @@ def sets_by_alpha(found: Findings) -> Iterator[Sets]:
         with warnings.catch_warnings(action="ignore", category=UserWarning), suppress(ValueError):
             mask = Pipeline([RuleStep(rule.with_alpha(alpha), False)]).run(rows, ["mask"]).mask
             labels, sizes = rows.true_labels.to(mask.device), mask.sum(1)
-            coverage = mean(covered(mask, labels))
+            coverage = mean(covered(mask, labels), among)
             if isinstance(rule, Conformal) and rule.average == "macro":
                 own = found.weighting.sample
                 coverage = float(metrics.mean_class_coverage(mask[own], labels[own], rule.class_weights))
-            yield Sets(alpha, coverage, mean(sizes), mean(sizes == 1))
+            yield Sets(alpha, coverage, mean(sizes, among), mean(sizes == 1, among))
 
 
 def alpha_table(found: Findings, points: list[Sets]) -> Table:

@@ -258,7 +258,8 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tenso
             f"{path} has a header of {header} bytes, above the limit of {_MAX_HEADER}; it is damaged"
         )
     try:
-        with safetensors.safe_open(path, "pt") as opened:
+        # An old safetensors would put the tensors on the default device.
+        with torch.device("cpu"), safetensors.safe_open(path, "pt") as opened:
             metadata = opened.metadata() or {}
             if metadata.get("format") != _NAME:
                 raise foreign
