@@ -20,7 +20,7 @@ import torchsets as ts
 from samples import honest, tagged
 from torchsets import report, rewards, scores
 from torchsets.report import _classes, _tradeoffs
-from torchsets.report._findings import Findings
+from torchsets.report._findings import Findings, short_names
 from torchsets.report._outcome import of_100
 
 NAMES = ["<b>", "$x_1$", "=1+1", "$\\bad{$", "é 猫", "{{ 7 }}&amp;"]
@@ -101,6 +101,16 @@ def test_the_trade_off_is_what_another_alpha_gives(build):
         mask, labels = other.mask[shown], rows.labels[shown]
         expected = [float(ts.metrics.coverage(mask, labels)), float(ts.metrics.mean_size(mask))]
         assert [point.coverage, point.size] == pytest.approx(expected)
+
+
+def test_lists_of_synonyms_are_cut_to_their_first():
+    many = [f"bird {k}, Avis {k}" for k in range(100)]
+    assert short_names([*many, "crane, bird", "crane, machine"])[-3:] == [
+        "bird 99",
+        "crane, bird",
+        "crane, machine",
+    ]
+    assert short_names(["Paris, Texas", "Rome"]) == ["Paris, Texas", "Rome"]
 
 
 def test_the_trade_off_foretells_another_certificate():

@@ -34,7 +34,7 @@ class Drift(Figures):
         moved_classes: those that are predicted more or less often than chance explains, each with its
             "class", "name", "rate" and "calibration_rate". None if the predictor has no record of that.
 
-    Example:
+    Examples:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
         >>> ts.SetClassifier(None, ts.rewards.TopK(1)).calibrate(rows).drift(rows).drifted
         False
@@ -70,7 +70,7 @@ def verdict_of(drift: Drift) -> str:
         f"{x['name'] or x['class']} from {x['calibration_rate']:.1%} to {x['rate']:.1%}"
         for x in drift.moved_classes or ()
     ]
-    classes = f" The predicted classes moved: {listed(moved)}." * bool(moved)
+    classes = f" The predicted classes moved: {listed(moved, '; ')}." * bool(moved)
     remedy = "Label a random sample, and calibrate again."
     return f"Drift: these rows are unlike the calibration's.{classes} {remedy}"
 

@@ -1,5 +1,7 @@
 """What a classifier promised beside what it did on some rows, as the command line and the report show it."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -26,8 +28,18 @@ _ADVICE = {
     _verdict.TOO_FEW: "Nothing is off by more than chance, but these rows cannot confirm every promise.",
     _verdict.NO_PROMISE: "There is no guarantee to test. To have one, fit with an alpha or a risk.",
 }
+_SYNONYM_LISTS = 100
 _Line = tuple[str, str, str, str]
 """A figure's name, its value, its interval, and what was expected of it."""
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """Where classes go by lists of synonyms, as ImageNet's do, the first of each, unless two share it."""
+    if sum(", " in name for name in names) < _SYNONYM_LISTS:
+        return list(names)
+    firsts = [name.partition(", ")[0] for name in names]
+    counts = Counter(firsts)
+    return [first if counts[first] == 1 else name for first, name in zip(firsts, names, strict=True)]
 
 
 class Findings:
@@ -52,6 +64,7 @@ class Findings:
             "rows" if outputs.paths is None else "images",
         )
         self.rows = rows = chain.measured(outputs, labels=None)
+        self._names = short_names(rows.names or ())
         self.prediction, self.summary = chain.prediction(rows), chain.summary()
         self.measured, self._stale = rows.labels is not None, chain.readiness.stale()
         self.weighting = chain.weighting(rows) if self.measured else Weighting(len(rows), None)
@@ -74,7 +87,7 @@ class Findings:
         ]
 
     def name_of(self, label: int) -> str:
-        return self.rows.names[label] if self.rows.names else f"class {label}"
+        return self._names[label] if self._names else f"class {label}"
 
     def row_name(self, row: int) -> str:
         return next((str(x[row]) for x in (self.paths, self._ids) if x is not None), f"row {row}")

@@ -32,7 +32,7 @@ def write(
         images: those of the rows, or of the first ones, as [B, C, H, W] or a data set; or False for none. By
             default they come from the rows' files, or from the data set of a loader that does not shuffle.
 
-    Example:
+    Examples:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
         >>> ts.report.write(ts.SetClassifier(None, ts.rewards.TopK(1)), rows, "report.html")
     """
@@ -131,8 +131,8 @@ def _of_predictor(name: str, found: Findings, photos: Photos) -> dict[str, Any]:
 def _first_rows(found: Findings, photos: Photos) -> list[dict[str, Any]]:
     first, cards = found.prediction[: min(_CARDS, photos.count)], []
     for row, members in enumerate(first.sets()):
-        more = f", and {len(members) - _LISTED} more" * (len(members) > _LISTED)
-        names = ", ".join(map(found.name_of, members[:_LISTED])) + more
+        more = f"; and {len(members) - _LISTED} more" * (len(members) > _LISTED)
+        names = "; ".join(map(found.name_of, members[:_LISTED])) + more
         lines = {"set" if first.accepted[row] else "abstains on": names or "no class"}
         cards.append({"photo": photos(row), "lines": lines, "row": found.row_name(row)})
     return [card for card in cards if card["photo"]]

@@ -50,7 +50,7 @@ def comparison(findings: Sequence[Findings]) -> dict[str, str] | None:
         ax.margins(0.1)
         # Points that lie together share one label.
         scaled = xy / np.maximum(np.ptp(xy, axis=0), 1e-9)
-        count, clusters = connected_components((np.abs(scaled[:, None] - scaled) < (0.09, 0.07)).all(2))
+        count, clusters = connected_components((np.abs(scaled[:, None] - scaled) < (0.09, 0.1)).all(2))
         for own in clusters == np.arange(count)[:, None]:
             numbers = ", ".join(map(str, np.array(list(shown))[own][xy[own, 0].argsort(kind="stable")]))
             _label(ax, numbers, xy[own, 0].mean(), xy[own, 1].max(), "center")
@@ -61,7 +61,9 @@ def comparison(findings: Sequence[Findings]) -> dict[str, str] | None:
 def sizes_by_coverage(points: Sequence[Sets], alpha: Any) -> dict[str, str]:
     with _plot("The price of more coverage, in classes. Each point is an α.", "x") as (ax, plot):
         ax.plot([x.coverage for x in points], [x.size for x in points], marker="o", markersize=4)
-        for x in points:
+        # Of several that give the same sets, one is labelled.
+        by_place = {(x.coverage, x.size): x for x in sorted(points, key=lambda x: x.alpha == alpha)}
+        for x in by_place.values():
             _label(ax, f"{x.alpha:g}" + " (now)" * (x.alpha == alpha), x.coverage, x.size)
         ax.plot(*next((x.coverage, x.size) for x in points if x.alpha == alpha), "o", color=_INK)
         ax.margins(0.12)
