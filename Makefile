@@ -22,6 +22,9 @@ lint: .venv/.dev
 
 install: .venv/.recipes
 
+docs: .venv/.docs
+	$(BIN)/mkdocs build
+
 # The quick tests, on the oldest release of each dependency that pyproject.toml allows, and on the newest of all.
 platforms: lowest newest
 
@@ -48,7 +51,7 @@ benchmark: .venv-peers/.ready
 	.venv-peers/bin/pip install --no-deps torchcp==1.2.1
 	touch $@
 
-# One stamp for each extra: .venv/.recipes and .venv/.dev.
+# One stamp for each extra: .venv/.recipes, .venv/.docs and .venv/.dev.
 .venv/.%: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[$*]"

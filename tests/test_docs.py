@@ -1,9 +1,15 @@
-"""The examples in the README, in docs/ and in docstrings run. Each page continues from the README's."""
+"""The examples in the README, in docs/ and in docstrings run, and the site builds.
+
+Each page continues from the tutorial.
+"""
 
 import copy
 import doctest
 import re
 import shutil
+import subprocess
+import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pandas as pd
@@ -18,7 +24,12 @@ from test_public import public
 from torchsets import cli, multilabel, rewards
 
 ROOT = Path(__file__).parents[1]
-PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text("utf-8")]
+TUTORIAL = ROOT / "docs/tutorial.md"
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text("utf-8") and page != TUTORIAL
+]
 NAMES = dict(public(members=False))
 
 
@@ -42,7 +53,7 @@ def users_files(monkeypatch):
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: copy.deepcopy(network))
 
 
-def run(page, names, commands=True):
+def run(page, names):
     """A block of TOML that starts with `# NAME` is that file."""
     for language, block in re.findall(
         r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
@@ -51,22 +62,57 @@ def run(page, names, commands=True):
             exec(compile(block, page.name, "exec"), names)
         elif language == "toml" and block.startswith("# "):
             Path(block.split()[1]).write_text(block)
-        elif language == "sh" and commands:
+        elif language == "sh":
             for command in re.findall(r"^torchsets ([^>\n]*)", block, re.MULTILINE):
                 cli.main(command.split())
     return names
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
-def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
-        target = page.parent / file if file else page
-        assert target.is_file()
+@pytest.fixture(scope="module")
+def tutorial(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("tutorial")):
+        return run(TUTORIAL, {})
+
+
+def built(config, folder):
+    pytest.importorskip("mkdocs")
+    command = [sys.executable, "-m", "mkdocs", "build", "--config-file", config, "--site-dir", folder]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_links_of_the_readme_lead_somewhere():
+    for file, anchor in re.findall(
+        r"\]\(([\w/.-]+)(?:#([\w-]+))?\)", (ROOT / "README.md").read_text("utf-8")
+    ):
+        assert (ROOT / file).is_file()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", (ROOT / file).read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@pytest.mark.slow
+def test_the_site_builds_and_has_just_the_public_names(tmp_path):
+    result = built(ROOT / "mkdocs.yml", tmp_path / "site")
+    assert result.returncode == 0, result.stderr
+    text = "".join(page.read_text("utf-8") for page in tmp_path.glob("site/api/*.html"))
+    names, words = {name for name, _ in public()}, set(re.findall(r"\w+", re.sub("<[^>]*>", " ", text)))
+    headings = set(re.findall(r'<h\d id="torchsets\.([\w.]+)"', text))
+    assert set(NAMES) <= headings and {name.split(".")[-1] for name in names} <= words
+    assert {name for name in headings - names - set(ts.__all__) if not name.startswith("torchmetrics")} == {
+        "Outputs.__getitem__",
+        "Prediction.cpu",
+        "SetClassifier.train",
+    }
+
+
+@pytest.mark.parametrize("link", ["gone.md", "index.md#gone"])
+@pytest.mark.slow
+def test_a_broken_link_fails_the_site(link, tmp_path):
+    Path("docs").mkdir()
+    Path("docs/index.md").write_text(f"# Home\n\n[There]({link})\n")
+    Path("mkdocs.yml").write_text(f"INHERIT: {ROOT / 'mkdocs.yml'}\nnav: [index.md]\n")
+    result = built("mkdocs.yml", tmp_path / "site")
+    assert result.returncode and f"'{link}'" in result.stderr
 
 
 def test_every_reward_is_in_its_table():
@@ -78,16 +124,19 @@ def test_every_reward_is_in_its_table():
 
 
 @pytest.mark.slow
-def test_readme(users_files):
-    names = run(ROOT / "README.md", {})
-    assert names["sets"].evaluate(names["test"]).coverage == pytest.approx(0.95, abs=0.035)
-    assert names["careful"].evaluate(names["test"]).risk == pytest.approx(0.03, abs=0.03)
+def test_the_tutorial_comes_out_as_it_says(tutorial):
+    careful = tutorial["careful"]
+    assert tutorial["sets"].evaluate(tutorial["test"]).coverage == pytest.approx(0.95, abs=0.02)
+    assert tutorial["result"].verdict == "kept" and tutorial["result"].accept_rate > 0.7
+    assert careful.evaluate([(tutorial["noisy"], tutorial["truth"])]).verdict == "broken"
+    assert tutorial["monitor"].alarm and not ts.Monitor(careful).update(tutorial["clean"]).alarm
 
 
+@pytest.mark.filterwarnings("ignore:.*(many workers|available but not used)")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
-def test_page(page, users_files):
-    run(page, run(ROOT / "README.md", {}, commands=False))
+def test_page(page, tutorial, users_files):
+    run(page, dict(tutorial))
 
 
 @pytest.mark.parametrize("name", NAMES)

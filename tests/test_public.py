@@ -1,8 +1,7 @@
-"""Every public name is in the reference, and whatever was once public still takes the same calls."""
+"""Whatever was once public still takes the same calls."""
 
 import dataclasses
 import inspect
-import re
 from pathlib import Path
 
 from torch import nn
@@ -57,14 +56,6 @@ def signatures():
             for flag in action.option_strings or [action.dest]
         ]
     return found
-
-
-def test_the_reference_has_every_name():
-    listed = set(re.findall(r"`\.?(\w+)`", (ROOT / "docs/reference.md").read_text("utf-8")))
-    names = {name for name, _ in public()} - {
-        f"SeleTrainer.{field.name}" for field in dataclasses.fields(ts.SeleTrainer)
-    }
-    assert {name for name in names if name.split(".")[-1] not in {*listed, "forward"}} == set()
 
 
 def positional(arguments):

@@ -69,7 +69,7 @@ def read(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> dict[st
 
     The value of an override is read as TOML, and as a plain string where it is not valid TOML.
 
-    Example:
+    Examples:
         >>> import pathlib
         >>> _ = pathlib.Path("run.toml").write_text("seed = 1")
         >>> ts.config.read("run.toml", ["training.epochs=3"])
@@ -108,7 +108,7 @@ def build(description: Any, where: str = "config", /, **defaults: Any) -> Any:
     `defaults`, such as `taxonomy=` or `model=`, go to every constructor that takes them and was not given
     them. `where` names the table in errors.
 
-    Example:
+    Examples:
         >>> ts.config.build({"type": "rewards.TopK", "k": 2})
         TopK(k=2)
     """
@@ -131,7 +131,7 @@ def taxonomy(source: str | Mapping[str, list[str]], names: Sequence[str] | None 
 
     Where the outputs have class `names`, in label order, it is matched to them by name.
 
-    Example:
+    Examples:
         >>> ts.config.taxonomy({"bird": ["owl"], "fish": ["cod", "eel"]}, ["cod", "owl", "eel"]).paths
         [('fish', 'cod'), ('bird', 'owl'), ('fish', 'eel')]
     """
@@ -155,7 +155,7 @@ def in_order(tree: Taxonomy, names: Sequence[str]) -> Taxonomy:
 def settings(kind: type[_T], table: Mapping[str, Any], where: str = "config") -> _T:
     """Fill the dataclass `kind`, and those nested in it, from `table`, with its keys and types checked.
 
-    Example:
+    Examples:
         >>> import dataclasses
         >>> ts.config.settings(dataclasses.make_dataclass("Run", [("epochs", int)]), {"epochs": 3})
         Run(epochs=3)

@@ -44,7 +44,7 @@ def coverage_by_alpha(
 
     `probs` is [B, N] and `labels` [B]. The band is the 95% interval for those rows.
 
-    Example:
+    Examples:
         >>> probs, labels = torch.randn(400, 3).softmax(1), torch.randint(3, (400,))
         >>> rule = ts.Conformal(ts.scores.LAC(), 0.1).calibrate(probs[:200], labels[:200])
         >>> ts.plots.coverage_by_alpha(rule, probs[200:], labels[200:]).figure.savefig("coverage.png")
@@ -70,7 +70,7 @@ def coverage_by_alpha(
 def set_sizes(mask: Any, *, ax: "Axes | None" = None) -> "Axes":
     """The fraction of the sets [B, N] that have each size. Many sizes are drawn in up to 40 equal ranges.
 
-    Example:
+    Examples:
         >>> ts.plots.set_sizes([[1, 0], [1, 0], [1, 1]]).figure.savefig("sizes.png")
     """
     draw_sizes(ax := _axis(ax), {None: metrics.size_distribution(mask).cpu().numpy()})
@@ -89,7 +89,7 @@ def class_coverage(
 
     Up to 25 classes are named, by `classes` or by number. Those without rows are left out.
 
-    Example:
+    Examples:
         >>> ax = ts.plots.class_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], target=0.9)
         >>> ax.figure.savefig("classes.png")
     """
@@ -123,7 +123,7 @@ def risk_by_acceptance(
 ) -> "Axes":
     """The mean of `losses` [B] over the most certain rows, by acceptance rate. Call it again to compare.
 
-    Example:
+    Examples:
         >>> ts.plots.risk_by_acceptance([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1]).figure.savefig("risk.png")
     """
     ax = _axis(ax)
@@ -143,7 +143,7 @@ def reliability(
 
     `probs` is [B, N] and `labels` [B]. Probabilities that are right lie on the diagonal.
 
-    Example:
+    Examples:
         >>> ts.plots.reliability([[0.8, 0.2], [0.3, 0.7]], [0, 0]).figure.savefig("reliability.png")
     """
     draw_reliability(ax := _axis(ax), checked_figures(probs, labels), checks.integer("bins", bins, 1), label)
@@ -158,7 +158,7 @@ def images(
     Each is stretched to its own range, so normalised images will do. With the true `labels` [B], a set that
     misses is red and marked with the truth.
 
-    Example:
+    Examples:
         >>> prediction = ts.SetClassifier(None, ts.rewards.TopK(1))([[2.0, 0.0], [0.0, 1.0]])
         >>> ts.plots.images(torch.rand(2, 3, 8, 8), prediction, [0, 0]).figure.savefig("images.png")
     """

@@ -3,7 +3,7 @@
 Each has `update(prediction, target)`, for a `Prediction` and the true classes [B]. Those of the sets also
 take a mask [B, N]. Labels may be multi-hot. With nothing to measure, a metric is NaN.
 
-Example:
+Examples:
     >>> import torchsets.torchmetrics
     >>> metric = ts.torchmetrics.Coverage()
     >>> metric.update(torch.tensor([[True, False], [True, False]]), torch.tensor([0, 1]))

@@ -27,7 +27,7 @@ class View(Part):
         right, down: move the centre of the crop by this fraction of the width and height.
         sharpen: add this multiple of the difference from a Gaussian blur over 3/128 of the shorter side.
 
-    Example:
+    Examples:
         >>> ts.views.View(mirror=True)(torch.tensor([[[[1.0, 2.0, 3.0]]]]))
         tensor([[[[3., 2., 1.]]]])
     """
@@ -79,7 +79,7 @@ def images(count: int = 4) -> list[View]:
 
     The first is the plain image. Half are mirrored, so they do not suit classes such as letters or arrows.
 
-    Example:
+    Examples:
         >>> ts.views.images(2)
         [View(), View(mirror=True, zoom=1.125, sharpen=1.0)]
     """

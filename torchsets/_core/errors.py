@@ -17,7 +17,7 @@ _NOT_THE_USERS = (*(f"{folder}{os.sep}" for folder in _PACKAGES), contextlib.__f
 class NotCalibratedError(ValueError, RuntimeError):
     """A threshold or a head was needed, and it is missing or out of date.
 
-    Example:
+    Examples:
         >>> ts.Conformal(ts.scores.LAC(), alpha=0.1)([[0.9, 0.1]])
         Traceback (most recent call last):
         torchsets._core.errors.NotCalibratedError: Conformal has no threshold yet; ...

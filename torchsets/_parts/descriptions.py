@@ -19,7 +19,7 @@ def describe(value: Any) -> Any:
     `config.build` turns it back into the part. A function, or a class from outside the library, appears by
     its kind alone and cannot be built again.
 
-    Example:
+    Examples:
         >>> ts.config.describe(ts.rewards.TopK(2))
         {'type': 'rewards.TopK', 'k': 2}
     """

@@ -24,7 +24,7 @@ class AverageSize(ScoreRule[ScoreFacts]):
     The threshold is the lowest of all classes' scores at which the calibration sets' mean size is at most
     `size`. On new rows that holds up to sampling error, and no coverage is guaranteed.
 
-    Example:
+    Examples:
         >>> rule = ts.AverageSize(ts.scores.LAC(), size=1.5).calibrate([[0.9, 0.1], [0.6, 0.4]])
         >>> rule([[0.9, 0.1], [0.6, 0.4]]).sum(1)
         tensor([1, 2])

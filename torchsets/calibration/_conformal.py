@@ -64,7 +64,7 @@ class Conformal(SplitConformal[ConformalFacts]):
         threshold: a scalar, or [N] with `by`. With by="group" it has an entry for each id in `group_ids`,
             and a last one for any other id. With by="accepted" it is for the rejected and the accepted.
 
-    Example:
+    Examples:
         >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
         >>> rule = ts.Conformal(ts.scores.LAC(), alpha=0.2).calibrate(probs, labels)
         >>> rule([[0.55, 0.45], [0.9, 0.1]]).tolist()

@@ -19,7 +19,7 @@ _CRITERIA = ("only_class", "only_block", "has_class", "has_block")
 class BestCost(NamedTuple):
     """Every cost in (low, high] has the least `failure_rate`, and `cost` is one of them.
 
-    Example:
+    Examples:
         >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
         >>> ts.CostCurve(probs, labels, "only_class").best_cost().failure_rate
         0.25
@@ -46,7 +46,7 @@ class CostCurve:
             Classes without rows are left out.
         priors: [N], for "rarity".
 
-    Example:
+    Examples:
         >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
         >>> ts.CostCurve(probs, labels, "has_class").failure_rate([0.3, 0.5, 0.85]).tolist()
         [0.0, 0.25, 0.75]

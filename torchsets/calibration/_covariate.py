@@ -29,7 +29,7 @@ class CovariateConformal(Conformal):
             suits scores that are probabilities, such as `LAC`.
         delta, non_empty, seed: as for `Conformal`.
 
-    Example:
+    Examples:
         >>> probs, labels, age = torch.randn(100, 3).softmax(1), torch.randint(3, (100,)), torch.rand(100)
         >>> rule = ts.CovariateConformal(ts.scores.LAC(), 0.1).calibrate(probs, labels, covariates=age)
         >>> rule(probs[:5], covariates=age[:5]).shape

@@ -29,7 +29,7 @@ class Conformal(Calibrated[RuleFacts]):
             probability at least 1 − α; or "share", where it loses the fraction of its true labels that is
             missed.
 
-    Example:
+    Examples:
         >>> rule = ts.multilabel.Conformal(0.4).calibrate([[0.9, 0.6], [0.8, 0.1]], [[1, 1], [1, 0]])
         >>> rule([[0.7, 0.5]])
         tensor([[ True, False]])

@@ -42,7 +42,7 @@ class OnlineConformal(Calibrated[OnlineFacts]):
         step: larger follows a change sooner, and makes the sizes vary more.
         decay: with 0, it keeps following. With 0.6 and a `step` near 0.1, it settles where nothing changes.
 
-    Example:
+    Examples:
         >>> probs = torch.randn(2000, 3).softmax(1)
         >>> rule = ts.OnlineConformal(ts.scores.LAC(), 0.1).calibrate(probs, probs.argmax(1))
         >>> before = rule.threshold

@@ -22,7 +22,7 @@ def estimate_priors(probs: Any, model_priors: Any) -> Tensor:
         model_priors: [N], the frequencies that the probabilities assume: those of the model's training
             data, or the mean probabilities of held-out rows. Counts will do.
 
-    Example:
+    Examples:
         >>> ts.estimate_priors([[1.0, 0.0], [1.0, 0.0], [0.0, 1.0], [0.5, 0.5]], [1, 1]).round(decimals=3)
         tensor([0.6670, 0.3330], dtype=torch.float64)
     """

@@ -20,7 +20,7 @@ class Tuned(Part):
     A conformal rule compares them at its α on its fraction `tuning` of the rows, which then set no threshold.
     Its `chosen_score` is the winner, the first among ties, and the summary shows each one's figure.
 
-    Example:
+    Examples:
         >>> probs = (3 * torch.randn(1000, 10)).softmax(1)
         >>> rule = ts.Conformal(ts.Tuned([ts.scores.APS(), ts.scores.LAC()]), alpha=0.1)
         >>> rule.calibrate(probs, probs.multinomial(1)).chosen_score

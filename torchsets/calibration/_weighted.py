@@ -40,7 +40,7 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
             inputs.
         non_empty, tuning, seed: as for `Conformal`.
 
-    Example:
+    Examples:
         >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
         >>> rule = ts.WeightedConformal(ts.scores.LAC(), 0.4).calibrate(probs, labels, weight=[1, 1, 1, 3])
         >>> rule([[0.55, 0.45], [0.9, 0.1]], weight=[1, 1]).tolist()

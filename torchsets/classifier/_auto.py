@@ -63,7 +63,7 @@ def auto(
             `unpack`, `progress`, `check_values` or `distributed`, as for `SetClassifier`. A model from
             `pretrained` gives the features of its last layer, unless `features` is given.
 
-    Example:
+    Examples:
         >>> logits = 2 * torch.randn(3000, 10)
         >>> rows = ts.Outputs(logits=logits, labels=logits.softmax(1).multinomial(1)[:, 0])
         >>> summary = ts.auto(None, rows, alpha=0.1).summary

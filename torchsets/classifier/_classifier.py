@@ -84,7 +84,7 @@ class SetClassifier(Fitted[ChainFacts]):
         stages: each improves the logits in turn, after the views and before the temperature.
         unknown: flags the rows that are unlike the held-out ones. Its split is "unknown", by default 1.
 
-    Example:
+    Examples:
         >>> model, heldout = torch.nn.Linear(4, 3), [(torch.randn(99, 4), torch.randint(3, (99,)))]
         >>> sets = ts.SetClassifier(model, ts.Conformal(ts.scores.LAC(), alpha=0.1)).calibrate(heldout)
         >>> sets(torch.randn(2, 4)).mask.shape, sets.summary.coverage

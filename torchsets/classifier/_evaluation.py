@@ -50,7 +50,7 @@ class Evaluation(Figures):
         predicted_classes: for each class that is some row's top class, its label "class", "name", "rows", how
             many were "accepted", and their "risk" with its "risk_interval".
 
-    Example:
+    Examples:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
         >>> round(ts.SetClassifier(None, ts.rewards.TopK(1)).evaluate(rows).coverage, 2)
         0.67

@@ -23,7 +23,7 @@ class Plan:
         rows: how many to label, for all targets and classes together.
         fewest: with fewer than these, sets hold every class or nothing is accepted.
 
-    Example:
+    Examples:
         >>> ts.plan(alpha=0.1).fewest
         9
     """
@@ -61,7 +61,7 @@ def plan(
         classes: how many equally frequent classes or groups get a promise of their own, all at once. With
             both targets, only the risk is for each class.
 
-    Example:
+    Examples:
         >>> found = ts.plan(risk=0.05, classes=10)
         >>> found.fewest, found.rows > found.fewest
         (1040, True)

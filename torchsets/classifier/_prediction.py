@@ -34,7 +34,7 @@ class Prediction:
         classes: the N class names, where they are known.
         unknown: [B], true for a row unlike the held-out ones; None without `SetClassifier(unknown=…)`.
 
-    Example:
+    Examples:
         >>> ts.SetClassifier(None, ts.rewards.TopK(2), classes=["owl", "cod", "eel"])([[0, 1, 2]]).names()
         [['eel', 'cod']]
     """
@@ -66,9 +66,11 @@ class Prediction:
         )
 
     def cpu(self) -> "Prediction":
+        """The same rows on the CPU."""
         return self.to("cpu")
 
     def detach(self) -> "Prediction":
+        """The same rows, with no gradient."""
         return self._each(Tensor.detach)
 
     @staticmethod

@@ -59,7 +59,7 @@ def probe(
         penalties: the L2 penalties to choose from, on a fifth of the layer's rows.
         views: those that the classifier will have.
 
-    Example:
+    Examples:
         >>> network = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1000))
         >>> model, rows = ts.probe(network, [(torch.randn(100, 4), torch.arange(100) % 3)], layer="1")
         >>> ts.SetClassifier(model, ts.Conformal(ts.scores.LAC(), 0.1)).fit(rows).summary.rows

@@ -23,7 +23,7 @@ class Summary:
         temperature: the one in use, or None until it is fitted.
         mean_class_coverage: what average="macro" guarantees, in place of `coverage`.
 
-    Example:
+    Examples:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
         >>> summary = ts.SetClassifier(None, ts.Conformal(ts.scores.LAC(), 0.25)).calibrate(rows).summary
         >>> summary.rows, summary.coverage

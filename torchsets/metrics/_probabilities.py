@@ -16,7 +16,7 @@ BINS = 15
 def nll(probs: Any, labels: Any) -> Tensor:
     """The cross-entropy: the mean of −log p_y, which is infinite if a true class has the probability 0.
 
-    Example:
+    Examples:
         >>> ts.metrics.nll([[0.5, 0.5], [0.25, 0.75]], [0, 0])
         tensor(1.0397, dtype=torch.float64)
     """
@@ -26,7 +26,7 @@ def nll(probs: Any, labels: Any) -> Tensor:
 def brier(probs: Any, labels: Any) -> Tensor:
     """The mean of Σ_i (p_i − 1(i = y))², from 0 to 2.
 
-    Example:
+    Examples:
         >>> ts.metrics.brier([[0.5, 0.5], [0.25, 0.75]], [0, 0])
         tensor(0.8125, dtype=torch.float64)
     """
@@ -39,7 +39,7 @@ def ece(probs: Any, labels: Any, bins: int = BINS) -> Tensor:
     The gap is taken within each of `bins` equal ranges (a, b] of the top probability. Chance alone makes it
     about sqrt(bins/B)/4, so compare it only on the same rows.
 
-    Example:
+    Examples:
         >>> ts.metrics.ece([[0.75, 0.25], [0.25, 0.75]], [0, 0])
         tensor(0.2500, dtype=torch.float64)
     """

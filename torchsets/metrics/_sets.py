@@ -12,7 +12,7 @@ from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 def coverage(mask: Any, labels: Any) -> Tensor:
     """The fraction of the sets that hold their true class [B], or all their multi-hot labels [B, N].
 
-    Example:
+    Examples:
         >>> ts.metrics.coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
         tensor(0.6667, dtype=torch.float64)
     """
@@ -22,7 +22,7 @@ def coverage(mask: Any, labels: Any) -> Tensor:
 def class_coverage(mask: Any, labels: Any) -> Tensor:
     """For each class, the fraction of the rows where it is true whose set holds it: [N].
 
-    Example:
+    Examples:
         >>> ts.metrics.class_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
         tensor([1.0000, 0.5000], dtype=torch.float64)
     """
@@ -36,7 +36,7 @@ def class_coverage(mask: Any, labels: Any) -> Tensor:
 def mean_class_coverage(mask: Any, labels: Any, class_weights: Any = None) -> Tensor:
     """The mean of `class_coverage` over the classes that have rows, with `class_weights` [N] if given.
 
-    Example:
+    Examples:
         >>> ts.metrics.mean_class_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
         tensor(0.7500, dtype=torch.float64)
     """
@@ -47,7 +47,7 @@ def mean_class_coverage(mask: Any, labels: Any, class_weights: Any = None) -> Te
 def side_coverage(mask: Any, labels: Any, accepted: Any) -> Tensor:
     """The coverage of the rejected rows, and that of those in `accepted` [B]: [2].
 
-    Example:
+    Examples:
         >>> ts.metrics.side_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], [True, False, False])
         tensor([0.5000, 1.0000], dtype=torch.float64)
     """
@@ -59,7 +59,7 @@ def side_coverage(mask: Any, labels: Any, accepted: Any) -> Tensor:
 def rate_interval(hits: Any, rows: Any) -> tuple[Tensor, Tensor]:
     """The ends of Clopper and Pearson's 95% interval for a rate such as a coverage, from counts of one shape.
 
-    Example:
+    Examples:
         >>> [round(float(end), 3) for end in ts.metrics.rate_interval(90, 100)]
         [0.824, 0.951]
     """
@@ -73,7 +73,7 @@ def rate_interval(hits: Any, rows: Any) -> tuple[Tensor, Tensor]:
 def block_coverage(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
     """The coverage of the rows whose true class [B] is in each block: [K], as in `taxonomy.blocks`.
 
-    Example:
+    Examples:
         >>> ts.metrics.block_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], ts.Taxonomy.from_blocks([0, 1]))
         tensor([1.0000, 0.5000], dtype=torch.float64)
     """
@@ -85,7 +85,7 @@ def block_coverage(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
 def group_coverage(mask: Any, labels: Any, groups: Any) -> Tensor:
     """The coverage of the rows with each id 0…G−1 in `groups` [B]: [G].
 
-    Example:
+    Examples:
         >>> ts.metrics.group_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], groups=[0, 0, 1])
         tensor([0.5000, 1.0000], dtype=torch.float64)
     """
@@ -102,7 +102,7 @@ def group_coverage(mask: Any, labels: Any, groups: Any) -> Tensor:
 def size_coverage(mask: Any, labels: Any) -> Tensor:
     """The coverage of the sets of each size 0…N: [N+1].
 
-    Example:
+    Examples:
         >>> ts.metrics.size_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
         tensor([   nan, 0.5000, 1.0000], dtype=torch.float64)
     """
@@ -113,7 +113,7 @@ def size_coverage(mask: Any, labels: Any) -> Tensor:
 def coverage_gap(mask: Any, labels: Any, alpha: float, taxonomy: Taxonomy | None = None) -> Tensor:
     """The mean of |coverage − (1 − α)| over the classes that have rows, or over the blocks of `taxonomy`.
 
-    Example:
+    Examples:
         >>> ts.metrics.coverage_gap([[1, 0], [1, 0], [1, 1]], [0, 1, 1], alpha=0.1)
         tensor(0.2500, dtype=torch.float64)
     """
@@ -124,7 +124,7 @@ def coverage_gap(mask: Any, labels: Any, alpha: float, taxonomy: Taxonomy | None
 def missed_share(mask: Any, labels: Any) -> Tensor:
     """The mean fraction of a row's multi-hot labels [B, N] that its set lacks. A row with none gives 0.
 
-    Example:
+    Examples:
         >>> ts.metrics.missed_share([[1, 0, 0]], [[1, 1, 0]])
         tensor(0.5000, dtype=torch.float64)
     """
@@ -134,7 +134,7 @@ def missed_share(mask: Any, labels: Any) -> Tensor:
 def mean_size(mask: Any) -> Tensor:
     """The mean number of classes in the sets.
 
-    Example:
+    Examples:
         >>> ts.metrics.mean_size([[1, 0], [1, 0], [1, 1]])
         tensor(1.3333, dtype=torch.float64)
     """
@@ -144,7 +144,7 @@ def mean_size(mask: Any) -> Tensor:
 def size_distribution(mask: Any) -> Tensor:
     """The fraction of the sets that have each size 0…N: [N+1].
 
-    Example:
+    Examples:
         >>> ts.metrics.size_distribution([[1, 0], [1, 0], [1, 1]])
         tensor([0.0000, 0.6667, 0.3333], dtype=torch.float64)
     """
@@ -155,7 +155,7 @@ def size_distribution(mask: Any) -> Tensor:
 def wrong_block(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
     """The mean number of a set's classes that lie outside the block of its true class [B].
 
-    Example:
+    Examples:
         >>> ts.metrics.wrong_block([[1, 0], [1, 0], [1, 1]], [0, 1, 1], ts.Taxonomy.from_blocks([0, 1]))
         tensor(0.6667, dtype=torch.float64)
     """
@@ -167,7 +167,7 @@ def wrong_block(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
 def mean_reward(mask: Any, labels: Any, reward: Any, **per_row: Any) -> Tensor:
     """The mean of `reward.reward(mask, labels)`, for one of `rewards` or `multilabel`.
 
-    Example:
+    Examples:
         >>> ts.metrics.mean_reward([[1, 0], [1, 0], [1, 1]], [0, 1, 1], ts.rewards.Linear(0.1))
         tensor(0.5333, dtype=torch.float64)
     """

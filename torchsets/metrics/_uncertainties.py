@@ -16,7 +16,7 @@ def risk_coverage(uncertainty: Any, losses: Any) -> tuple[Tensor, Tensor]:
     The risk is the mean loss of the k most certain rows. Tied rows each get their mean loss, so the order of
     the rows does not matter.
 
-    Example:
+    Examples:
         >>> ts.metrics.risk_coverage([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])[1]
         tensor([0.0000, 0.0000, 0.3333, 0.5000], dtype=torch.float64)
     """
@@ -30,7 +30,7 @@ def risk_coverage(uncertainty: Any, losses: Any) -> tuple[Tensor, Tensor]:
 def aurc(uncertainty: Any, losses: Any) -> Tensor:
     """The area under the risk–coverage curve, as a fraction: the mean of its B risks.
 
-    Example:
+    Examples:
         >>> ts.metrics.aurc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
         tensor(0.2083, dtype=torch.float64)
     """
@@ -42,7 +42,7 @@ def augrc(uncertainty: Any, losses: Any) -> Tensor:
 
     That is the mean rate of losses that are accepted. Unlike `aurc`, it is not ruled by the surest few rows.
 
-    Example:
+    Examples:
         >>> ts.metrics.augrc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
         tensor(0.1875, dtype=torch.float64)
     """
@@ -53,7 +53,7 @@ def augrc(uncertainty: Any, losses: Any) -> Tensor:
 def excess_aurc(uncertainty: Any, losses: Any) -> Tensor:
     """`aurc` minus that of a perfect ranking of the same losses.
 
-    Example:
+    Examples:
         >>> ts.metrics.excess_aurc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
         tensor(0., dtype=torch.float64)
     """
@@ -64,7 +64,7 @@ def excess_aurc(uncertainty: Any, losses: Any) -> Tensor:
 def risk_at(uncertainty: Any, losses: Any, accept_rate: float) -> Tensor:
     """The mean loss of the most certain fraction `accept_rate`. A tie or a row at the cut counts in part.
 
-    Example:
+    Examples:
         >>> ts.metrics.risk_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], accept_rate=0.75)
         tensor(0.3333, dtype=torch.float64)
     """
@@ -76,7 +76,7 @@ def risk_at(uncertainty: Any, losses: Any, accept_rate: float) -> Tensor:
 def accept_rate_at(uncertainty: Any, losses: Any, risk: float) -> Tensor:
     """The largest fraction of the most certain rows with a mean loss of at most `risk`, as in `risk_at`.
 
-    Example:
+    Examples:
         >>> ts.metrics.accept_rate_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], risk=0)
         tensor(0.5000, dtype=torch.float64)
     """
@@ -90,7 +90,7 @@ def class_risk(accepted: Any, losses: Any, labels: Any, classes: int) -> Tensor:
 
     A bound on all accepted rows can hide a bad class. `labels` may be the true or the predicted classes.
 
-    Example:
+    Examples:
         >>> ts.metrics.class_risk([True, True, True], losses=[0, 1, 0], labels=[0, 1, 1], classes=2)
         tensor([0.0000, 0.5000], dtype=torch.float64)
     """
@@ -103,7 +103,7 @@ def class_risk(accepted: Any, losses: Any, labels: Any, classes: int) -> Tensor:
 def predicted_class_risk(probs: Any, accepted: Any, losses: Any) -> Tensor:
     """`class_risk` by the top class of `probs` [B, N]: how far each answer can be trusted, [N].
 
-    Example:
+    Examples:
         >>> ts.metrics.predicted_class_risk([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]], [True] * 3, [0, 1, 0])
         tensor([0.5000, 0.0000], dtype=torch.float64)
     """

@@ -38,7 +38,7 @@ class Monitor:
     While the rows are independent and like the calibration's, the chance that the alarm *ever* sounds is at
     most `delta`, however often you look. Its state has a fixed size.
 
-    Example:
+    Examples:
         >>> logits = 3 * torch.randn(3000, 5)
         >>> classifier = ts.SetClassifier(None, ts.Conformal(ts.scores.LAC(), 0.1))
         >>> monitor = ts.Monitor(classifier.calibrate([(logits, logits.softmax(1).multinomial(1))]))

@@ -46,7 +46,7 @@ def image_folder(
         workers: how many processes decode. By default one for each core, up to 8.
         skip_bad: leave out images that cannot be read, and warn of how many. By default they are refused.
 
-    Example:
+    Examples:
         >>> import pathlib, PIL.Image
         >>> pathlib.Path("photos/bee").mkdir(parents=True)
         >>> PIL.Image.new("RGB", (40, 30)).save("photos/bee/1.jpg")

@@ -43,7 +43,7 @@ class Outputs:
         ids, paths: [n], text by which to know each row, and the file that it came from.
         origin: the model that made them, as `collect` notes it. `origin.weights` is a digest of its weights.
 
-    Example:
+    Examples:
         >>> ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0]], labels=[0, 1]).save("rows.npz")
         >>> ts.Outputs.load("rows.npz").labels
         tensor([0, 1])

@@ -47,7 +47,7 @@ def pretrained(
         size: scale and crop images to size × size pixels, in place of the makers' size.
         untrained: leave the weights random.
 
-    Example:
+    Examples:
         >>> model = ts.pretrained("torchvision:resnet18", untrained=True)
         >>> model.classes[:2], model.last_layer
         (['tench', 'goldfish'], 'fc')

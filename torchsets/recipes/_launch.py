@@ -29,7 +29,7 @@ def launch(
 
     Under `torchrun`, the first process alone runs it, unless it is for each. The others then print nothing.
 
-    Example:
+    Examples:
         >>> import dataclasses, pathlib
         >>> _ = pathlib.Path("run.toml").write_text("epochs = 1")
         >>> settings = dataclasses.make_dataclass("Settings", [("epochs", int)])
@@ -51,7 +51,7 @@ def launch(
 def is_first() -> bool:
     """Whether this is the process that prints and writes files.
 
-    Example:
+    Examples:
         >>> ts.recipes.is_first()
         True
     """
@@ -61,7 +61,7 @@ def is_first() -> bool:
 def device(name: str) -> torch.device:
     """The device of that name, if it is available. "auto" is the accelerator if there is one.
 
-    Example:
+    Examples:
         >>> ts.recipes.device("cpu")
         device(type='cpu')
     """
@@ -72,7 +72,7 @@ def device(name: str) -> torch.device:
 def extras() -> Iterator[None]:
     """Exit with what to install, if an import within the block fails.
 
-    Example:
+    Examples:
         >>> with ts.recipes.extras():
         ...     import matplotlib
     """

@@ -18,7 +18,7 @@ from torchsets.recipes._splits import Data, Splits
 class Run:
     """The `folder` of a run. Each method gives the outputs on its held-out images, and on its test images.
 
-    Example:
+    Examples:
         >>> for name in ("heldout.npz", "test.npz"):
         ...     ts.Outputs(logits=[[2.0, 0.0]], labels=[0]).save(name)
         >>> heldout, test = ts.recipes.Run(".").stored_outputs()

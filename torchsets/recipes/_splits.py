@@ -23,7 +23,7 @@ _DOWNLOADS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion_mnist": "Fa
 class Data:
     """Which images a run has, and how they are divided.
 
-    Example:
+    Examples:
         >>> ts.recipes.Data("folder", root="photos", heldout=0.5).size
         128
     """
@@ -51,7 +51,7 @@ class Data:
 class Splits:
     """Three disjoint parts of a data set: `train`, `heldout` and `test`, for a `pretrained` model.
 
-    Example:
+    Examples:
         >>> import pathlib, PIL.Image
         >>> for number in range(10):
         ...     pathlib.Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
@@ -78,6 +78,7 @@ class Splits:
         self.digest = hashlib.sha256(repr((order, list(map(int, pool.targets)), files)).encode()).hexdigest()
 
     def loader(self, part: Subset[Any], shuffle: bool = False) -> DataLoader[Any]:
+        """The batches of one of the splits. `shuffle` is for training."""
         batch_size = self._data.batch_size
         # For training, each process takes its own rows. torchsets divides any other loader itself.
         sampler: Any = (

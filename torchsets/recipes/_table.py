@@ -24,7 +24,7 @@ _COLUMNS = {
 def figures(evaluation: Evaluation) -> dict[str, Any]:
     """One row of the table. Without a selector, the risk and the AURC decide nothing and are left out.
 
-    Example:
+    Examples:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0]], labels=[0, 0])
         >>> ts.recipes.figures(ts.SetClassifier(None, ts.rewards.TopK(1)).evaluate(rows))["coverage"]
         0.5
@@ -39,7 +39,7 @@ def figures(evaluation: Evaluation) -> dict[str, Any]:
 def table(rows: Mapping[str, Mapping[str, Any]], columns: Mapping[str, tuple[str, str]] = _COLUMNS) -> str:
     """Named rows as text. `columns` has a heading and a format for each key; one with no values is left out.
 
-    Example:
+    Examples:
         >>> print(ts.recipes.table({"LAC": {"coverage": 0.9, "mean_size": 2.5}}))
              coverage  set size
         LAC    90.00%      2.50

@@ -21,7 +21,7 @@ class Additive(Flat):
     `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values. It need not be monotone or
     convex, and +inf forbids a size. `weights` [N] are the d_i, 1 by default.
 
-    Example:
+    Examples:
         >>> ts.rewards.Additive([0, 0, 0.1, 0.5])([[0.5, 0.3, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -75,7 +75,7 @@ class Linear(_PerClassCost):
 
     `rule(probs, cost=costs)` replaces the cost with one for each row, [B].
 
-    Example:
+    Examples:
         >>> ts.rewards.Linear(cost=0.25)([[0.5, 0.3, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -92,7 +92,7 @@ class Proportional(_PerClassCost):
 
     `rule(probs, cost=costs)` replaces the cost with one for each row, [B].
 
-    Example:
+    Examples:
         >>> ts.rewards.Proportional(cost=0.6)([[0.5, 0.3, 0.2]])
         tensor([[ True, False, False]])
     """

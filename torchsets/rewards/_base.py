@@ -23,7 +23,7 @@ class Reward(Part, ABC):
     A subclass defines `payoffs`. That is enough for up to 12 classes; for more it also defines `solve`.
     If it names values in `per_row`, those methods receive them as keyword arguments.
 
-    Example:
+    Examples:
         >>> class Precision(ts.rewards.Reward):
         ...     def payoffs(self, members):
         ...         return members / members.sum(1, keepdim=True).clamp(min=1)

@@ -118,7 +118,7 @@ class BlockAdditive(_ByFunction):
     `g` is an elementwise function of integer tensors, or a table indexed alike; k is as in `taxonomy.blocks`.
     Its values are finite. `max_size` limits the search, which takes O(N·max_size²) a row.
 
-    Example:
+    Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
         >>> rule = ts.rewards.BlockAdditive(blocks, lambda k, inside, outside: 0.02 * inside + 0.4 * outside)
         >>> rule([[0.5, 0.3, 0.1, 0.1]])
@@ -129,7 +129,7 @@ class BlockAdditive(_ByFunction):
 class BlockMultiplicative(_ByFunction):
     """R = 1(i∈I)·g(k, j, m−j), with the arguments of `BlockAdditive`. g is never negative.
 
-    Example:
+    Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
         >>> rule = ts.rewards.BlockMultiplicative(blocks, lambda k, inside, outside: 0.5**outside)
         >>> rule([[0.5, 0.3, 0.1, 0.1]])
@@ -150,7 +150,7 @@ class BlockErrors(_ByFunction):
 
     That is w = j−1 for a hit and w = j for a miss. The rest is as in `BlockAdditive`.
 
-    Example:
+    Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
         >>> rule = ts.rewards.BlockErrors(blocks, lambda k, wrong, outside, m: 0.02 * wrong + 0.4 * outside)
         >>> rule([[0.5, 0.3, 0.1, 0.1]])
@@ -175,7 +175,7 @@ class Discounted(_Solved):
     With a `taxonomy`, a wrong class of the true block costs `within`, in [0, 1]. `max_size` then limits the
     search, which takes O(N·max_size²) a row.
 
-    Example:
+    Examples:
         >>> ts.rewards.Discounted(p=0.5)([[0.5, 0.3, 0.2]])
         tensor([[ True,  True, False]])
     """

@@ -16,7 +16,7 @@ from torchsets._parts.part import Part
 class Relative(Part):
     """The set {i : p_i ≥ rho·max p}, which is that of `Linear` at the cost rho·max p. It has no `reward`.
 
-    Example:
+    Examples:
         >>> ts.rewards.Relative(0.5)([[0.5, 0.3, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -47,7 +47,7 @@ class Mass(Part):
 
     That set maximises 1(Σ_I p ≥ mass)/m. It has no `reward`, and `mass` is no guarantee of coverage.
 
-    Example:
+    Examples:
         >>> ts.rewards.Mass(0.75)([[0.5, 0.3, 0.2]])
         tensor([[ True,  True, False]])
     """

@@ -15,7 +15,7 @@ class Composite(Reward):
     With P the mass of a block, its top class is in the Bayes set if p_i ≥ (1−P)·outside, and any other class
     if p_i ≥ P·within + (1−P)·outside.
 
-    Example:
+    Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
         >>> ts.rewards.Composite(blocks, within=0.02, outside=0.5)([[0.7, 0.2, 0.05, 0.05]])
         tensor([[ True,  True, False, False]])

@@ -15,7 +15,7 @@ class CostMatrix(Reward):
 
     `costs` is [N, N] and finite. The Bayes set is argmin_j Σ_i p_i·costs[i, j], the lowest j among ties.
 
-    Example:
+    Examples:
         >>> ts.rewards.CostMatrix([[0, 1], [10, 0]])([[0.8, 0.2]])
         tensor([[False,  True]])
     """

@@ -15,7 +15,7 @@ class Hierarchical(Reward):
     A set that is two of these earns the larger. The Bayes set is the best of max p, r1·max P and r2, where P
     is the mass of a block; ties go to the coarser answer. The best block need not hold the top class.
 
-    Example:
+    Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
         >>> ts.rewards.Hierarchical(blocks, r1=0.8, r2=0.3)([[0.4, 0.0, 0.3, 0.3]])
         tensor([[False, False,  True,  True]])

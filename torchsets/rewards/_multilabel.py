@@ -77,7 +77,7 @@ class LabelReward(Part, ABC):
 class ExactMatch(LabelReward):
     """R = 1(I = Y). The Bayes set is {j : q_j ≥ ½}.
 
-    Example:
+    Examples:
         >>> ts.multilabel.ExactMatch()([[0.9, 0.6, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -95,7 +95,7 @@ class ExactMatch(LabelReward):
 class Hamming(LabelReward):
     """R = the fraction of the N labels on which I and Y agree. The Bayes set is {j : q_j ≥ ½}.
 
-    Example:
+    Examples:
         >>> ts.multilabel.Hamming()([[0.9, 0.6, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -115,7 +115,7 @@ class FMeasure(LabelReward):
 
     The Bayes set is the m most probable labels for the best m, found in O(N²) a row for up to 10000 labels.
 
-    Example:
+    Examples:
         >>> ts.multilabel.FMeasure()([[0.9, 0.45, 0.05]])
         tensor([[ True,  True, False]])
     """
@@ -181,7 +181,7 @@ class Additive(_BySize):
     U(m) = Π_{j>m} (1−q_j). `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, and
     +inf forbids a size.
 
-    Example:
+    Examples:
         >>> ts.multilabel.Additive(lambda m: 0.25 * m)([[0.9, 0.6, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -197,7 +197,7 @@ class Multiplicative(_BySize):
 
     `g` is as for `Additive`, but finite and never negative. g(0) counts: the empty set holds an empty Y.
 
-    Example:
+    Examples:
         >>> ts.multilabel.Multiplicative(lambda m: 0.7**m)([[0.9, 0.6, 0.2]])
         tensor([[ True,  True, False]])
     """

@@ -17,7 +17,7 @@ class Multiplicative(Flat):
     `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, none negative. It need not
     be monotone or convex. g(0) is ignored: the Bayes set is never empty. `weights` [N] are the d_i.
 
-    Example:
+    Examples:
         >>> ts.rewards.Multiplicative(lambda m: 0.7**m)([[0.5, 0.3, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -37,7 +37,7 @@ class Multiplicative(Flat):
 class TopK(Multiplicative):
     """R = 1(i∈I)·1(m=k). The Bayes set is the k most probable classes, the lower index first among ties.
 
-    Example:
+    Examples:
         >>> ts.rewards.TopK(2)([[0.5, 0.3, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -60,7 +60,7 @@ class TopK(Multiplicative):
 class FBeta(Multiplicative):
     """R = 1(i∈I)·(1+β²)/(β²+m), the F-measure of the set. β = 0 is precision and β = inf is recall.
 
-    Example:
+    Examples:
         >>> ts.rewards.FBeta(1)([[0.5, 0.3, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -79,7 +79,7 @@ class FBeta(Multiplicative):
 class Utility(Multiplicative):
     """R = 1(i∈I)·(a/m − b/m²), with 0 ≤ b ≤ a. (1.6, 0.6) is known as u65, and (2.2, 1.2) as u80.
 
-    Example:
+    Examples:
         >>> ts.rewards.Utility(1.6, 0.6)([[0.5, 0.3, 0.2]])
         tensor([[ True,  True, False]])
     """
@@ -100,7 +100,7 @@ class IndifferenceZone(Multiplicative):
 
     The Bayes set is the most probable other class if its p ≥ r·p_N, and else the zone.
 
-    Example:
+    Examples:
         >>> ts.rewards.IndifferenceZone(3)([[0.5, 0.3, 0.2]])
         tensor([[False, False,  True]])
     """
@@ -126,7 +126,7 @@ class Reject(Multiplicative):
 
     The Bayes set is the top class if max p > r, and else all classes.
 
-    Example:
+    Examples:
         >>> ts.rewards.Reject(0.6)([[0.5, 0.3, 0.2]])
         tensor([[True, True, True]])
     """

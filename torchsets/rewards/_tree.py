@@ -37,7 +37,7 @@ class Node(_OnTree, WithG):
 
     `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, as for `Multiplicative`.
 
-    Example:
+    Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
         >>> ts.rewards.Node(tree, lambda m: m**-0.5)([[0.1, 0.1, 0.4, 0.4]])
         tensor([[False, False,  True,  True]])
@@ -76,7 +76,7 @@ class TreeDiscounted(_OnTree):
     Both lie in [0, 1]. A Bayes set has at most 1/(1−ab) nodes and 1 + ln(max p)/ln a classes, and the search
     takes N times their product a row.
 
-    Example:
+    Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
         >>> ts.rewards.TreeDiscounted(tree, a=0.7, b=0.5)([[0.4, 0.0, 0.3, 0.3]])
         tensor([[False, False,  True,  True]])
@@ -121,7 +121,7 @@ class TreeConstrained(_OnTree):
 
     The search takes O(N·max_size·max_nodes) a row.
 
-    Example:
+    Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
         >>> ts.rewards.TreeConstrained(tree, max_size=2, max_nodes=1)([[0.4, 0.0, 0.3, 0.3]])
         tensor([[False, False,  True,  True]])

@@ -23,7 +23,7 @@ class LAC(_Unsorted):
 
     Where the probabilities are right, it gives the smallest sets on average for a given coverage.
 
-    Example:
+    Examples:
         >>> ts.scores.LAC()([[0.5, 0.3, 0.2]]).tolist()
         [[0.5, 0.3, 0.2]]
     """
@@ -40,7 +40,7 @@ class Prevalence(_Unsorted):
             or, after a stage that learns, in the held-out rows. Counts will do.
         class_weights: ω [N], those of the rule. They are scaled to a mean of 1.
 
-    Example:
+    Examples:
         >>> ts.scores.Prevalence([3, 1])([[0.75, 0.25], [0.375, 0.625]]).tolist()
         [[1.0, 1.0], [0.5, 2.5]]
     """
@@ -75,7 +75,7 @@ class Composite(_Unsorted):
     With P the mass of its block, that is p_i/(1−P) for the block's top class and p_i/(1−P + ratio·P) for any
     other; inf where the denominator is 0. A small `ratio` keeps sets inside the likely blocks.
 
-    Example:
+    Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
         >>> ts.scores.Composite(blocks, ratio=0.5)(torch.tensor([[0.4, 0.1, 0.3, 0.2]]))
         tensor([[0.8000, 0.1333, 0.6000, 0.2667]])
@@ -100,7 +100,7 @@ class Ancestor(_Unsorted):
 
     Every set is then one node above the top class, in a tree of any depth.
 
-    Example:
+    Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
         >>> ts.scores.Ancestor(tree)(torch.tensor([[0.4, 0.1, 0.3, 0.2]]))
         tensor([[1.0000, 0.6000, 0.5000, 0.5000]])

@@ -109,7 +109,7 @@ class APS(_Ranked):
 
     With `randomized`, it is lowered by u·p_i. Sets are larger than `LAC`'s, and adapt more to hard rows.
 
-    Example:
+    Examples:
         >>> ts.scores.APS()(torch.tensor([[0.5, 0.3, 0.2]]))
         tensor([[1.0000, 0.5000, 0.2000]])
     """
@@ -128,7 +128,7 @@ class RAPS(_Ranked):
 
     The rank counts from 1 from the largest p, the lower index first among ties.
 
-    Example:
+    Examples:
         >>> ts.scores.RAPS(penalty=0.1, k=2)(torch.tensor([[0.5, 0.3, 0.2]]))
         tensor([[1.0000, 0.5000, 0.1000]])
     """
@@ -149,7 +149,7 @@ class SAPS(_Ranked):
 
     With `randomized`, it is lowered by u·max p at rank 1 and by u·weight below.
 
-    Example:
+    Examples:
         >>> ts.scores.SAPS(weight=0.1)(torch.tensor([[0.5, 0.3, 0.2]]))
         tensor([[1.0000, 0.5000, 0.4000]])
     """

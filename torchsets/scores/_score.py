@@ -16,7 +16,7 @@ from torchsets._parts.part import Part, call_checked, is_plain
 class Score(Part, ABC):
     """A subclass defines `forward`. A row's scores must not depend on the other rows.
 
-    Example:
+    Examples:
         >>> class Gap(ts.scores.Score):
         ...     def forward(self, probs):
         ...         return probs - probs.amax(1, keepdim=True)

@@ -12,7 +12,7 @@ from torchsets.selection._head import Head, log_risk
 class PlugIn(Head):
     """s = the expected loss if the probabilities were right. It is what a classifier without a head uses.
 
-    Example:
+    Examples:
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.PlugIn())
         >>> classifier(torch.tensor([[2.0, 1.0, 0.0]])).uncertainty
         tensor([0.3348])
@@ -27,7 +27,7 @@ class Margin(Head):
 
     It is summed as the mass below the top plus the second probability, which keeps confident rows apart.
 
-    Example:
+    Examples:
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Margin())
         >>> classifier(torch.tensor([[2.0, 1.0, 0.0]])).uncertainty
         tensor([0.5795])
@@ -41,7 +41,7 @@ class Margin(Head):
 class Entropy(Head):
     """s = −Σ p_i·log p_i.
 
-    Example:
+    Examples:
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Entropy())
         >>> classifier(torch.tensor([[2.0, 1.0, 0.0]])).uncertainty
         tensor([0.8324])
@@ -54,7 +54,7 @@ class Entropy(Head):
 class MaxLogit(Head):
     """s = −max z for logits z or, with `p`, −max c/‖c‖_p for c = z − mean z. Masked classes don't count.
 
-    Example:
+    Examples:
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.MaxLogit())
         >>> classifier(torch.tensor([[2.0, 1.0, 0.0]])).uncertainty
         tensor([-2.])
@@ -83,7 +83,7 @@ class FromFeatures(Head):
 
     With `residual`, the logarithm of the plug-in risk is added, so the module only has to learn a correction.
 
-    Example:
+    Examples:
         >>> head = ts.heads.FromFeatures(torch.nn.Linear(2, 1))
         >>> rows = ts.Outputs(logits=torch.randn(200, 3), features=torch.randn(200, 2), labels=[0, 1] * 100)
         >>> ts.SetClassifier(None, ts.rewards.TopK(1), head=head).fit(rows).summary.rows

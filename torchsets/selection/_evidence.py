@@ -22,7 +22,7 @@ class Evidence:
         features: [B, D], from the layers that `SetClassifier(features=…)` names, or None.
         view_logits: [B, V, N], the logits of each view after temperature and priors, or None.
 
-    Example:
+    Examples:
         >>> p = torch.tensor([[0.5, 0.3, 0.2]])
         >>> evidence = ts.Evidence(logits=p.log(), probs=p, mask=p > 0.4, risk=torch.tensor([0.5]))
         >>> ts.heads.Margin()(evidence)

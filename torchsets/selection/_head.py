@@ -37,7 +37,7 @@ class Head(Fitted[HeadFacts], ABC):
     Any module from `Evidence` to [B] works as a head. This base class adds two things: the head keeps its
     precision under `.half()`, and it carries the record of its training from one classifier to another.
 
-    Example:
+    Examples:
         >>> class Size(ts.heads.Head):
         ...     def forward(self, evidence):
         ...         return evidence.mask.sum(1)

@@ -75,7 +75,7 @@ class Linear(_PerClass):
 
     h is the set's most probable class. It starts from nothing, so it suits few features and many rows.
 
-    Example:
+    Examples:
         >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Linear())
         >>> classifier.fit(ts.Outputs(logits=logits, features=features, labels=labels)).summary.rows
@@ -92,7 +92,7 @@ class Linear(_PerClass):
 class Quadratic(_PerClass):
     """As `Linear`, on x and all products of two of its entries.
 
-    Example:
+    Examples:
         >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Quadratic())
         >>> classifier.fit(ts.Outputs(logits=logits, features=features, labels=labels)).summary.rows

@@ -37,7 +37,7 @@ class Residual(Head):
         memory: the most training rows to keep for that comparison, which is by features or else by logits.
             They become part of the head's state. 0 keeps none.
 
-    Example:
+    Examples:
         >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Residual())
         >>> classifier.fit(ts.Outputs(logits=logits, features=features, labels=labels)).summary.rows

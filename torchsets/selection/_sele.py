@@ -22,7 +22,7 @@ def sele_loss(uncertainty: Any, losses: Any, surrogate: str = "logistic") -> Ten
     Memory is O(n). "hinge" and "step" are exact. For "logistic", value and gradient are within 1e-4 of the
     double sum, relative to their size. There is no second derivative.
 
-    Example:
+    Examples:
         >>> ts.sele_loss([0.1, 0.9], [0, 1], "step"), ts.sele_loss([0.9, 0.1], [0, 1], "step")
         (tensor(0.2500, dtype=torch.float64), tensor(0.5000, dtype=torch.float64))
     """

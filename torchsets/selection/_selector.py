@@ -43,7 +43,7 @@ class Selector(Calibrated[SelectorFacts]):
         min_rows: groups with fewer rows get one threshold, and the target holds for them together. With
             `delta`, a tenth of the rows estimates those counts, and sets no threshold.
 
-    Example:
+    Examples:
         >>> selector = ts.Selector(accept_rate=0.5).calibrate([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
         >>> selector([0.15, 0.35])
         tensor([ True, False])

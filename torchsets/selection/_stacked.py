@@ -46,7 +46,7 @@ class Stacked(Head):
         memory: as for `stages.Stacked`. With 0 there are no experts, which suits a head after that stage.
         sets: whether it reads the sets. With False, it serves loss="top1" whatever the rule.
 
-    Example:
+    Examples:
         >>> logits, features = 3 * torch.randn(1000, 3), torch.randn(1000, 2)
         >>> labels = torch.where(features[:, 0] > 1, torch.randint(3, (1000,)), logits.argmax(1))
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Stacked())

@@ -42,7 +42,7 @@ class SeleResult:
         cross_baseline_aurc: on all rows, of the plug-in risk.
         folds: how many there were.
 
-    Example:
+    Examples:
         >>> probs = torch.randn(300, 3).softmax(1)
         >>> evidence = ts.Evidence(probs.log(), probs, probs > 0.3, 1 - probs.amax(1))
         >>> ts.SeleTrainer(epochs=5).fit(ts.heads.Linear(), evidence, evidence.risk).beat_baseline
@@ -75,7 +75,7 @@ class SeleTrainer:
         objective: from uncertainties [B] and losses [B] to the scalar to minimise.
         seed: fixes the result on one device. The global generator is left as it was.
 
-    Example:
+    Examples:
         >>> probs, losses = torch.randn(300, 3).softmax(1), torch.rand(300)
         >>> evidence = ts.Evidence(probs.log(), probs, probs > 0.3, 1 - probs.amax(1))
         >>> ts.SeleTrainer(epochs=5).fit(ts.heads.Linear(), evidence, losses).rows

@@ -41,7 +41,7 @@ class Unknown(Calibrated[UnknownFacts]):
         memory: the most rows to remember. Their features become part of the predictor.
         seed: fixes the halves.
 
-    Example:
+    Examples:
         >>> rows = ts.Outputs(logits=torch.randn(500, 3), features=torch.randn(500, 4) + 3)
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), unknown=ts.Unknown(0.05)).calibrate(rows)
         >>> classifier(ts.Outputs(logits=torch.zeros(1, 3), features=-torch.ones(1, 4))).unknown

@@ -36,7 +36,7 @@ class Affine(Learned):
     temperature; if that does not beat the model, or with fewer than 100 rows, it changes nothing. A class
     with fewer than 3 rows gets only s.
 
-    Example:
+    Examples:
         >>> logits = 2 * torch.randn(1000, 2)
         >>> biased = logits + torch.tensor([3.0, 0.0])
         >>> stage = ts.stages.Affine().fit(biased, logits.argmax(1))

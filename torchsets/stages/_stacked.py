@@ -34,7 +34,7 @@ class Stacked(Learned):
     Args:
         memory: the most rows to keep for the votes, as up to 257 numbers each. 0 does without the experts.
 
-    Example:
+    Examples:
         >>> logits, features = torch.randn(1000, 4), torch.randn(1000, 4)
         >>> rows = ts.Outputs(logits=logits, features=features, labels=(logits + features).argmax(1))
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), stages=[ts.stages.Stacked()])

@@ -29,7 +29,7 @@ class Stage(Fitted[StageFacts], ABC):
     may likewise take `units`. The tensors and numbers that it assigns to attributes are saved with the
     predictor.
 
-    Example:
+    Examples:
         >>> class Centered(ts.stages.Stage):
         ...     def fit(self, logits, labels, features):
         ...         self.mean = logits.mean(0)

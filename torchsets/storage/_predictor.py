@@ -37,7 +37,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
     A function g is stored as its table. Of a model from `pretrained`, the name is stored, and any `probe`.
     Other models and functions, and the code of your own classes, are not, and `load` asks for them.
 
-    Example:
+    Examples:
         >>> ts.save(ts.SetClassifier(None, ts.rewards.TopK(1)), "top.safetensors")
     """
     c = classifier
@@ -104,7 +104,7 @@ def load(
         options: `features`, `unpack`, `trainer`, `progress`, `check_values` or `distributed`, as for
             `SetClassifier`.
 
-    Example:
+    Examples:
         >>> ts.save(ts.SetClassifier(None, ts.rewards.TopK(1)), "top.safetensors")
         >>> ts.load("top.safetensors")([[0.0, 2.0]]).sets()
         [[1]]

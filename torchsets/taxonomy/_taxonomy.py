@@ -26,7 +26,7 @@ class Taxonomy:
 
     Make one with `from_file`, `from_paths` or `from_blocks`. It never changes afterwards.
 
-    Example:
+    Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
         >>> tree.names, tree.blocks.tolist()
         (['owl', 'crow', 'cod', 'eel'], [0, 0, 1, 1])

@@ -1,0 +1,86 @@
+site_name: torchsets
+strict: true
+use_directory_urls: false  # So that the site opens from a folder, with no server.
+
+validation:
+  absolute_links: warn
+  anchors: warn
+  omitted_files: warn
+  unrecognized_links: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: { warn_unknown_params: false, warn_missing_types: false }
+            docstring_section_style: list
+            filters: public
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_members_full_path: false
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - Home: index.md
+  - tutorial.md
+  - How to:
+      - images.md
+      - tables.md
+      - classifier.md
+      - guarantees.md
+      - abstention.md
+      - rewards.md
+      - taxonomies.md
+      - learning.md
+      - report.md
+      - deployment.md
+      - monitoring.md
+      - integrations.md
+      - recipes.md
+      - migrating.md
+  - Explanations:
+      - conformal.md
+      - certificate.md
+      - verdict.md
+      - auto.md
+      - heads.md
+      - alarm.md
+      - safeguards.md
+      - results.md
+      - speed.md
+  - Reference:
+      - Python:
+          - Overview: reference.md
+          - api/classifier.md
+          - api/data.md
+          - api/results.md
+          - api/rewards.md
+          - api/calibration.md
+          - api/abstention.md
+          - api/monitoring.md
+          - api/metrics.md
+          - api/recipes.md
+      - command-line.md
+      - glossary.md
+      - formats.md
+      - platforms.md
+      - architecture.md
+      - development.md
