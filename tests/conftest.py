@@ -8,6 +8,18 @@ import torch
 from torchsets import cli
 
 
+def pytest_collectstart():
+    """Seed what a module draws when it is imported, such as the rows in its parameters."""
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    """Seed a shared fixture: it is made before `seeded`, after whichever test its worker ran last."""
+    if fixturedef.scope != "function":
+        torch.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
