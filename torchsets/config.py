@@ -123,6 +123,8 @@ def build(description: Any, where: str = "config", /, **defaults: Any) -> Any:
     if not isinstance(kind, str) or kind not in _TYPES:
         raise ValueError(f"{where}: unknown type {kind!r}; the types are {', '.join(sorted(_TYPES))}")
     arguments = {key: build(value, f"{where}.{key}", **defaults) for key, value in arguments.items()}
+    if arguments.get("delta") in ("none", "None"):  # TOML has no such value.
+        arguments["delta"] = None
     return _call(_TYPES[kind], arguments, defaults, where)
 
 

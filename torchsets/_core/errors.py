@@ -28,6 +28,10 @@ class TooFewRowsWarning(UserWarning):
     """The calibration set is too small for α."""
 
 
+class NothingAcceptedWarning(TooFewRowsWarning):
+    """No threshold of a selector met its target."""
+
+
 class RowError(ValueError):
     """A refusal of one row. `{row}` in the `template` stands for its number."""
 

@@ -135,6 +135,12 @@ def set_facts(part: Fitted[F], facts: F) -> None:
     part._facts = facts
 
 
+def remembered(part: nn.Module) -> Tensor | None:
+    """The rows [n, D] that a part keeps to compare new ones with. They are its buffer `points`."""
+    points = dict(part.named_buffers(recurse=False)).get("points")
+    return points if points is not None and points.ndim == 2 and points.numel() else None
+
+
 def promise_of(part: Calibrated[Any]) -> Promise:
     return part._promise()
 

@@ -35,6 +35,10 @@ class Part(nn.Module):
         """Whether it loops in Python over sets, classes or nodes, and so is slow on few rows at a time."""
         return False
 
+    def _implied_settings(self) -> dict[str, Any]:
+        """Values that go without saying in a title, where they are not the constructor's defaults."""
+        return {}
+
     def _checked_values(self, rows: Tensor, given: Mapping[str, Any], checker: Checker) -> Mapping[str, Any]:
         """The values `given` for each of `rows` [B, …], such as a cost, once they are checked."""
         return given
@@ -119,5 +123,6 @@ def title(value: Any) -> str:
 def _arguments(part: Part, skip: Any = ()) -> list[str]:
     """The settings that differ from their defaults."""
     defaults = {name: p.default for name, p in inspect.signature(type(part)).parameters.items()}
+    defaults |= part._implied_settings()
     shown = {name: value for name, value in settings_of(part).items() if name not in skip}
     return [f"{name}={title(value)}" for name, value in shown.items() if value != defaults.get(name)]

@@ -41,6 +41,16 @@ def sketches(values: Tensor, features: Tensor | None, is_probs: bool = False, ro
     return by_rows(projected, 64 * width, *parts)
 
 
+def label_codes(labels: Tensor | None, rows: int) -> Tensor:
+    """One integer [n] on the CPU for each row's labels, which may be multi-hot; 0 where there are none."""
+    if labels is None:
+        return torch.zeros(rows, dtype=torch.long, device="cpu")
+    if labels.ndim == 1:
+        return labels.cpu()
+    codes = torch.randint(2**31, labels.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu")
+    return by_class_rows(lambda y: (y * codes).sum(1), labels.cpu())
+
+
 class Order:
     """An order of n rows that depends on the rows alone, by their labels and their sketches [n, S].
 
@@ -50,14 +60,7 @@ class Order:
     """
 
     def __init__(self, labels: Tensor | None, sketches: Tensor) -> None:
-        labels = (
-            torch.zeros(len(sketches), dtype=torch.long, device="cpu") if labels is None else labels.cpu()
-        )
-        if labels.ndim == 2:
-            codes = torch.randint(
-                2**31, labels.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu"
-            )
-            labels = by_class_rows(lambda y: (y * codes).sum(1), labels)
+        labels = label_codes(labels, len(sketches))
         rows = sketches[:, 0].argsort(stable=True)
         self.rows = rows[labels[rows].argsort(stable=True)]
         self.labels, self.sketches = labels[self.rows], sketches[self.rows].float()
@@ -87,7 +90,12 @@ def unused_rows(record: TrainingRecord, order: Order, step: str) -> Tensor | Non
     if all(close) and not used.all():
         return order.without(used)
     labels, old = torch.cat([order.labels, old_labels[used]]), old[used]
-    if close[0] or _equal_too_often(labels, new, old) or _near_too_often(labels, new, old):
+    robust = slice(2 if new.shape[1] > 2 else 0, None)
+    if (
+        close[0]
+        or _equal_too_often(labels, new, old)
+        or near_too_often(labels, new[:, robust], old[:, robust])
+    ):
         raise ValueError(
             f"these rows include some that the {step} was trained on, maybe in another precision, and "
             "its split cannot be set apart; give rows that it never saw, or the very Outputs that fit saw, "
@@ -110,8 +118,8 @@ def _equal_too_often(labels: Tensor, new: Tensor, old: Tensor) -> bool:
     return hypergeom.sf(hits - 1, len(keys), hits + int(counts[counts > 1].sum()), len(new)) < _FALSE_ALARM
 
 
-def _near_too_often(labels: Tensor, new: Tensor, old: Tensor) -> bool:
-    """The same for rows that rounding or noise has moved.
+def near_too_often(labels: Tensor, new: Tensor, old: Tensor) -> bool:
+    """Whether more `new` points lie near an `old` one than chance explains, as rounded rows would.
 
     Pool the rows, and pair those of one label that are each other's nearest. That takes no notice of which
     are new, so if the two samples are independent, a pair is mixed by chance alone, or less often if their
@@ -121,7 +129,7 @@ def _near_too_often(labels: Tensor, new: Tensor, old: Tensor) -> bool:
     from scipy.spatial import KDTree  # Slow to import, and seldom needed.
     from scipy.stats import binom
 
-    pooled = torch.cat([new, old])[:, 2 if new.shape[1] > 2 else 0 :].double()
+    pooled = torch.cat([new, old]).double()
     points = torch.column_stack(
         [pooled / pooled.std(0).clamp(min=1e-30), 1e3 * labels.unique(return_inverse=True)[1]]
     )

@@ -76,10 +76,11 @@ class AllowedStep(Step):
         self.alters = setting is not None
         self._known: tuple[Names | None, list[int], Tensor] | None = None
 
-    def apply(self, batch: Batch) -> None:
+    def mask_for(self, batch: Batch) -> Tensor | None:
+        """The allowed classes [B, N], or None if all are."""
         own = batch.per_row.get(ALLOWED) if self.reads_rows else None
         if own is None and self.setting is None:
-            return
+            return None
         values = batch.values
         allowed = None if own is None else checks.mask(own, values, ALLOWED, batch.checker)
         if self.setting is not None:
@@ -89,7 +90,12 @@ class AllowedStep(Step):
         assert allowed is not None
         if own is not None and (row := batch.checker.bad_row(lambda: ~allowed.any(1))) is not None:
             raise RowError(row, "allowed: row {row} allows no class; allow at least one, or drop that row")
-        batch.allowed = allowed
+        return allowed
+
+    def apply(self, batch: Batch) -> None:
+        if (allowed := self.mask_for(batch)) is None:
+            return
+        batch.allowed, values = allowed, batch.values
         if batch.kind.field == "logits":
             batch.values = _masked(values, allowed, batch.kind.multilabel)
         elif batch.kind.multilabel:

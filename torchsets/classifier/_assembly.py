@@ -16,6 +16,7 @@ from torchsets.classifier._selection_steps import (
     SelectorStep,
     check_after_moving_sets,
     check_selecting_first,
+    loss_for,
 )
 from torchsets.classifier._set_steps import (
     ModelStep,
@@ -33,7 +34,6 @@ from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import model_names, synonyms_of
 from torchsets.outputs._source import Source
 from torchsets.selection._head import record_of
-from torchsets.selection._losses import loss_of
 from torchsets.taxonomy._names import as_names, check_order, of_taxonomies
 
 
@@ -58,6 +58,7 @@ def assemble(c: Any, parts: dict[str, Any], starts: dict[nn.Module, Any], facts:
         unpack=c.unpack,
         progress=c.progress,
         distributed=c.distributed,
+        trust=c.trust,
     )
     check_order(source.names)
     record = record_of(c.head) or parts["_own_record"]
@@ -75,7 +76,7 @@ def assemble(c: Any, parts: dict[str, Any], starts: dict[nn.Module, Any], facts:
         ProbabilityStep(None),
         *([] if c.unknown is None else [UnknownStep(c.unknown, source)]),
         TopClassStep(None) if selects_first else sets,
-        loss := LossStep(loss_of(c.loss, rule, kind.multilabel), c.loss, rule),
+        loss := LossStep(loss_for(c.loss, rule, kind.multilabel), c.loss, rule),
         HeadStep(c.head, record, starts.get(c.head, {}), c.trainer, source, selects_first),
         SelectorStep(c.selector, loss, rule),
         *[sets] * selects_first,

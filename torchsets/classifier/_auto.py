@@ -15,6 +15,7 @@ from torchsets.classifier._candidates import Winner, compare
 from torchsets.classifier._chain import Data
 from torchsets.classifier._choice import ChoiceFacts
 from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of
+from torchsets.classifier._learning import screened
 from torchsets.outputs import Outputs
 from torchsets.outputs._kinds import Kind
 from torchsets.selection import Selector
@@ -33,6 +34,7 @@ OPTIONS = (
     "progress",
     "check_values",
     "distributed",
+    "trust",
 )
 _MISSES, _ERRORS = 100, 150
 """A threshold is steady enough once it has these numbers over α, or over the risk, as its rows."""
@@ -60,8 +62,8 @@ def auto(
         data: a loader or `Outputs` of labelled rows that the model never trained on.
         delta: the chance that the certificate for `risk` may fail.
         options: `features`, `outputs`, `views`, `classes`, `allowed`, `taxonomy`, `seed`, `trainer`,
-            `unpack`, `progress`, `check_values` or `distributed`, as for `SetClassifier`. A model from
-            `pretrained` gives the features of its last layer, unless `features` is given.
+            `unpack`, `progress`, `check_values`, `distributed` or `trust`, as for `SetClassifier`. A model
+            from `pretrained` gives the features of its last layer, unless `features` is given.
 
     Examples:
         >>> logits = 2 * torch.randn(3000, 10)
@@ -72,9 +74,9 @@ def auto(
     """
     scout = scouting(model, data if isinstance(data, Outputs) else None, alpha, risk, delta, options)
     chain = chain_of(scout)
-    outputs = chain.source.as_outputs(data)
-    outputs = outputs if isinstance(outputs, Outputs) else scout.collect(outputs)
-    _, rows = allocate(chain.rows(outputs, True, sniff=False), chain.pipeline.steps, {}, scout.seed)
+    outputs = chain.outputs_of(data)
+    rows, _ = screened(chain, outputs, [chain.loss_step])
+    _, rows = allocate(rows, chain.pipeline.steps, {}, scout.seed)
     count = len(rows if rows.units is None else rows.units.unique())
     needs = {
         name: x

@@ -9,17 +9,20 @@ from torch import Tensor, nn
 
 from torchsets._core import checks
 from torchsets._core.checker import AT_ONCE, NEVER, Checker, Deferred
-from torchsets._core.errors import NotCalibratedError, warn
+from torchsets._core.errors import NotCalibratedError
+from torchsets._core.trust import way_past
 from torchsets._core.units import Weighting
 from torchsets._parts.fingerprints import threshold_digest
-from torchsets._parts.fitted import Facts, facts_of
-from torchsets.classifier import _drift
-from torchsets.classifier._allowed import ALLOWED
-from torchsets.classifier._chance import warn_if_at_chance
+from torchsets._parts.fitted import Facts, facts_of, remembered
+from torchsets.classifier import _drift, _verdict
+from torchsets.classifier._allowed import ALLOWED, AllowedStep
 from torchsets.classifier._evaluation import Evaluation, evaluation_of, model_figures
+from torchsets.classifier._marks import Marks, mark_columns
 from torchsets.classifier._pipeline import Pipeline
 from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._readiness import Readiness
+from torchsets.classifier._screening import Identity, Screening
+from torchsets.classifier._seen import SeenRows
 from torchsets.classifier._selection_steps import LossStep
 from torchsets.classifier._step import Step
 from torchsets.classifier._summary import Summary, summarize
@@ -33,7 +36,6 @@ from torchsets.taxonomy._names import Names, as_names, check_order, first_fittin
 
 Data = Outputs | Iterable[Any]
 
-OTHER_MODEL = "these outputs come from another model than the classifier's, or another preprocessing"
 _PREDICTED = ("mask", "probs", "uncertainty", "accepted", "unknown")
 
 
@@ -50,6 +52,8 @@ class ChainFacts(Facts):
         profile: of a sample of those rows.
         origin: the model that the rows came from, if they said so.
         finds_channels: False in older files, whose features were pooled along fixed axes.
+        copies: how many rows were left out, as copies of others.
+        seen: `SeenRows` as JSON.
     """
 
     names: Names | None
@@ -60,6 +64,8 @@ class ChainFacts(Facts):
     profile: _drift.Profile | None = None
     origin: Origin | None = None
     finds_channels: bool = False
+    copies: int = 0
+    seen: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {key: x.to_json() if isinstance(x, Facts) else x for key, x in super().to_json().items()}
@@ -80,6 +86,7 @@ class Chain:
         self._reads = {name for step in steps if step.active for name in step.needs}
         self._deciders = [step for step in steps if step.split_weight and step.record is None]
         self.loss_step = next(step for step in steps if isinstance(step, LossStep))
+        self._allowed_step = next(step for step in steps if isinstance(step, AllowedStep))
         self.set_facts(facts)
 
     def set_facts(self, facts: ChainFacts | None) -> None:
@@ -87,7 +94,9 @@ class Chain:
         if facts is not None:
             noted = {f"{name}.threshold": x for name, x in (facts.thresholds or {}).items()}
             noted["model.weights"] = facts.weights
-        self.readiness = Readiness(self.pipeline, {key: x for key, x in noted.items() if x})
+        self.readiness = Readiness(
+            self.pipeline, {key: x for key, x in noted.items() if x}, self.source.trust
+        )
         if self.source.features is not None:
             features = replace(
                 self.source.features, fixed_axes=facts is not None and not facts.finds_channels
@@ -96,7 +105,20 @@ class Chain:
 
     def summary(self) -> Summary:
         stale = {name: found.reason for name, found in self.readiness.stale().items()}
-        return summarize({step.name: step.status(stale.get(step.name)) for step in self.pipeline.steps})
+        statuses = {step.name: step.status(stale.get(step.name)) for step in self.pipeline.steps}
+        return summarize(
+            statuses, self.facts.copies if self.facts else 0, self.source.trust, self._held_rows()
+        )
+
+    def _held_rows(self) -> dict[str, list[Tensor]]:
+        """For each step that remembers rows, their outputs or features, [rows, width]."""
+        parts = {
+            step.name: step.module.modules() for step in self.pipeline.steps[1:] if step.module is not None
+        }
+        held = {
+            name: [x for part in own if (x := remembered(part)) is not None] for name, own in parts.items()
+        }
+        return {name: tensors for name, tensors in held.items() if tensors}
 
     def predict(self, x: Any, per_row: Mapping[str, Any], check_values: bool) -> Prediction:
         in_graph = torch.compiler.is_dynamo_compiling()
@@ -135,19 +157,35 @@ class Chain:
     def measured(self, data: Data, labels: bool | None) -> Batch:
         """The rows after all steps. `labels` is True to require them, False to ignore them, or None."""
         self.readiness.require()
-        batch = self.rows(self.source.as_outputs(data), bool(labels))
+        outputs = self.outputs_of(data)
+        batch = self.rows(outputs, bool(labels))
         self._require_as_calibrated(batch)
         if labels is False:
             batch.labels = None
-        warn_if_at_chance(batch)
+        if batch.labels is not None:
+            self._screen_test_rows(batch, outputs)
         batch.model_figures = model_figures(batch)
         return self.pipeline.run(
-            batch, (*_PREDICTED, "risk", "losses", "labels", "units", "allowed", "model_figures")
+            batch, (*_PREDICTED, "risk", "losses", "labels", "units", "copies", "allowed", "model_figures")
         )
+
+    def _screen_test_rows(self, batch: Batch, outputs: Outputs) -> None:
+        """Copies stay, as the rows of one unit. What would make a good verdict false is noted, or refused."""
+        screening = self.screening(batch, outputs)
+        screening.require_independent_rows()
+        screening.require_true_labels()
+        if screening.copies:
+            batch.copies = torch.from_numpy(screening.groups)
+            batch.units = batch.copies if screening.units is None else screening.units
+        batch.misnumbering = screening.misnumbering()
+        seen = self.facts and self.facts.seen
+        batch.is_reused = bool(seen and SeenRows.from_json(seen).recur_in(screening.marks))
 
     def weighting(self, batch: Batch) -> Weighting:
         facts = (facts_of(step.threshold) for step in self.pipeline.steps if step.threshold is not None)
-        return Weighting(len(batch), batch.units if any(one and one.by_unit for one in facts) else None)
+        return Weighting(
+            len(batch), batch.units if any(one and one.by_unit for one in facts) else batch.copies
+        )
 
     def evaluation(self, batch: Batch, rule: nn.Module) -> Evaluation:
         """Of labelled rows that were `measured`. A promise that is out of date is tested all the same."""
@@ -159,7 +197,14 @@ class Chain:
             for step in self.pipeline.steps
             for claim in step.claims(batch, weighting)
         ]
-        return evaluation_of(batch, weighting, self.summary(), rule, claims)
+        claims = [replace(claim, reused=True) for claim in claims] if batch.is_reused else claims
+        found = evaluation_of(batch, weighting, self.summary(), rule, claims)
+        if batch.misnumbering and found.verdict != _verdict.BROKEN:
+            raise ValueError(batch.misnumbering)
+        for promise in found.promises if batch.misnumbering else ():
+            if promise["verdict"] == _verdict.BROKEN:
+                promise["why"] += f" Also, {batch.misnumbering}."
+        return found
 
     def drift(self, batch: Batch) -> _drift.Drift:
         return _drift.compare(_drift.profile_of(batch, []), self.profile(), self.summary(), batch.names)
@@ -202,8 +247,21 @@ class Chain:
 
     # The door
 
-    def rows(self, data: Data, labelled: bool, sniff: bool = True) -> Batch:
-        batch = self._batch_of(data if isinstance(data, Outputs) else self.source.collect(data))
+    def outputs_of(self, data: Data) -> Outputs:
+        data = self.source.as_outputs(data)
+        return data if isinstance(data, Outputs) else self.source.collect(data)
+
+    def marks(self, batch: Batch, features: Tensor | None) -> dict[str, Tensor]:
+        """The `Marks` of admitted rows as columns. Their `features` count even if no step reads them."""
+        return mark_columns(batch, features, self._allowed_step.mask_for(batch))
+
+    def screening(self, batch: Batch, outputs: Outputs) -> Screening:
+        """Of the `rows` of `outputs`."""
+        marks = Marks.take_from(self.marks(batch, outputs.features))
+        return Screening(marks, Identity.of(outputs), batch, batch.units, self.source.trust)
+
+    def rows(self, outputs: Outputs, labelled: bool, sniff: bool = True) -> Batch:
+        batch = self._batch_of(outputs)
         self._admit(batch, {}, sniff)
         checks.some_rows("data", len(batch))
         if batch.labels is not None:
@@ -215,7 +273,11 @@ class Chain:
         return batch
 
     def _batch_of(self, outputs: Outputs) -> Batch:
-        return Batch.of(in_the_order_of(outputs, self.names(values_of(outputs).shape[1])))
+        batch = Batch.of(in_the_order_of(outputs, self.names(values_of(outputs).shape[1])))
+        if outputs._is_one_hot and self.source.kind.multilabel and batch.labels is not None:
+            batch.labels = nn.functional.one_hot(batch.labels, batch.class_count).bool()
+            batch.kind = Kind(batch.kind.field, True)
+        return batch
 
     def _admit(self, batch: Batch, per_row: Mapping[str, Any], sniff: bool) -> None:
         """Refuse outputs that this classifier would not have made, and drop what it does not read."""
@@ -242,8 +304,8 @@ class Chain:
         if batch.classes is not None:
             check_order({**source.names, "the outputs": batch.classes})
         batch.names = self.names(batch.class_count, batch.classes)
-        if sniff:
-            source.kind.warn_if_probabilities(batch.values, batch.checker)
+        if sniff and "logits" not in source.trust:
+            source.kind.refuse_probabilities(batch.values, batch.checker)
         if per_row or batch.per_row:
             given = {name: x for name, x in {**batch.per_row, **per_row}.items() if x is not None}
             batch.per_row = {
@@ -258,8 +320,8 @@ class Chain:
 
     def _require_as_calibrated(self, batch: Batch) -> None:
         facts = self.facts
-        if self.is_foreign(batch.origin):
-            warn(f"{OTHER_MODEL}, so nothing is promised for them; collect them with that model")
+        if batch.origin is not None and self.has_thresholds():
+            self.require_same_model(batch.origin, self.calibrated_origin())
         if facts is None or facts.classes is None:
             return
         checks.same_classes(batch.class_count, facts.classes, "the calibration")
@@ -272,17 +334,38 @@ class Chain:
                 f"the calibration had the values per row {facts.per_row}, but these rows have {given}; give "
                 "the same ones, or calibrate again"
             )
-        warn(
-            "the calibration rows had no allowed=, so the guarantees may not hold for rows that have; "
-            'calibrate with Outputs(per_row={"allowed": mask}), or with SetClassifier(allowed=…)'
-        )
+        if "allowed" not in self.source.trust and self.makes_promises():
+            raise ValueError(
+                "the calibration rows had no allowed=, and ruling classes out afterwards would make its "
+                "guarantees "
+                'false; calibrate with Outputs(per_row={"allowed": mask}), or with SetClassifier(allowed=…) '
+                "(fit "
+                f"--allowed). {way_past('allowed')}"
+            )
+
+    def has_thresholds(self) -> bool:
+        return any(step.threshold is not None for step in self.pipeline.steps)
+
+    def makes_promises(self) -> bool:
+        return any(step.promises for step in self.pipeline.steps)
+
+    def require_same_model(self, found: Origin | None, expected: Origin | None) -> None:
+        if found is not None and found.differs_from(expected) and "model" not in self.source.trust:
+            raise ValueError(
+                "these outputs come from another model than the classifier's, or another preprocessing, so "
+                "its guarantees would be false; collect them with its model, or calibrate anew. "
+                f"{way_past('model')}"
+            )
 
     def is_foreign(self, origin: Origin | None) -> bool:
-        """Whether outputs are known to be from another model than the one that is calibrated."""
-        known = self.facts and (
-            self.facts.origin or (self.facts.weights and Origin(weights=self.facts.weights))
-        )
-        return origin is not None and origin.differs_from(known or self.origin())
+        return origin is not None and origin.differs_from(self.calibrated_origin())
+
+    def calibrated_origin(self) -> Origin | None:
+        """That of the outputs which the thresholds are for."""
+        facts = self.facts
+        return (
+            facts and (facts.origin or (Origin(weights=facts.weights) if facts.weights else None))
+        ) or self.origin()
 
     def origin(self) -> Origin | None:
         """That of the outputs which the model gives now."""

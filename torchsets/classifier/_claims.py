@@ -81,7 +81,7 @@ def of_selector(selector: Selector, loss: Loss, batch: Batch) -> list[Claim]:
     facts: Any = facts_of(selector)
     records = facts.groups or [{"risk": selector.risk, "rows": facts.rows, "accept_rate": accepted.mean()}]
     risks, rows = np.array([[x["risk"], x["rows"] * x["accept_rate"]] for x in records]).T
-    scale = selector.max_loss or (
+    scale = selector.largest_loss or (
         1 if np.isin(losses, (0, 1)).all() else float(max(losses.max(), risks.max()))
     )
     limits, groups = np.minimum(risks / scale, 1), np.zeros(len(batch), int)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchsets._core import checks
 from torchsets._core.devices import tracing
 from torchsets._core.modules import set_eval
+from torchsets._core.trust import trust_setting
 from torchsets._parts.fingerprints import threshold_digest
 from torchsets._parts.fitted import Fitted, keeping_dtype, set_facts
 from torchsets._parts.part import is_built_in, title
@@ -41,7 +42,17 @@ from torchsets.stages import Stage
 from torchsets.taxonomy._names import as_names, of_taxonomies
 from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
-_CHANGEABLE = ("model", "features", "classes", "trainer", "unpack", "progress", "distributed", "_choice")
+_CHANGEABLE = (
+    "model",
+    "features",
+    "classes",
+    "trainer",
+    "unpack",
+    "progress",
+    "distributed",
+    "trust",
+    "_choice",
+)
 """The attributes that may be assigned to, and that the chain is made from."""
 
 
@@ -83,6 +94,8 @@ class SetClassifier(Fitted[ChainFacts]):
         taxonomy: the tree of the classes, which gives their names, and is saved with the predictor.
         stages: each improves the logits in turn, after the views and before the temperature.
         unknown: flags the rows that are unlike the held-out ones. Its split is "unknown", by default 1.
+        trust: the checks that you know to be mistaken, such as "labels" or "copies". Each refusal names its
+            word, and the summary lists them. It may be assigned to later.
 
     Examples:
         >>> model, heldout = torch.nn.Linear(4, 3), [(torch.randn(99, 4), torch.randint(3, (99,)))]
@@ -133,6 +146,7 @@ class SetClassifier(Fitted[ChainFacts]):
         taxonomy: Taxonomy | None = None,
         stages: Sequence[Stage] | None = None,
         unknown: Unknown | None = None,
+        trust: Iterable[str] = (),
     ) -> None:
         super().__init__()
         kind = Kind.named(outputs)
@@ -167,7 +181,7 @@ class SetClassifier(Fitted[ChainFacts]):
         self.check_values = checks.flag("check_values", check_values)
         self.distributed = checks.flag("distributed", distributed)
         self.trainer = trainer or SeleTrainer(seed=self.seed, progress=progress)
-        self.unpack = unpack
+        self.unpack, self.trust = unpack, trust_setting(trust)
         self._own_record, self._temperature_record = TrainingRecord(), TrainingRecord()
         self.unknown = unknown_setting(unknown, kind)
         self.stages = stages_setting(stages, kind)
@@ -233,7 +247,7 @@ class SetClassifier(Fitted[ChainFacts]):
             raise TypeError(
                 f"the rule {title(self.rule)} keeps no scores; build one, and calibrate it on Outputs"
             )
-        self._current_chain().readiness.require(quiet=True)
+        self._current_chain().readiness.require()
         other = copy.deepcopy(self, {id(self.model): self.model, id(self.rule): self.rule.with_alpha(alpha)})
         if (facts := self._facts) and facts.thresholds:
             thresholds = facts.thresholds | {"rule": threshold_digest(other.rule)}
@@ -307,7 +321,7 @@ class SetClassifier(Fitted[ChainFacts]):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        super().__setattr__(name, trust_setting(value) if name == "trust" else value)
         if name in _CHANGEABLE and "_chain" in vars(self):
             self._rebuild(self._facts)
 
@@ -315,7 +329,7 @@ class SetClassifier(Fitted[ChainFacts]):
         return super().__getstate__() | {"_chain": self._facts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"trust": ()} | state)
         self._rebuild(state["_chain"])
 
 

@@ -20,10 +20,10 @@ from torchsets.outputs._batch import Batch
 
 @dataclass(frozen=True)
 class Stale:
-    """Why a threshold no longer fits, and whether to `refuse` to predict with it or only to warn."""
+    """Why a threshold no longer fits, and the `word` of trust, if any, that lets it predict all the same."""
 
     reason: str
-    refuse: bool
+    word: str | None = None
 
 
 class Pipeline:
@@ -80,7 +80,8 @@ class Pipeline:
         `noted` is the state that this classifier saw at its own last calibration. A digest that a threshold
         lacks is taken from there, or else from how it is now, and is kept from then on.
         """
-        found, tolerant = {}, tuple(f"{step.name}." for step in self.steps if step.tolerates_change)
+        words = {step.name: step.trust_word for step in self.steps if step.trust_word}
+        found, tolerant = {}, tuple(f"{name}." for name in words)
         inherited = {key: x for key, x in noted.items() if key.startswith(tolerant)}
         for step, part, facts, now in self._thresholds():
             then = now.state | inherited | (facts.state or {})
@@ -88,11 +89,11 @@ class Pipeline:
                 set_facts(part, replace(facts, state=_sorted(then)))
             changed = [key for key, x in now.state.items() if then[key] != x]
             if severe := [key for key in changed if not key.startswith(tolerant)]:
-                found[step.name] = Stale(_changed(severe[0]), refuse=True)
+                found[step.name] = Stale(_changed(severe[0]))
             elif foreign := self._set_elsewhere(step, facts, now, noted.get(f"{step.name}.threshold")):
                 found[step.name] = foreign
             elif changed:
-                found[step.name] = Stale(_changed(changed[0]), refuse=False)
+                found[step.name] = Stale(_changed(changed[0]), words[changed[0].partition(".")[0]])
         return found
 
     def _set_elsewhere(
@@ -102,11 +103,11 @@ class Pipeline:
         if facts.calibrated_under is None:
             skipped = next((one.name for one in self.steps[: self.steps.index(step)] if one.alters), None)
             reason = f"it was set directly, on values that may not have passed through the {skipped}"
-            return Stale(reason, refuse=own is not None) if skipped else None
+            return Stale(reason, "threshold" if own is None else None) if skipped else None
         if other := _other_setting(facts.calibrated_under, now.settings):
-            return Stale(f"another classifier set it, for which {other}", refuse=True)
+            return Stale(f"another classifier set it, for which {other}")
         if own not in (None, now.state.get(f"{step.name}.threshold", own)):
-            return Stale(f"another classifier set it, and each needs a {step.name} of its own", refuse=True)
+            return Stale(f"another classifier set it, and each needs a {step.name} of its own")
         return None
 
     def _thresholds(self) -> Iterator[tuple[Step, Calibrated[Any], ThresholdFacts, Fingerprint]]:

@@ -12,12 +12,16 @@ from torch.nn import functional as F
 from torchsets._core import checks
 from torchsets._core.modules import device_of, evaluating, within_wrappers
 from torchsets._core.progress import bar
+from torchsets._core.trust import Trust, trust_setting
 from torchsets._parts.fingerprints import weights_digest
 from torchsets._parts.part import title
 from torchsets._parts.record import TrainingRecord
 from torchsets._parts.sketches import Order, sketches
 from torchsets.classifier._allocation import deal
+from torchsets.classifier._marks import Marks, mark_columns
+from torchsets.classifier._screening import Identity, Screening
 from torchsets.outputs import Outputs
+from torchsets.outputs._batch import Batch
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._loaders import dataset_names, split_batch
 from torchsets.outputs._model import View, moved, run_once
@@ -47,6 +51,7 @@ def probe(
     views: Sequence[View] | None = None,
     seed: int = 0,
     progress: bool = True,
+    trust: Iterable[str] = (),
 ) -> tuple[nn.Module, Outputs]:
     """A copy of the model with a new last layer for the loader's classes, and its outputs on those rows.
 
@@ -58,6 +63,7 @@ def probe(
         layer: the name of the final linear layer; by default the `last_layer` of a `pretrained` model.
         penalties: the L2 penalties to choose from, on a fifth of the layer's rows.
         views: those that the classifier will have.
+        trust: as for `SetClassifier`. Without "copies" in it, the versions of one photo count once.
 
     Examples:
         >>> network = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1000))
@@ -81,7 +87,13 @@ def probe(
         raise ValueError("a probe needs rows of two or more classes, and these have one")
 
     weights = {"probe": fraction} | ({"thresholds": 1 - fraction} if fraction < 1 else {})
-    own = deal(Order(labels, sketches(features, None)), found.units, weights, seed)["probe"]
+    trust = trust_setting(trust)
+    originals = _screening(
+        Batch(features, _LOGITS, labels=labels), features, found.copies, found.units, trust
+    )
+    rows = torch.from_numpy(originals.rows)
+    units = None if originals.units is None else originals.units[rows]
+    own = rows[deal(Order(labels[rows], sketches(features[rows], None)), units, weights, seed)["probe"]]
     device = device_of(original)
     new.weight.data, new.bias.data = _best(
         features[own].to(device), labels[own].to(device), new.out_features, penalties, progress
@@ -95,12 +107,24 @@ def probe(
         units=found.units,
         classes=names,
         paths=found.paths,
+        copies=originals.groups if originals.copies else found.copies,
     )
-    order = Order(labels, sketches(new(features), None, robust=True))
-    new.record.note_rows(order.labels, order.sketches, torch.isin(order.rows, own))
+    # A classifier may keep another version of a photo than the one that the layer was trained on.
+    batch, groups = Batch.of(outputs), torch.from_numpy(originals.groups)
+    rows = torch.from_numpy(_screening(batch, features, outputs.copies, found.units, trust).rows)
+    order = Order(labels[rows], sketches(batch.values[rows], None, robust=True))
+    new.record.note_rows(order.labels, order.sketches, torch.isin(groups[rows[order.rows]], groups[own]))
     probed = with_probe(original, layer, new, names)
     outputs.origin = origin_of(probed, weights_digest(probed), layer)
     return probed, outputs
+
+
+def _screening(
+    batch: Batch, features: Tensor, copies: Tensor | None, units: Tensor | None, trust: Trust
+) -> Screening:
+    unlabelled = Batch(batch.values, _LOGITS)  # The labels need not fit the width of the features.
+    marks = replace(Marks.take_from(mark_columns(unlabelled, features)), labels=batch.true_labels.numpy())
+    return Screening(marks, Identity(copies), unlabelled, units, trust)
 
 
 def probe_of(model: nn.Module | None) -> Probe | None:

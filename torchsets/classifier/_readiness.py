@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torchsets._core.devices import tracing
-from torchsets._core.errors import NotCalibratedError, warn
+from torchsets._core.errors import NotCalibratedError
+from torchsets._core.trust import Trust, way_past
 from torchsets.classifier._pipeline import Pipeline, Stale
 
 _BY_ID: "weakref.WeakValueDictionary[int, Readiness]" = weakref.WeakValueDictionary()
@@ -16,8 +17,8 @@ _BY_ID: "weakref.WeakValueDictionary[int, Readiness]" = weakref.WeakValueDiction
 class Readiness:
     """For one calibration of a pipeline. `noted` is the state that the classifier saw then."""
 
-    def __init__(self, pipeline: Pipeline, noted: Mapping[str, str]) -> None:
-        self._pipeline, self._noted, self._warned = pipeline, noted, False
+    def __init__(self, pipeline: Pipeline, noted: Mapping[str, str], trust: Trust) -> None:
+        self._pipeline, self._noted, self._trust = pipeline, noted, trust
         self._passed: object = None
         self._id = id(self)
         _BY_ID[self._id] = self
@@ -31,20 +32,18 @@ class Readiness:
                 raise NotCalibratedError(refusal)
 
     def require(self, quiet: bool = False) -> None:
-        """Refuse if a threshold is stale, or warn once where that is all that it calls for."""
+        """Refuse if a threshold is stale, unless the user has vouched for the change."""
         snapshots = None if tracing() else [watch.snapshot() for watch in self._pipeline.watches]
         if snapshots is not None and snapshots == self._passed:
             return
         self.require_trained()
-        for name, stale in sorted(self.stale().items(), key=lambda item: not item[1].refuse):
-            message = f"the {name}'s threshold is out of date: {stale.reason}"
-            if stale.refuse:
-                raise NotCalibratedError(f"{message}; call calibrate on the classifier again")
-            if not (quiet or self._warned):
-                self._warned = True
-                warn(f"{message}, so nothing is promised; call calibrate on the classifier again")
-        if not quiet:
-            self._passed = snapshots
+        for name, stale in sorted(self.stale().items(), key=lambda item: item[1].word is not None):
+            if stale.word not in self._trust:
+                raise NotCalibratedError(
+                    f"the {name}'s threshold is out of date: {stale.reason}; call calibrate on the "
+                    "classifier again" + (f". {way_past(stale.word)}" if stale.word else "")
+                )
+        self._passed = snapshots
 
     def require_in_graph(self, accepted: Tensor) -> Tensor:
         """Dynamo cannot read tensors, so `require` at each run of a compiled graph, or once for an export."""

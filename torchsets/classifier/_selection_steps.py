@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchsets import rewards, scores
 from torchsets._core import checks
 from torchsets._core.errors import RowError
 from torchsets._core.modules import device_of, evaluating, is_trainable, without_autocast
@@ -14,6 +15,8 @@ from torchsets._core.units import Weighting
 from torchsets._parts.fitted import facts_of
 from torchsets._parts.part import call_checked, is_built_in, title
 from torchsets._parts.record import TrainingRecord
+from torchsets.calibration import OnlineConformal
+from torchsets.calibration._split import SplitConformal
 from torchsets.calibration._weighted import WeightedConformal
 from torchsets.classifier import _claims
 from torchsets.classifier._step import Status, Step, described, layers_digest, threshold_status
@@ -22,11 +25,11 @@ from torchsets.heads import Head, PlugIn
 from torchsets.outputs._batch import Batch
 from torchsets.outputs._source import Source
 from torchsets.rewards import TopK
+from torchsets.rewards._flat import Flat
 from torchsets.selection import Evidence, Selector, SeleTrainer
 from torchsets.selection._by_class import Classes
-from torchsets.selection._losses import Loss, LossSetting
+from torchsets.selection._losses import AnswerError, Loss, LossSetting, loss_of
 from torchsets.selection._selector import (
-    calibrate_by_class,
     check_losses,
     is_by_class,
     largest_risk,
@@ -163,6 +166,7 @@ class SelectorStep(Step):
         self.alters, self.by_class = self.active, selector is not None and is_by_class(selector)
         self.threshold = selector if self.takes_rows() else None
         self.needs_labels = selector is not None and not selector.true_risk
+        self.promises = selector is not None and selector.risk is not None
 
     def apply(self, batch: Batch) -> None:
         values = {"predicted": batch.probs.argmax(1)} if self.by_class else {}
@@ -179,17 +183,23 @@ class SelectorStep(Step):
             # A rare large loss that these rows happen to lack would void the certificate.
             values = batch.values_for(self.loss_step.setting)
             possible = self.loss_step.loss.by_class(self.loss_step.judged(batch), batch.probs, values)
-            check_losses(self.selector, possible, "could have")
+            check_losses(self.selector, possible, "could have", self._max_loss(batch))
+
+    def _max_loss(self, batch: Batch) -> float | None:
+        """The user's, or for a certificate that of the loss. It never depends on the rows."""
+        if self.selector.max_loss or self.selector.delta is None:
+            return self.selector.max_loss
+        return self.loss_step.loss.largest(batch.class_count, self.loss_step.is_rule)
 
     def fit(self, batch: Batch) -> None:
         if batch.unknown is not None:  # Those are never accepted, so they count for nothing.
             batch = batch[(~batch.unknown).nonzero()[:, 0]]
         losses = batch.losses if self.needs_labels else None
-        if self.by_class:
-            classes = Classes(batch.class_count, batch.names, batch.allowed_labels)
-            calibrate_by_class(self.selector, batch.uncertainty, losses, batch.predicted, classes)
-        else:
-            self.selector.calibrate(batch.uncertainty, losses)
+        predicted = batch.predicted if self.by_class else None
+        classes = Classes(batch.class_count, batch.names, batch.allowed_labels)
+        self.selector._calibrate(batch.uncertainty, losses, predicted, classes, self._max_loss(batch))
+        if isinstance(self.loss_step.loss, AnswerError):
+            self.selector._facts = replace(self.selector._facts, of_answers=True)
 
     def settings(self) -> dict[str, Any]:
         return {"selector": described(self.selector)}
@@ -209,11 +219,32 @@ class SelectorStep(Step):
                 f"The selector's risk={largest_risk(selector):g} is for {loss.words}. It does not bound how "
                 'often the top class is wrong; for that, use loss="top1".'
             )
+        facts = facts_of(selector)
+        if isinstance(loss, AnswerError) and self.promises and facts and not facts.of_answers:
+            stale = stale or "it was set for the most probable class, which the rule's sets may lack"
         status = threshold_status(f"Selector: {title(selector)}.", selector, stale, caveat)
         return replace(status, headline=headline)
 
     def claims(self, batch: Batch, weighting: Weighting) -> list[Claim]:
         return _claims.of_selector(self.selector, self.loss_step.loss, batch) if self.active else []
+
+
+def loss_for(setting: LossSetting, rule: nn.Module, multilabel: bool) -> Loss:
+    """With "top1" and a reward, the answer that is judged is the one that the reward gives."""
+    if setting == "top1" and isinstance(rule, rewards.Reward) and not leads_with_top_class(rule):
+        return AnswerError()
+    return loss_of(setting, rule, multilabel)
+
+
+def leads_with_top_class(rule: nn.Module) -> bool:
+    """Whether each set that has any class is sure to have the most probable one."""
+    if isinstance(rule, SplitConformal | OnlineConformal):
+        is_ranked = type(rule.score) in (scores.LAC, scores.APS, scores.RAPS, scores.SAPS, scores.Ancestor)
+        is_shared = getattr(rule, "by", None) in (None, "group", "accepted")
+        return is_ranked and is_shared and not (isinstance(rule, WeightedConformal) and rule.class_weights)
+    if isinstance(rule, Flat):
+        return is_built_in(rule) and rule.weights is None and not isinstance(rule, rewards.IndifferenceZone)
+    return type(rule) in (rewards.Linear, rewards.Proportional, rewards.Relative, rewards.Mass)
 
 
 def check_true_risk(selector: Selector, head: nn.Module | None, loss: LossSetting) -> None:

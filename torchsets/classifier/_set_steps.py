@@ -41,7 +41,7 @@ class ModelStep(Step):
     """Stands for the model, which the `Source` has run. It gives the outputs at least float32's precision."""
 
     name = "model"
-    tolerates_change = True  # A model may be rounded or moved for deployment, as by .half().
+    trust_word = "model"
 
     def __init__(self, source: Source) -> None:
         self.source, self.module, self.alters = source, source.model, source.views is not None
@@ -147,6 +147,7 @@ class RuleStep(Step):
         self.is_trusted = all(map(is_built_in, rule.modules())) and not isinstance(rule, Score)
         self.threshold = rule if isinstance(rule, Calibrated) else None
         self.alters, self.needs_labels = self.takes_rows(), not isinstance(rule, AverageSize)
+        self.promises = self.takes_rows() and self.needs_labels
 
     @property
     def streams(self) -> bool:  # type: ignore[override]

@@ -58,6 +58,7 @@ class Step(ABC):
         active: False if `apply` would do nothing.
         alters: whether a threshold after it can only be set on what this step gives, and so by the
             classifier.
+        promises: whether it has a target for coverage, risk or flags, which the verdict tests.
         threshold: the module, if it has a threshold whose facts can hold a fingerprint.
         record: where a step that is trained keeps which rows it saw. Without one, `calibrate` fits the step
             too.
@@ -66,8 +67,8 @@ class Step(ABC):
     name: str
     split_weight: ClassVar[float] = 0
     """Its default in `SetClassifier(split=…)`; 0 if it never takes rows."""
-    tolerates_change: ClassVar[bool] = False
-    """Whether a change of its state is a reason to warn, and not to refuse."""
+    trust_word: ClassVar[str | None] = None
+    """The word by which a user may vouch that a change of its state is harmless."""
 
     needs: tuple[str, ...] = ()
     """The columns that `fit` reads, besides the labels, the units and the values per row."""
@@ -76,6 +77,7 @@ class Step(ABC):
     """Whether those are so small that a loader's outputs need not be kept."""
     active = True
     alters = False
+    promises = False
     threshold: Calibrated[Any] | None = None
     record: TrainingRecord | None = None
 

@@ -5,7 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from torch import Tensor
+
 from torchsets._core import markup
+from torchsets._core.trust import WORDS, Trust
 from torchsets.classifier._step import Status
 
 
@@ -22,6 +25,8 @@ class Summary:
         head_kept: whether a trained head beat the plug-in risk, or None if none was trained.
         temperature: the one in use, or None until it is fitted.
         mean_class_coverage: what average="macro" guarantees, in place of `coverage`.
+        copies: how many rows were left out of the last calibration, as copies of others.
+        trust: the checks that the user has overruled.
 
     Examples:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
@@ -38,6 +43,8 @@ class Summary:
     temperature: float | None
     text: str
     mean_class_coverage: float | None = None
+    copies: int = 0
+    trust: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return self.text
@@ -69,13 +76,33 @@ class Figures(Mapping[str, Any]):
         return [{"figure": name, "value": markup.figure(x)} for name, x in numbers.items()]
 
 
-def summarize(statuses: Mapping[str, Status]) -> Summary:
-    """From the status of each step, by its name. A figure comes from the step that has it."""
+def summarize(
+    statuses: Mapping[str, Status], copies: int, trust: Trust, held: Mapping[str, list[Tensor]]
+) -> Summary:
+    """From the status of each step, and the rows that it has `held` on to, by its name.
+
+    A figure comes from the step that has it.
+    """
     figures: dict[str, Any] = {
         name: next((x for status in statuses.values() if (x := getattr(status, name)) is not None), None)
         for name in ("loss", "coverage", "mean_class_coverage", "risk", "head_kept", "temperature")
     }
     lines = [status.headline for status in statuses.values() if status.headline]
     lines += [line for status in statuses.values() for line in status.lines]
+    if copies:
+        lines.append(
+            f"Copies: {copies} of the rows repeated others, and were left out, so that each counts once."
+        )
+    if held:
+        each = [
+            f"the {name} keeps {len(x)} rows of {x.shape[1]} numbers" for name in held for x in held[name]
+        ]
+        size = sum(x.nbytes for tensors in held.values() for x in tensors) / 1e6
+        lines.append(
+            "Data: this classifier, and any file of it, holds data from the held-out rows: "
+            f"{'; '.join(each)} ({size:.2g} MB). They come from those rows' features or logits, so share it "
+            "as you would those."
+        )
+    lines += [f"Trusted: {word}. You vouch that {WORDS[word]}; that is not checked." for word in trust]
     rows = {name: status.rows for name, status in statuses.items() if status.rows}
-    return Summary(rows=rows, text="\n".join(lines), **figures)
+    return Summary(rows=rows, text="\n".join(lines), copies=copies, trust=trust, **figures)

@@ -25,6 +25,7 @@ def unknown_setting(unknown: Any, kind: Kind) -> Unknown | None:
 
 class UnknownStep(Step):
     name, split_weight, needs, needs_labels = "unknown", 1.0, ("values", "features"), False
+    promises = True
 
     def __init__(self, unknown: Unknown, source: Source) -> None:
         super().__init__(unknown)

@@ -1,16 +1,20 @@
-"""`torchsets fit` and `collect`."""
+"""`torchsets fit`."""
 
 import copy
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
 from torchsets import config, rewards, storage, views
 from torchsets._core import checks
+from torchsets._core.errors import NothingAcceptedWarning
+from torchsets._core.trust import trust_setting
 from torchsets.classifier._auto import OPTIONS, auto, scouting
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._probe import probe
+from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
 from torchsets.cli._new_mix import for_new_mix
 from torchsets.outputs._kinds import Kind
@@ -22,6 +26,9 @@ _RECIPE_KEYS = ("run", "source", "heldout", "test", "device")
 _OF_THE_TRIAGE = ("loss", "rule.type", "rule.average")
 """Settings with which sets for each side of the selector may not go."""
 _FOR_IMAGES = ("model", "checkpoint", "size", "probe", "map", "skip_bad")
+
+
+from torchsets.cli._collect import collect as collect  # TEMP
 
 
 def fit(options: Namespace) -> None:
@@ -65,31 +72,22 @@ def fit(options: Namespace) -> None:
         )
     if options.priors_from is not None:
         classifier = for_new_mix(options, classifier, outputs)
-    if options.auto:
-        kept = {name: getattr(classifier, name) for name in OPTIONS}
-        classifier = auto(classifier.model, outputs, **_targets(options), **kept)
-    else:
-        classifier.fit(outputs)
+    with warnings.catch_warnings():
+        # A predictor that accepts nothing is of no use, unless it still gives sets with a guarantee.
+        if options.alpha is None and not hasattr(classifier.rule, "calibrate"):
+            warnings.simplefilter("error", NothingAcceptedWarning)
+        try:
+            if options.auto:
+                kept = {name: getattr(classifier, name) for name in OPTIONS}
+                classifier = auto(classifier.model, outputs, **_targets(options), **kept)
+            else:
+                classifier.fit(outputs)
+        except NothingAcceptedWarning as warning:
+            raise ValueError(f"{warning}. No predictor was written") from None
     storage.save(classifier, options.output)
     print(classifier.summary)
     rows = f"{len(outputs)} rows of {classifier.outputs} for {values_of(outputs).shape[1]} classes"
     _inputs.say(f"Wrote {options.output}, from {rows}")
-
-
-def collect(options: Namespace) -> None:
-    _inputs.check_target(options.output, options.classes, options.checkpoint, options.map, *options.images)
-    if not options.output.lower().endswith(".npz"):
-        raise ValueError(f"{options.output} must end in .npz, by which fit, predict and evaluate know it")
-    model: Any = _inputs.model_for(options)
-    if model_names(model) is None:
-        raise ValueError(f"{options.model} has no trained last layer; use it with fit --probe")
-    if (taxonomy := _inputs.read_taxonomy(options)) is not None:
-        _name_by(taxonomy, model)
-    loader = _inputs.images_for(options, options.images, model, None if options.unlabelled else "model")
-    more: Any = {"views": _inputs.views_for(options), "progress": sys.stderr.isatty()}
-    outputs = SetClassifier(model, rewards.TopK(1), features=model.last_layer, **more).collect(loader)
-    outputs.save(options.output)
-    _inputs.say(f"Wrote {options.output}: {outputs}")
 
 
 def _from_images(
@@ -100,7 +98,7 @@ def _from_images(
     if options.probe:
         _inputs.refuse_options(options, ["map"], "is for the model's own classes, not for --probe")
     elif taxonomy is not None:
-        taxonomy = _name_by(taxonomy, model)
+        taxonomy = _inputs.name_by(taxonomy, model)
     loader = _inputs.images_for(options, [options.heldout], model, "folders" if options.probe else "model")
     images: Any = loader.dataset
     if images.targets is None:
@@ -110,8 +108,8 @@ def _from_images(
         taxonomy = taxonomy and config.in_order(taxonomy, images.classes)
     classifier = _build(options, own, kind, model, taxonomy, None)
     if options.probe:
-        more = {"views": classifier.views, "seed": classifier.seed, "progress": classifier.progress}
-        classifier.model, outputs = probe(model, loader, **more)  # type: ignore[arg-type]
+        more = {name: getattr(classifier, name) for name in ("views", "seed", "progress", "trust")}
+        classifier.model, outputs = probe(model, loader, **more)
         is_enough = classifier.features in (None, model.last_layer)
         return classifier, outputs if is_enough else classifier.collect(loader)
     if (found := len(set(images.targets))) < len(images.classes) and classifier.allowed is None:
@@ -131,12 +129,6 @@ def _in_order(taxonomy: Taxonomy, outputs: Outputs, classes: Sequence[str]) -> T
     return taxonomy
 
 
-def _name_by(taxonomy: Taxonomy, model: Any) -> Taxonomy:
-    taxonomy = _inputs.in_label_order(taxonomy, model_names(model) or (), synonyms_of(model))
-    _inputs.rename_classes(model, taxonomy.names)
-    return taxonomy
-
-
 def _build(
     options: Namespace,
     own: dict[str, Any],
@@ -152,6 +144,8 @@ def _build(
     if flags:
         flags["selector.delta" if "selector" in settings else "rule.delta"] = options.delta
     settings = config.overridden(settings, [f"{key}={x}" for key, x in flags.items() if x is not None])
+    if options.trust:
+        settings["trust"] = [*trust_setting(settings.get("trust")), *options.trust]
     if options.unknown is not None:
         settings["unknown"] = {"type": "Unknown", "alpha": options.unknown}
     names = model_names(model) if outputs is None else outputs.classes
@@ -172,6 +166,10 @@ def _build(
         return scouting(defaults.pop("model"), None, **_targets(options), options=defaults | built)
     if model is not None and settings.keys() & {"head", "stages", "unknown"}:
         defaults["features"] = model.last_layer
+    if parts.get("loss") and "loss" not in own and not any(x.startswith("loss") for x in options.overrides):
+        rule = config.build(settings["rule"], "rule", **defaults)
+        if isinstance(rule, rewards.Reward) and not leads_with_top_class(rule):
+            settings["loss"] = "miss"  # The risk is for the answer that the reward gives.
     return config.build({**settings, "type": "SetClassifier"}, options.config or "settings", **defaults)
 
 
@@ -179,6 +177,8 @@ def _targets(options: Namespace) -> dict[str, Any]:
     """The arguments of `auto`."""
     if options.delta is not None and options.risk is None:
         raise ValueError("with --auto, --delta is for --risk; give that too, or leave --delta out")
+    if options.delta == "none":
+        raise ValueError("--auto always certifies its risk; leave out --delta none, or --auto")
     alpha = 0.1 if options.alpha is None and options.risk is None else options.alpha
     return {"alpha": alpha, "risk": options.risk, "delta": 0.05 if options.delta is None else options.delta}
 
@@ -191,7 +191,7 @@ def _default_parts(options: Namespace, kind: Kind, own: dict[str, Any]) -> dict[
     )
     parts: dict[str, Any] = {"rule": {**lac, "alpha": 0.1}}
     if options.risk is not None and "selector" not in own:
-        parts |= {"selector": {"type": "Selector", "delta": 0.05}, "loss": "top1"}
+        parts |= {"selector": {"type": "Selector"}, "loss": "top1"}
         if (
             options.alpha is None
             and not kind.multilabel

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchsets import config, storage, views
 from torchsets._core import checks, files
 from torchsets._core.devices import named_device
-from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.classifier._classifier import SetClassifier
 from torchsets.outputs import _reading
 from torchsets.outputs._folders import image_folder
 from torchsets.outputs._images import is_image
@@ -21,7 +21,7 @@ from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import model_names, synonyms_of
 from torchsets.outputs._outputs import Outputs, from_table, in_the_order_of
 from torchsets.outputs._pretrained import pretrained
-from torchsets.outputs._tables import Columns, is_table
+from torchsets.outputs._tables import OTHERS, Columns, is_table
 from torchsets.storage._predictor import load_with_its_model
 from torchsets.taxonomy import Taxonomy
 from torchsets.taxonomy._matching import Synonyms, as_label, label_order, labels_of
@@ -118,11 +118,20 @@ def rename_classes(model: Any, names: Sequence[str]) -> None:
     )
 
 
+def name_by(taxonomy: Taxonomy, model: Any) -> Taxonomy:
+    """Give the model's classes the taxonomy's names. Returns that in label order."""
+    taxonomy = in_label_order(taxonomy, model_names(model) or (), synonyms_of(model))
+    rename_classes(model, taxonomy.names)
+    return taxonomy
+
+
 def images_for(
     options: Namespace, paths: Sequence[str], model: Any, labels: Any = "model"
 ) -> DataLoader[Any]:
     refuse_options(
-        options, ["labels", "label_column", "id_column", "ignore_column", "scores"], "is not for images"
+        options,
+        ["labels", "label_column", "id_column", "ignore_column", "unit_column", "scores"],
+        "is not for images",
     )
     if getattr(options, "map", None):
         is_json = Path(options.map).suffix.lower() == ".json"
@@ -134,6 +143,7 @@ def images_for(
 def predictor_for_images(options: Namespace, progress: bool) -> SetClassifier:
     device = named_device(options.device)
     classifier = load_with_its_model(options.predictor, options.model, options.checkpoint, progress)
+    classifier.trust += tuple(options.trust)
     if classifier.classes not in (None, model_names(classifier.model)):
         rename_classes(classifier.model, classifier.classes or ())
     return classifier.to(device)
@@ -154,12 +164,8 @@ def predictor_and_outputs(options: Namespace) -> tuple[SetClassifier, Outputs]:
 def predictor_for_outputs(options: Namespace, path: str, labelled: bool) -> tuple[SetClassifier, Outputs]:
     refuse_options(options, ["model", "checkpoint", "map", "skip_bad"], "is for images")
     classifier = storage.load(options.predictor, stored_outputs=True, progress=False)
+    classifier.trust += tuple(options.trust)
     outputs = read_outputs(options, path, Kind.named(classifier.outputs), classifier.classes, labelled)
-    if chain_of(classifier).is_foreign(outputs.origin):
-        raise ValueError(
-            f"{path} holds the outputs of another model or preprocessing than {options.predictor} was "
-            "calibrated for, so its guarantees do not hold; collect them with that model, or fit again"
-        )
     return classifier, outputs
 
 
@@ -167,16 +173,26 @@ def read_outputs(
     options: Namespace, path: str, kind: Kind | None, classes: Sequence[str] | None, labelled: bool = True
 ) -> Outputs:
     """`kind` is what the outputs should be, and `classes` are their names, where those are known."""
+    unit = options.unit_column if labelled else None
+    of_labels = {}
+    if labelled and options.labels is not None:
+        of_labels = _reading.read_labels(options.labels, options.label_column, unit)
+    # Where the labels' own file has the units, it is the one whose columns the options name.
+    label, unit = (None, None) if "units" in of_labels else (options.label_column, unit)
     if is_table(path):
         refuse_options(options, ["scores"], "is for files of arrays")
-        columns = Columns(options.label_column, options.id_column, options.ignore_column, classes or ())
-        arrays = _reading.table_arrays(path, columns, kind, labelled)
+        roles = label, options.id_column, options.ignore_column
+        arrays = _reading.table_arrays(path, Columns(*roles, classes or (), unit), kind, labelled)
     else:
-        arrays = _arrays(options, path, kind)
+        arrays = _arrays(options, path, kind, label, unit)
+    others = arrays.pop(OTHERS, {})
     if not labelled:
         arrays.pop("labels", None)
-    elif options.labels is not None:
-        arrays["labels"] = _reading.read_labels(options.labels)
+    if "ids" in arrays and list(of_labels.get("ids", arrays["ids"])) != list(arrays["ids"]):
+        raise ValueError(
+            f"{options.labels} has other ids than {path}, or another order; list the same rows in both"
+        )
+    arrays |= of_labels
     if kind is not None:
         arrays["multilabel"] = kind.multilabel or arrays.get("multilabel", False)
     try:
@@ -192,18 +208,23 @@ def read_outputs(
             f"{path} holds {outputs.kind}, but the predictor takes {kind.field}; fit one on {outputs.kind}, "
             f"or give it {kind.field}, in an array of that name"
         )
-    return in_the_order_of(from_table(outputs), classes) if is_table(path) else outputs
+    return in_the_order_of(from_table(outputs, others), classes) if is_table(path) else outputs
 
 
-def _arrays(options: Namespace, path: str, kind: Kind | None) -> dict[str, Any]:
+def _arrays(
+    options: Namespace, path: str, kind: Kind | None, label: str | None, unit: str | None
+) -> dict[str, Any]:
     arrays = files.read_arrays(path)
-    for option, name in {"--scores": options.scores, "--label-column": options.label_column}.items():
+    named = {"--scores": options.scores, "--label-column": label, "--unit-column": unit}
+    for option, name in named.items():
         if name is not None and name not in arrays:
             raise ValueError(f"{path} has no array {name!r} for {option}, only {list(arrays)}")
-    if options.label_column is not None:
-        arrays["labels"] = arrays.pop(options.label_column)
-    others = [name for name in arrays if name != "labels"]
-    is_lone = len(others) == 1 and (len(arrays) == 1 or options.label_column or options.command == "predict")
+    if label is not None:
+        arrays["labels"] = arrays.pop(label)
+    if unit is not None:
+        arrays["units"] = arrays.pop(unit)
+    others = [name for name in arrays if name not in ("labels", "units")]
+    is_lone = len(others) == 1 and (len(arrays) == 1 or label or options.command == "predict")
     if (name := options.scores or (others[0] if is_lone else None)) in ("logits", "probs"):
         arrays.pop("probs" if name == "logits" else "logits", None)
     elif name is not None:

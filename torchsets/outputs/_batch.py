@@ -1,18 +1,25 @@
 """Rows on their way through the classifier."""
 
+import os
 from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.devices import to_device
+from torchsets._core.grouping import joined
 from torchsets._core.units import as_units
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._origin import Origin
 from torchsets.outputs._outputs import Outputs, values_of
+from torchsets.outputs._photo_copies import photo_groups
 from torchsets.outputs._reading import PER_ROW
+
+_THUMBNAILS = "thumbnails"
 
 
 class Batch:
@@ -29,6 +36,8 @@ class Batch:
         ruled_out: which labels are not allowed, in the shape of `labels`.
         answers: the rule's sets, before what is not allowed was cleared from `mask`.
         model_figures: [B, 4], how good the model's own probabilities are, where rows are evaluated.
+        copies, misnumbering, is_reused: where rows are evaluated, a number [B] that copies share; what is
+            wrong with the labels; and whether the rows calibrated the classifier.
         room: in a chunk, where some columns will be copied to. A step may write one there at once.
     """
 
@@ -46,6 +55,9 @@ class Batch:
     ruled_out: Tensor | None = None
     answers: Tensor | None = None
     model_figures: Tensor | None = None
+    copies: Tensor | None = None
+    misnumbering: str | None = None
+    is_reused: bool = False
     unknown: Tensor | None = None
     checker: Checker = AT_ONCE
     room: Mapping[str, Tensor] = {}
@@ -138,6 +150,22 @@ class Batch:
         return self.with_columns({name: taken(x) for name, x in self.columns().items()})
 
 
+@dataclass(frozen=True)
+class Piece:
+    """The outputs of one batch of a loader, and what will tell which rows of all batches belong together.
+
+    Attributes:
+        units: as the loader gave them, since they can be numbered only when all are known.
+        thumbnails: of the inputs, if those are images.
+        examples: which example of the data set each row is, if the loader may repeat some.
+    """
+
+    outputs: Outputs
+    units: list[Any]
+    thumbnails: Tensor | None = None
+    examples: list[int] | None = None
+
+
 class Rows:
     """Columns [n, …] on the CPU that grow batch by batch.
 
@@ -148,16 +176,27 @@ class Rows:
     def __init__(self) -> None:
         self._columns: dict[str, Tensor] = {}
         self._rows = 0
-        self.units: list[Any] = []
+        self._units: list[Any] = []
+        self._examples: list[int] = []
+        self.paths: list[str] = []
 
     def __len__(self) -> int:
         return self._rows
 
-    def add(self, batch: Mapping[str, Tensor], units: list[Any]) -> None:
-        """`units` are as the loader gave them, since they can be numbered only when all are known."""
-        self.units += units
+    def add(self, batch: Mapping[str, Tensor], piece: Piece) -> None:
+        """Some columns of the rows of `piece`."""
+        count = len(piece.outputs)
+        self._units += piece.units
+        self._examples += piece.examples or range(-self._rows - count, -self._rows)
+        self.paths += [] if piece.outputs.paths is None else piece.outputs.paths.tolist()
+        if _THUMBNAILS in self._columns or (piece.thumbnails is not None and not self._rows):
+            if piece.thumbnails is None:
+                del self._columns[_THUMBNAILS]
+            else:
+                batch = {**batch, _THUMBNAILS: piece.thumbnails}
         shapes, expected = (
-            {name: list(x.shape[1:]) for name, x in d.items()} for d in (batch, self._columns)
+            {name: list(x.shape[1:]) for name, x in d.items() if name != _THUMBNAILS}
+            for d in (batch, self._columns)
         )
         if self._rows and shapes != expected:
             raise ValueError(
@@ -176,7 +215,14 @@ class Rows:
             self._columns[name] = column
 
     def joined(self) -> dict[str, Tensor]:
+        """The columns, with the "units" and "copies" of `Outputs` if there are any."""
         columns = {name: column[: self._rows].clone() for name, column in self._columns.items()}
-        return columns | (
-            {"units": as_units(self.units, torch.empty(self._rows, 0, device="cpu"))} if self.units else {}
-        )
+        if self._units:
+            columns["units"] = as_units(self._units, torch.empty(self._rows, 0, device="cpu"))
+        keys = [np.array(self._examples)]
+        if (thumbs := columns.pop(_THUMBNAILS, None)) is not None:
+            keys.append(photo_groups(thumbs))
+        if len(self.paths) == self._rows:
+            keys.append(np.array([os.path.realpath(path) for path in self.paths]))
+        copies = joined(self._rows, *keys)
+        return columns | ({"copies": torch.from_numpy(copies)} if copies.max() + 1 < self._rows else {})

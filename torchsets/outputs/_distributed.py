@@ -52,7 +52,7 @@ def divided_map(run: Callable[[Any], _T], loader: Iterable[Any], parts: _Parts) 
     if is_indexed(loader):
         dataset: Any = loader.dataset
         _require_same(from_each(lambda: len(dataset)))
-        batches, agreed = _index_batches(loader)
+        batches, agreed = index_batches(loader)
         if iterates_plainly(loader):
             _require_same_data(with_batches(loader, batches[:1]), parts)
             own = iter(with_batches(loader, (batches + batches[:1] * (-len(batches) % world))[rank::world]))
@@ -87,7 +87,7 @@ def adopt_first(parts: nn.Module) -> None:
         parts.load_state_dict(first)
 
 
-def _index_batches(loader: DataLoader[Any]) -> tuple[list[list[Any]], bool]:
+def index_batches(loader: DataLoader[Any]) -> tuple[list[list[Any]], bool]:
     """The loader's own batches and True if all processes agree on them. Else each row that any reads."""
     found = from_each(lambda: [[int(row) for row in batch] for batch in loader.batch_sampler or ()])
     if all(batches == found[0] for batches in found):

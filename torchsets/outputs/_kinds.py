@@ -11,7 +11,7 @@ from torchsets._core import checks
 from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows, check_rows
 from torchsets._core.devices import small_array
-from torchsets._core.errors import warn
+from torchsets._core.trust import way_past
 from torchsets._parts.part import Part, is_multilabel
 
 
@@ -34,7 +34,7 @@ class Kind:
         return next(name for name, kind in _KINDS.items() if kind == self)
 
     def check_values(self, values: Tensor, checker: Checker = AT_ONCE, sniff: bool = False) -> None:
-        """Refuse `values` [B, N] that are no outputs of this kind. `sniff` adds `warn_if_probabilities`."""
+        """Refuse `values` [B, N] that are no outputs of this kind. `sniff` adds `refuse_probabilities`."""
         if self.field == "logits" and _are_plain_logits(values):
             return
         if self.multilabel:
@@ -43,7 +43,7 @@ class Kind:
             check = checks.logits if self.field == "logits" else checks.probs
         check_rows(lambda rows: check(rows, checker), values)
         if sniff:
-            self.warn_if_probabilities(values, checker)
+            self.refuse_probabilities(values, checker)
 
     def labels(self, labels: Any, reference: Tensor) -> Tensor:
         """Class indices [B], or multi-hot labels [B, N], for the rows of `reference` [B, N]."""
@@ -83,23 +83,33 @@ class Kind:
                 f"{'not ' if is_multilabel(part) else ''}from torchsets.multilabel"
             )
 
-    def warn_if_probabilities(self, values: Tensor, checker: Checker) -> None:
+    def refuse_probabilities(self, values: Tensor, checker: Checker) -> None:
+        """Refuse logits [B, N] that look like probabilities, unless chance explains that."""
         if self.field == "probs":
             return
+        alike = checks.in_unit_range if self.multilabel else checks.is_distribution
+        # The first row clears nearly all logits.
+        if checker.bad_row(lambda: alike(values[:1].float())) is None:
+            return
+        if not by_class_rows(lambda rows: alike(rows.float()), values).all():
+            return
+        rows = values[:64].cpu().double().unique(dim=0)
         if self.multilabel:
-            alike, sign, step = checks.in_unit_range, "all lie between 0 and 1", "sigmoid"
+            is_chance, sign = rows.numel() < 16, "all lie between 0 and 1"
         else:
-            alike, sign, step = checks.is_distribution, "none is negative and each row sums to 1", "softmax"
-        # The first row clears nearly all logits. A few multi-label ones can lie in [0, 1] by chance.
-        suspect = (
-            checker.bad_row(lambda: alike(values[:1].float())) is not None
-            and (values.numel() >= 16 or not self.multilabel)
-            and by_class_rows(lambda rows: alike(rows.float()), values).all()
-        )
-        if suspect:
-            warn(
-                f"these logits look like probabilities: {sign}. If they are, use "
-                f'outputs="{Kind("probs", self.multilabel).name}", or they will go through a second {step}'
+            # The volume of the rows whose sum is as near to 1. Whole numbers, and two logits, often hit it.
+            gaps, is_typed = (rows.sum(1) - 1).abs(), (rows == rows.round()).all(1) | (rows.shape[1] == 2)
+            chances = (2 * gaps.clamp(min=1e-6).where(~is_typed, 1e-3 + gaps)).log() - math.lgamma(
+                rows.shape[1]
+            )
+            is_chance, sign = bool(chances.sum() > math.log(1e-5)), "none is negative and each row sums to 1"
+        if not is_chance:
+            raise ValueError(
+                f"these logits look like probabilities: {sign}. They would go through a second "
+                f"{'sigmoid' if self.multilabel else 'softmax'}, and a threshold for logits does not hold "
+                "for them. "
+                f'Give the logits, or calibrate with outputs="{Kind("probs", self.multilabel).name}". '
+                f"{way_past('logits')}"
             )
 
 

@@ -1,5 +1,6 @@
 """What a loader and its batches tell: their parts, the names of the classes, and rows that repeat."""
 
+import bisect
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
@@ -9,13 +10,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from torchsets._core.errors import warn
 from torchsets.taxonomy._names import Names, as_names
-
-_REPEATS = (
-    "the loader repeats rows, as when it draws with replacement, and no guarantee holds for repeated rows; "
-    "use a loader that gives each row once"
-)
 
 
 class BatchWithPaths(tuple[Any, ...]):
@@ -67,7 +62,7 @@ def split_batch(batch: Any, wanted: Sequence[str]) -> tuple[Any, Any, dict[str, 
 def dataset_names(loader: object) -> dict[str, Names]:
     """The class names of the loader's data set, or of each of those that it is joined from."""
     found: dict[str, Names] = {}
-    for dataset in _datasets(getattr(loader, "dataset", None), stop_at_names=True):
+    for dataset in _datasets(getattr(loader, "dataset", None)):
         classes = getattr(dataset, "classes", None)
         labels = getattr(getattr(dataset, "reader", dataset), "class_to_idx", None)  # timm has a reader.
         if (
@@ -82,19 +77,34 @@ def dataset_names(loader: object) -> dict[str, Names]:
     return found
 
 
-def watching_for_repeats(loader: Iterable[Any]) -> Iterable[Any]:
-    """Warn if the loader repeats rows. Where its settings cannot tell, return a copy that watches."""
-    sampler: Any = getattr(loader, "batch_sampler", None)
-    sampler = getattr(loader, "sampler", None) if sampler is None else sampler
-    while hasattr(sampler, "sampler"):
-        sampler = sampler.sampler
-    too_many = isinstance(sampler, data.RandomSampler) and len(sampler) > len(sampler.data_source)
-    subsets = (x.indices for x in _datasets(getattr(loader, "dataset", None)) if isinstance(x, data.Subset))
-    if getattr(sampler, "replacement", False) or too_many or any(map(_has_repeats, subsets)):
-        warn(_REPEATS)
-    elif is_indexed(loader) and iterates_plainly(loader) and not _is_standard(loader.batch_sampler):
-        return with_batches(loader, _warning_of_repeats(loader.batch_sampler or ()))
-    return loader
+def may_repeat_rows(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """Whether it reads by indices, and its sampler or data set could give one example twice."""
+    if not (is_indexed(loader) and iterates_plainly(loader)):
+        return False
+    batches: Any = loader.batch_sampler
+    sampler = batches.sampler if type(batches) is data.BatchSampler else None
+    is_shuffle = (
+        type(sampler) is data.RandomSampler
+        and not sampler.replacement
+        and len(sampler) <= len(sampler.data_source)
+    )
+    is_whole = not isinstance(loader.dataset, data.Subset | data.ConcatDataset)
+    return not (is_whole and (is_shuffle or type(sampler) is data.SequentialSampler))
+
+
+def example_numbers(dataset: Any, batches: Sequence[Sequence[Any]]) -> list[list[int]]:
+    """For each index in the `batches`, a number that is the same wherever one example is read again."""
+
+    def example(dataset: Any, index: Any) -> tuple[int, str]:
+        if isinstance(dataset, data.Subset):
+            return example(dataset.dataset, dataset.indices[index])
+        if isinstance(dataset, data.ConcatDataset):
+            part = bisect.bisect_right(dataset.cumulative_sizes, index)
+            return example(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+        return id(dataset), str(index.tolist() if hasattr(index, "tolist") else index)
+
+    numbers: dict[tuple[int, str], int] = {}
+    return [[numbers.setdefault(example(dataset, i), len(numbers)) for i in batch] for batch in batches]
 
 
 def is_indexed(loader: object) -> TypeGuard[DataLoader[Any]]:
@@ -114,32 +124,11 @@ def with_batches(loader: DataLoader[Any], batches: Iterable[Any]) -> DataLoader[
     return other
 
 
-def _datasets(dataset: object, stop_at_names: bool = False) -> Iterator[Any]:
-    """The data set, and those within it."""
+def _datasets(dataset: object) -> Iterator[Any]:
+    """The data set, and those within it, down to the first that has names of its own."""
     yield dataset
-    if stop_at_names and hasattr(dataset, "classes"):
+    if hasattr(dataset, "classes"):
         return
     if isinstance(dataset, data.Subset | data.ConcatDataset | data.ChainDataset):
         for inner in [dataset.dataset] if isinstance(dataset, data.Subset) else dataset.datasets:
-            yield from _datasets(inner, stop_at_names)
-
-
-def _is_standard(batch_sampler: Any) -> bool:
-    plain = (data.SequentialSampler, data.RandomSampler)
-    return type(batch_sampler) is data.BatchSampler and type(batch_sampler.sampler) in plain
-
-
-def _has_repeats(indices: Sequence[int]) -> bool:
-    return len(np.unique(np.asarray(indices), axis=0)) < len(indices)
-
-
-def _warning_of_repeats(batches: Iterable[Any]) -> Iterator[Any]:
-    seen: set[str] = set()
-    rows = 0
-    for batch in map(list, batches):
-        if len(seen) == rows:  # So far, none has come twice.
-            seen.update(map(str, batch))
-            rows += len(batch)
-            if len(seen) < rows:
-                warn(_REPEATS)
-        yield batch
+            yield from _datasets(inner)

@@ -13,16 +13,16 @@ from torch import Tensor
 from torchsets._core import checks, files
 from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.chunks import check_rows
-from torchsets._core.errors import warn
 from torchsets._core.units import as_units
 from torchsets.outputs._frames import is_frame, numbered, of_frame
 from torchsets.outputs._kinds import Kind, is_one_hot
 from torchsets.outputs._origin import Origin
 from torchsets.outputs._reading import FORMAT, NAMES, PER_ROW, TENSORS, TEXTS, arguments_in, table_arrays
-from torchsets.outputs._tables import Columns, is_table
+from torchsets.outputs._tables import OTHERS, Columns, is_table
+from torchsets.taxonomy._matching import listed
 from torchsets.taxonomy._names import as_names, places_of
 
-_FEW_ROWS = 10
+_NOTES = ("origin", "_from_table", "_labels_by_name", "_is_one_hot")
 
 
 class Outputs:
@@ -39,8 +39,10 @@ class Outputs:
         units: [n], integers or strings. Rows of one unit, such as a burst of photos, are not independent.
         per_row: named values, each [n, …], for the rules that declare them.
         views: the V names of the views, by which a classifier recognises those that are not its own.
-        multilabel: whether each class has a probability of its own. Multi-hot labels imply it.
+        multilabel: whether each class has a probability of its own. Multi-hot labels imply it, unless each
+            row has exactly one.
         ids, paths: [n], text by which to know each row, and the file that it came from.
+        copies: [n], a number that is the same for the versions of one example, as `collect` finds them.
         origin: the model that made them, as `collect` notes it. `origin.weights` is a digest of its weights.
 
     Examples:
@@ -49,7 +51,9 @@ class Outputs:
         tensor([0, 1])
     """
 
-    _from_table = _labels_by_name = False
+    _from_table = _labels_by_name = _is_one_hot = False
+    _other_columns: Mapping[str, NDArray[Any]] = {}
+    """The text of those columns of a table that are neither scores nor labels."""
 
     def __init__(
         self,
@@ -67,6 +71,7 @@ class Outputs:
         ids: Any = None,
         paths: Any = None,
         origin: Origin | None = None,
+        copies: Any = None,
     ) -> None:
         if (logits is None) == (probs is None):
             raise ValueError("Outputs needs exactly one of logits and probs")
@@ -80,12 +85,8 @@ class Outputs:
         values = values_of(self)
         if multilabel is None:
             multilabel = labels is not None and checks.is_multi_hot(labels, values)
-            if multilabel and is_one_hot(checks.multi_hot(labels, values)) and len(values) >= _FEW_ROWS:
-                warn(
-                    "the labels are one-hot, and are read as multi-label, with a sigmoid for each class. For "
-                    "one true class a row, say multilabel=False (--set outputs=logits, or =probs); to keep "
-                    "this reading, multilabel=True (--set outputs=multilabel, or =multilabel_probs)"
-                )
+            self._is_one_hot = multilabel and is_one_hot(checks.multi_hot(labels, values))
+            multilabel = multilabel and not self._is_one_hot
         self.multilabel = checks.flag("multilabel", multilabel)
         kind = Kind(self.kind, self.multilabel)
         kind.check_values(values)
@@ -96,6 +97,7 @@ class Outputs:
             None if view_logits is None else as_view_logits(view_logits, values, self.multilabel)
         )
         self.units = None if units is None else as_units(units, values)
+        self.copies = None if copies is None else checks.integers("copies", copies, len(values))
         self.per_row = {name: checks.per_row(name, value, values) for name, value in (per_row or {}).items()}
         self.ids = None if ids is None else _texts("ids", ids, len(values))
         self.paths = None if paths is None else _texts("paths", paths, len(values))
@@ -120,11 +122,13 @@ class Outputs:
         texts = texts_of(self)
         places = (
             torch.arange(len(self), device="cpu")[rows.cpu() if isinstance(rows, Tensor) else rows].numpy()
-            if texts
+            if texts or self._other_columns
             else ()
         )
         columns = {name: x[rows] for name, x in columns_of(self).items()}
-        return with_columns(self, columns, {name: x[places] for name, x in texts.items()})
+        other = with_columns(self, columns, {name: x[places] for name, x in texts.items()})
+        other._other_columns = {name: x[places] for name, x in self._other_columns.items()}
+        return other
 
     def __repr__(self) -> str:
         shapes = (f"{name.removeprefix(PER_ROW)}={list(x.shape)}" for name, x in columns_of(self).items())
@@ -150,15 +154,19 @@ class Outputs:
         label_column: str | None = None,
         id_column: str | None = None,
         ignore_columns: Sequence[str] = (),
+        unit_column: str | None = None,
     ) -> "Outputs":
         """Read what `save` wrote, an .npz with arrays named as the attributes, or a table. No code is run.
 
         The header of a .csv, .tsv or .parquet file names the classes, and its column `label` has the truth.
-        Scores that all lie in [0, 1] are probabilities, and others logits.
+        Scores that all lie in [0, 1] are probabilities, and others logits. Rows with the same value in
+        `unit_column` belong together.
         """
         if not is_table(path):
             return cls(**arguments_in(files.read_npz(path), path))
-        return from_table(cls(**table_arrays(path, Columns(label_column, id_column, ignore_columns), None)))
+        arrays = table_arrays(path, Columns(label_column, id_column, ignore_columns, unit=unit_column), None)
+        others = arrays.pop(OTHERS)
+        return from_table(cls(**arrays), others)
 
 
 def values_of(outputs: Outputs) -> Tensor:
@@ -180,15 +188,13 @@ def with_columns(outputs: Outputs, columns: Mapping[str, Any], texts: Mapping[st
     """Outputs of the same kind, with other rows."""
     names = {"classes": outputs.classes, "views": outputs.views, "multilabel": outputs.multilabel}
     other = type(outputs)(**arguments_in({**columns, **names}, "Outputs"), **texts)
-    vars(other).update(
-        {name: getattr(outputs, name) for name in ("origin", "_from_table", "_labels_by_name")}
-    )
+    vars(other).update({name: getattr(outputs, name) for name in _NOTES})
     return other
 
 
-def from_table(outputs: Outputs) -> Outputs:
+def from_table(outputs: Outputs, other_columns: Mapping[str, NDArray[Any]]) -> Outputs:
     """Note that the names of its classes are a header, and so say more than the order does."""
-    outputs._from_table = True
+    outputs._from_table, outputs._other_columns = True, other_columns
     return outputs
 
 
@@ -204,17 +210,14 @@ def in_the_order_of(outputs: Outputs, classes: Sequence[str] | None) -> Outputs:
         columns["labels"] = (
             labels[:, order] if outputs.multilabel else labels.new_tensor(order).argsort()[labels]
         )
-        if not (outputs.multilabel or outputs._labels_by_name):
-            top = columns[outputs.kind].argmax(1)
-            is_own = (columns["labels"] == top).sum() > (labels == top).sum()
-            columns["labels"] = columns["labels"] if is_own else labels
-            warn(
+        if not (outputs.multilabel or outputs._labels_by_name or outputs._is_one_hot):
+            raise ValueError(
                 "the columns are not in the order of the classes, so labels that are numbers could count "
-                f"either. They are taken to count the {'columns' if is_own else 'classes'}, which agrees "
-                "better with the scores; give the labels by name"
+                "either, and the wrong reading would give wrong names; give the labels by name, or put the "
+                f"columns in the order {listed(classes or ())}"
             )
     matched = with_columns(outputs, columns, texts_of(outputs))
-    matched.classes = as_names(classes)
+    matched.classes, matched._other_columns = as_names(classes), outputs._other_columns
     return matched
 
 

@@ -1,5 +1,6 @@
 """From a file of outputs, of any type, to the arguments of `Outputs`."""
 
+import csv
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from torchsets.taxonomy._matching import as_label, listed
 from torchsets.taxonomy._names import places_of
 
 FORMAT = 1
-TENSORS = ("logits", "probs", "labels", "features", "view_logits", "units")
+TENSORS = ("logits", "probs", "labels", "features", "view_logits", "units", "copies")
 NAMES = ("classes", "views")
 TEXTS = ("ids", "paths")
 PER_ROW = "per_row."
@@ -90,15 +91,32 @@ def are_names(labels: Any) -> bool:
     return isinstance(labels, np.ndarray) and labels.dtype.kind in "US"
 
 
-def read_labels(path: files.Name) -> Any:
-    """An array of them, or text with one on each line."""
+def read_labels(path: files.Name, label: str | None, unit: str | None) -> dict[str, Any]:
+    """The "labels" in an array, or in text with one on each line.
+
+    If the file has an array or a column named `unit`, that gives the "units". Such a table may have "ids".
+    """
     if Path(path).suffix.lower() not in (".txt", ".csv", ".tsv"):
         found = files.read_arrays(path)
         if "labels" not in found and len(found) != 1:
             raise ValueError(f"{path} has no array named labels, only {list(found)}")
-        return found.get("labels", next(iter(found.values())))
-    lines = [line.strip().strip('"') for line in files.read_text(path).strip().splitlines()]
-    return _numbered({"labels": lines[1:] if lines and lines[0].lower() in ("label", "labels") else lines})
+        units = {"units": found[unit]} if unit in found else {}
+        return {"labels": found.get("labels", next(iter(found.values())))} | units
+    lines = files.read_text(path).strip().splitlines() or [""]
+    rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True)
+    header = [cell.strip().lower() for cell in next(rows, [])]
+    if unit is None or unit.lower() not in header:
+        lines = [line.strip().strip('"') for line in lines]
+        return {"labels": _numbered({"labels": lines[header in (["label"], ["labels"]) :]})}
+    cells = [[cell.strip() for cell in row] for row in rows if any(row)]
+    names = {"labels": (label or "label").lower(), "units": unit.lower(), "ids": "id"}
+    places = {key: header.index(name) for key, name in names.items() if name in header}
+    if "labels" not in places or not all(len(row) == len(header) and row[places["units"]] for row in cells):
+        raise ValueError(
+            f"{path} needs a column named {label or 'label'}, and a label and a unit in each row"
+        )
+    found = {key: np.array([row[at] for row in cells]) for key, at in places.items()}
+    return found | {"labels": _numbered(found)}
 
 
 def field_of(values: Tensor, kind: Kind | None) -> str:

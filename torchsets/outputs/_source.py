@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,17 +10,18 @@ from torch import nn
 
 from torchsets._core import checks
 from torchsets._core.checker import Checker
-from torchsets._core.errors import rows_from, warn
+from torchsets._core.errors import rows_from
 from torchsets._core.modules import device_of, evaluating
 from torchsets._core.progress import bar
+from torchsets._core.trust import Trust
 from torchsets._parts.fingerprints import weights_digest
 from torchsets.outputs import _distributed, _loaders
-from torchsets.outputs._batch import Batch, Rows
+from torchsets.outputs._batch import Batch, Piece, Rows
 from torchsets.outputs._features import Features
 from torchsets.outputs._frames import is_frame
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import View, moved, run_once
-from torchsets.outputs._origin import origin_of
+from torchsets.outputs._origin import Origin, origin_of
 from torchsets.outputs._outputs import (
     Outputs,
     as_features,
@@ -29,6 +30,7 @@ from torchsets.outputs._outputs import (
     texts_of,
     with_columns,
 )
+from torchsets.outputs._photo_copies import thumbnails
 from torchsets.taxonomy._names import Names, check_order, first_fitting
 
 Unpack = Callable[[Any], tuple[Any, ...]]
@@ -44,6 +46,7 @@ class Source:
         names: the lists of class names that are known, by where each is from, the most trusted first.
         names_rows: whether the outputs are for the classes of the loader's data set.
         distributed: whether the processes of an initialised `torch.distributed` divide a loader's batches.
+        trust: the checks that the user has overruled.
     """
 
     model: nn.Module | None
@@ -57,6 +60,7 @@ class Source:
     progress: bool = True
     distributed: bool = True
     names_rows: bool = True
+    trust: Trust = ()
 
     def has_peers(self) -> bool:
         return self.distributed and _distributed.has_peers()
@@ -70,7 +74,7 @@ class Source:
         """The checked outputs for one input, on the model's device."""
         fields = self._fields(x)
         values = fields[self.kind.field]
-        self.kind.check_values(values, checker, sniff=True)
+        self.kind.check_values(values, checker, sniff="logits" not in self.trust)
         batch = Batch(values, self.kind)
         if "features" in fields:
             batch.features = as_features(fields["features"], values, checker)
@@ -80,26 +84,31 @@ class Source:
 
     def collect(self, loader: Iterable[Any]) -> Outputs:
         """All the rows of a loader, on the CPU."""
-        rows, paths = Rows(), list[str]()
-        for outputs, units in self.read(loader):
-            rows.add(columns_of(outputs), units)
-            paths += [] if outputs.paths is None else outputs.paths.tolist()
-        outputs = with_columns(outputs, rows.joined(), {"paths": paths} if paths else {})
-        if self.model is not None:
-            outputs.origin = origin_of(
-                self.model, weights_digest(self.model), self.features and self.features.layers
-            )
+        return self.joined(self.read(loader))
+
+    def joined(self, pieces: Iterable[Piece]) -> Outputs:
+        """The `Outputs` of all the batches that `read` gave, with the copies among them."""
+        rows = Rows()
+        for piece in pieces:
+            rows.add(columns_of(piece.outputs), piece)
+        outputs = with_columns(piece.outputs, rows.joined(), {"paths": rows.paths} if rows.paths else {})
+        outputs.origin = self.origin()
         return outputs
 
-    def read(self, loader: Iterable[Any]) -> Iterator[tuple[Outputs, list[Any]]]:
-        """The outputs of each batch that has rows, and its units, which are not yet numbered."""
+    def origin(self) -> Origin | None:
+        """That of the outputs which the model gives now."""
+        layers = self.features and self.features.layers
+        return None if self.model is None else origin_of(self.model, weights_digest(self.model), layers)
+
+    def read(self, loader: Iterable[Any], may_be_empty: bool = False) -> Iterator[Piece]:
+        """Each batch that has rows."""
         _loaders.require_loader(loader)
         own_names = _loaders.dataset_names(loader) if self.names_rows else {}
         check_order({**self.names, **own_names})
         # The data set's names come first: they say what the labels mean.
         names, divided = [*own_names.values(), *self.names.values()], self.has_peers()
 
-        def result(batch: Any) -> tuple[Outputs, list[Any]] | ValueError:
+        def result(batch: Any) -> Piece | ValueError:
             x, labels, per_row = self._parts(batch)
             units = per_row.pop("units", [])
             try:
@@ -115,10 +124,20 @@ class Source:
                     {k: v.to("cpu", copy=True) for k, v in columns_of(outputs).items()},
                     texts_of(outputs),
                 )
-            return outputs, units.tolist() if hasattr(units, "tolist") else list(units)
+            thumbs = thumbnails(x)
+            return Piece(
+                outputs,
+                units.tolist() if hasattr(units, "tolist") else list(units),
+                thumbs if thumbs is not None and len(thumbs) == len(outputs) else None,
+            )
 
         total = None if divided else operator.length_hint(loader) or None
-        loader = _loaders.watching_for_repeats(loader)
+        examples: Iterator[list[int]] = iter(())
+        if _loaders.may_repeat_rows(loader):
+            own = loader.batch_sampler or ()
+            batches = _distributed.index_batches(loader)[0] if divided else list(map(list, own))
+            examples = iter(_loaders.example_numbers(loader.dataset, batches))
+            loader = _loaders.with_batches(loader, batches)
         results = _distributed.divided_map(result, loader, self._parts) if divided else map(result, loader)
         shown = self.progress and not (divided and torch.distributed.get_rank())
         rows = 0
@@ -126,13 +145,15 @@ class Source:
             if isinstance(found, ValueError):
                 with rows_from(rows):
                     raise found
-            rows += len(found[0])
-            if len(found[0]):
-                yield found
-        if not rows:
+            rows, numbers = rows + len(found.outputs), next(examples, [])
+            if len(
+                found.outputs
+            ):  # A collate function may have dropped rows, and then their places are lost.
+                yield replace(found, examples=numbers) if len(numbers) == len(found.outputs) else found
+        if not (rows or may_be_empty):
             raise ValueError("the loader gave no rows; it is empty, or an iterator that was already used up")
         if divided and len(set(_distributed.from_each(lambda: weights_digest(self.model)))) > 1:
-            warn(
+            raise ValueError(
                 "the model's weights or statistics differ between the processes, so the outputs are those of "
                 "no single model; broadcast its state_dict first"
             )

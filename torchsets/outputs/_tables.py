@@ -14,6 +14,7 @@ from torchsets._core.errors import warn
 from torchsets._core.files import Name
 from torchsets.taxonomy._matching import listed
 
+OTHERS = "other columns"
 _SUFFIXES = (".csv", ".tsv", ".parquet")
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**26
 _NUMBER = re.compile(r"[-+−]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)", re.IGNORECASE)
@@ -30,6 +31,7 @@ class Columns:
     id: str | None = None
     ignore: Sequence[str] = ()
     classes: Sequence[str] = ()
+    unit: str | None = None
 
 
 def is_table(path: Name) -> bool:
@@ -37,7 +39,10 @@ def is_table(path: Name) -> bool:
 
 
 def read_table(path: Name, given: Columns) -> dict[str, Any]:
-    """The scores [n, N] under "", and any "classes", "labels", "ids" and "paths" as text."""
+    """The scores [n, N] under "", and any "classes", "labels", "ids", "paths" and "units" as text.
+
+    Under `OTHERS` stand the columns that may yet be units or labels, by their names.
+    """
     extras.require("tables", "polars")
     import polars as pl
 
@@ -45,7 +50,8 @@ def read_table(path: Name, given: Columns) -> dict[str, Any]:
         is_text = Path(path).suffix.lower() != ".parquet"
         with Path(path).open("rb"):  # For the usual message where it is missing.
             frame, header, sample = _text(path, given) if is_text else _parquet(path)
-        scores, texts = _roles(header, sample, given)
+        scores, roles, others = _roles(header, sample, given)
+        texts = roles | {f"{OTHERS} {at}": at for at in others}
         names, schema = frame.collect_schema().names(), frame.collect_schema().dtypes()
         cells = [pl.col(name).cast(pl.String).str.strip_chars().fill_null("") for name in names]
         if is_text:
@@ -81,7 +87,12 @@ def read_table(path: Name, given: Columns) -> dict[str, Any]:
         ) from error
     except UnicodeDecodeError as error:
         raise ValueError(f'it is not UTF-8 text; save it as "CSV UTF-8" ({error})') from error
-    found = {key: table[key].to_numpy() for key in texts}
+    found: dict[str, Any] = {key: table[key].to_numpy() for key in roles}
+    found[OTHERS] = {header[at]: table[f"{OTHERS} {at}"].to_numpy() for at in others}
+    if "units" in found and (blank := found["units"] == "").any():
+        raise ValueError(
+            f"row {blank.argmax()} has nothing in the column {given.unit!r}; give each row its unit"
+        )
     if len(scores) == 1:  # A column of lists.
         return found | {"": checks.tensor(header[scores[0]], table[:, 0].to_list())}
     values = table.drop(*texts).to_numpy(order="c", writable=True)
@@ -173,8 +184,10 @@ def _parquet(path: Name) -> tuple[Any, list[str], list[list[str]]]:
     return frame, [name.strip() for name in head.columns], sample
 
 
-def _roles(header: list[str], sample: list[list[str]], given: Columns) -> tuple[list[int], dict[str, int]]:
-    """The columns of scores, and the one that has each of the "labels", "ids" and "paths"."""
+def _roles(
+    header: list[str], sample: list[list[str]], given: Columns
+) -> tuple[list[int], dict[str, int], list[int]]:
+    """The columns of scores; that of the "labels", "ids", "paths" and "units"; and the others."""
     checks.some_rows("the table", len(sample))
     columns = [[row[at] for row in sample if row[at]] for at in range(len(header))]
     free = [at for at, name in enumerate(header) if name or columns[at]]
@@ -189,6 +202,8 @@ def _roles(header: list[str], sample: list[list[str]], given: Columns) -> tuple[
 
     roles = {"labels": take(given.label or "label", given.label is not None)}
     roles["ids"] = None if given.id is None else take(given.id, True)
+    if given.unit is not None:
+        roles["units"] = roles["ids"] if given.unit == given.id else take(given.unit, True)
     for name in given.ignore:
         take(name, True)
     known, named = set(given.classes), any(header)
@@ -220,8 +235,12 @@ def _roles(header: list[str], sample: list[list[str]], given: Columns) -> tuple[
     if unused := [
         header[at] for at in others if at not in roles.values() and not _INDEX.fullmatch(header[at])
     ]:
-        warn(f"ignoring the columns {listed(unused)}; --label-column and --id-column give one of them a role")
-    return scores, {key: at for key, at in roles.items() if at is not None}
+        warn(
+            f"ignoring the columns {listed(unused)}; --label-column, --id-column and --unit-column give a "
+            "role"
+        )
+    plain = [at for at in others if header[at] and at not in lists]
+    return scores, {key: at for key, at in roles.items() if at is not None}, plain
 
 
 def _is_number(cell: str) -> bool:

@@ -34,6 +34,12 @@ class Additive(Flat):
     def payoffs(self, members: Tensor) -> Tensor:
         return self._weighted(members) - self._g.of_sets(members)
 
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> Tensor:
+        g = self._g.cast_to(like)
+        # A best set earns at least as much as one of the cheapest size. Rounded rows may sum to over 1.
+        most = g.min() + 1.5 * self._weighted(torch.ones_like(like)).max() if own_sets else torch.inf
+        return -g[g.isfinite() & (g <= most)].max()
+
     def best_payoffs(self, like: Tensor) -> Tensor:
         g = self._g.cast_to(like)
         hit = self._weighted(like.new_ones(1, like.shape[1])) - g[1:].min()
@@ -65,6 +71,10 @@ class _PerClassCost(Reward):
 
     def payoffs(self, members: Tensor, cost: Any = None) -> Tensor:
         return members - self._cost(members, cost) * self._charged(members.sum(1, keepdim=True))
+
+    def _largest_regret(self, like: Tensor, own_sets: bool) -> float:
+        # Each class that its own set pays for has at least its cost as its probability.
+        return 2 if own_sets else 1 + self.cost * like.shape[1]
 
     def best_payoffs(self, like: Tensor, cost: Any = None) -> Tensor:
         return (1 - self._cost(like, cost) * self._charged(like.new_ones(1))).clamp(min=0)

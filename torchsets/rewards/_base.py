@@ -71,6 +71,21 @@ class Reward(Part, ABC):
         sets = (self.solve(row.expand(rows, -1), **per_row).to(like) for row in certain)
         return torch.stack([self.payoffs(members, **per_row)[:, i] for i, members in enumerate(sets)], 1)
 
+    def _largest_regret(self, like: Tensor, own_sets: bool) -> float | None:
+        """The most that a set can earn less than the best one: any set, or one of its `own_sets`.
+
+        None if it is always 0 or 1, or unknown. `like` is [1, N].
+        """
+        worst = self._worst_payoff(like, own_sets)
+        return None if worst is None else float((self.best_payoffs(like) - worst).max())
+
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> Tensor | float | None:
+        """A lower bound on R(I, i), for all classes or each. By default it tries every set."""
+        if like.shape[1] > _SEARCH_LIMIT or self.per_row:
+            return None
+        payoffs = self.payoffs(torch.cartesian_prod(*[like.new_tensor([0, 1])] * like.shape[1]))
+        return payoffs.nan_to_num(neginf=torch.inf).amin(0)
+
     def forward(self, probs: Any, **per_row: Any) -> Tensor:
         """The Bayes sets, a boolean [B, N], of probabilities [B, N]."""
         probs = checks.probs(probs).detach()

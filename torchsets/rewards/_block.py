@@ -22,6 +22,9 @@ class _Solved(Reward):
     def payoffs(self, members: Tensor) -> Tensor:
         return self._solver.payoffs(members)
 
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> float | None:
+        return self._solver._worst_payoff(like, own_sets)
+
     def best_payoffs(self, like: Tensor) -> Tensor:
         return self._solver.best_payoffs(like)
 

@@ -1,5 +1,7 @@
 """The reward that charges less for a wrong class inside the true block."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -34,6 +36,11 @@ class Composite(Reward):
         near = self._blocks.spread(self._blocks.sum(members))
         far = members.sum(1, keepdim=True) - near
         return members - self.within * (near - 1).clamp(min=0) - self.outside * far
+
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> float:
+        cheaper, dearer = sorted((self.within, self.outside))
+        # All but two classes of its own set have at least half the lower cost as their probability.
+        return -dearer * min(like.shape[1], 2 + 2 / cheaper if own_sets and cheaper else math.inf)
 
     def best_payoffs(self, like: Tensor) -> Tensor:
         return like.new_ones(())

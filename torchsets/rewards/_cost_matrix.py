@@ -42,6 +42,10 @@ class CostMatrix(Reward):
         checks.same_classes(like.shape[1], len(self._costs), "costs")
         return -devices.cast_to(self._least, like)
 
+    def _largest_regret(self, like: Tensor, own_sets: bool) -> float | None:
+        regrets = self._costs - self._least[:, None]
+        return None if ((regrets == 0) | (regrets == 1)).all() else float(regrets.max())
+
     def solve(self, probs: Tensor) -> Tensor:
         return self._cheapest(probs, None)
 

@@ -38,6 +38,9 @@ class Hierarchical(Reward):
         as_all = members * (size == members.shape[1]) * self.r2
         return as_class.maximum(as_block).maximum(as_all)
 
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> float | None:
+        return 0
+
     def best_payoffs(self, like: Tensor) -> Tensor:
         return like.new_ones(())
 

@@ -64,6 +64,9 @@ class Knapsack:
             values[:, beyond] = self._evaluate(blocks, counts[beyond].cpu(), sizes[beyond].cpu()).to(values)
         return torch.where(members > 0, self._blocks.spread(values[0]), self._blocks.spread(values[1]))
 
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> float | None:
+        return float(self._tables.min()) if own_sets or self._max_size == self._classes else None
+
     def best_payoffs(self, like: Tensor) -> Tensor:
         return self._best.to(like)[self._blocks.ids(like)]
 

@@ -47,6 +47,10 @@ class LabelReward(Part, ABC):
         """E[max_I R(I, Y)], broadcastable to [B]."""
         return 1.0
 
+    def _largest_regret(self, classes: int) -> float | None:
+        """The most that a set can earn less than the best one. None if it is always 0 or 1, or unknown."""
+        return None
+
     def forward(self, probs: Any) -> Tensor:
         """The Bayes sets, a boolean [B, N], of each label's own probability [B, N]."""
         probs = checks.label_probs(probs).detach()
@@ -100,6 +104,9 @@ class Hamming(LabelReward):
         tensor([[ True,  True, False]])
     """
 
+    def _largest_regret(self, classes: int) -> float:
+        return 1
+
     def _solve(self, q: Tensor) -> Tensor:
         return q >= 0.5
 
@@ -123,6 +130,9 @@ class FMeasure(LabelReward):
     @property
     def _loops(self) -> bool:
         return True
+
+    def _largest_regret(self, classes: int) -> float:
+        return 1
 
     def _solve(self, q: Tensor) -> Tensor:
         ranked, order = sort_descending(q)
@@ -149,6 +159,11 @@ class _BySize(LabelReward, WithG):
     @abstractmethod
     def _value(self, held: Tensor, g: Tensor) -> Tensor:
         """The expected reward of a set with this g, which holds all true labels with the chance `held`."""
+
+    def _largest_regret(self, classes: int) -> float:
+        g = self._g.values(classes)
+        g = g[g.isfinite()]
+        return float(self._value(torch.ones_like(g), g).max() - self._value(torch.zeros_like(g), g).min())
 
     def _solve(self, q: Tensor) -> Tensor:
         ranked, order = sort_descending(q)

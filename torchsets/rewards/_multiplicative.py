@@ -30,6 +30,9 @@ class Multiplicative(Flat):
     def payoffs(self, members: Tensor) -> Tensor:
         return self._weighted(members) * self._g.of_sets(members)
 
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> float | None:
+        return 0
+
     def best_payoffs(self, like: Tensor) -> Tensor:
         return self._weighted(like.new_ones(1, like.shape[1])) * self._g.cast_to(like).max()
 
@@ -52,6 +55,9 @@ class TopK(Multiplicative):
         if self.k >= len(sizes):
             raise ValueError(f"k must be at most the number of classes, {len(sizes) - 1}; got {self.k}")
         return sizes == self.k
+
+    def _largest_regret(self, like: Tensor, own_sets: bool) -> None:
+        return None
 
     def solve(self, probs: Tensor) -> Tensor:
         return top_class(probs) if self.k == 1 else super().solve(probs)

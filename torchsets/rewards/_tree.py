@@ -28,6 +28,9 @@ class _OnTree(Reward):
         """The size m and n(I), both [B, 1] in the dtype of `members`."""
         return members.sum(1, keepdim=True), self._tree.cover(members > 0).sum(1, keepdim=True).to(members)
 
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> float | None:
+        return 0
+
     def best_payoffs(self, like: Tensor) -> Tensor:
         return like.new_ones(())
 
@@ -138,6 +141,9 @@ class TreeConstrained(_OnTree):
         nodes = 1 if size == len(taxonomy) else min(self.max_nodes, size)
         check_practical(len(taxonomy), size, nodes, "lower max_size or max_nodes")
         self._worth = torch.ones(size, nodes, dtype=torch.float64, device="cpu")
+
+    def _largest_regret(self, like: Tensor, own_sets: bool) -> None:
+        return None
 
     def payoffs(self, members: Tensor) -> Tensor:
         size, nodes = self._counts(members)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchsets._core import checks
 from torchsets._core.draws import shuffled
-from torchsets._core.errors import TooFewRowsWarning, warn
+from torchsets._core.errors import NothingAcceptedWarning, TooFewRowsWarning, warn
 from torchsets.selection import _certificate
 from torchsets.selection._cuts import NOTHING, Target
 from torchsets.taxonomy._groups import By, of_classes
@@ -128,7 +128,7 @@ def cuts(
             f"nothing will be accepted for {len(idle)} of the {len(records)} predicted classes or groups: "
             f"{listed(idle)}. The summary says what each lacks. Give more rows, pool small ones with "
             "min_rows, or use coarser groups, such as by=taxonomy",
-            TooFewRowsWarning,
+            TooFewRowsWarning if len(idle) < len(records) else NothingAcceptedWarning,
         )
     return table[torch.cat([group_of, torch.tensor([count], device="cpu")])], records
 

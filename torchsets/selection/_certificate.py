@@ -82,6 +82,22 @@ def rows_lacking(
     return max(1, bisect.bisect_left(range(needed), True, key=passes))
 
 
+def rows_to_certify(
+    rows: Tensor, totals: Tensor, risk: float, delta: float, max_loss: float | None
+) -> int | None:
+    """About how many rows would pass, if their losses were spread as those of these tie groups [G] are.
+
+    None if a thousand times as many would not.
+    """
+    rows, totals, count = rows.cpu(), totals.cpu(), int(rows[-1])
+    groups = torch.searchsorted(rows, (count * torch.tensor([*_STARTS, 1], device="cpu")).long()) + 1
+    for factor in (1.2 ** np.arange(1, 39)).tolist():
+        more = (rows * factor).long(), (totals * factor).floor()
+        if (_p_values(*more, groups, risk, max_loss) <= delta / len(_STARTS)).any():
+            return int(float(f"{factor * count:.2g}"))
+    return None
+
+
 def rows_needed(risk: float, delta: float, max_loss: float | None) -> int:
     """The fewest accepted rows that pass a test at the level δ, if none of them has a loss."""
     fraction = risk / (max_loss or 1)

@@ -1,7 +1,7 @@
 """Where a selector's target cuts some rows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -43,20 +43,37 @@ class Target:
             return math.inf, 1.0
         return (float(values[group]), tau) if group or tau else NOTHING
 
-    def failure(self, rows: Tensor, totals: Tensor) -> str:
-        """The warning for a cut that accepts nothing, from the tie groups' running counts and losses."""
+    def failure(self, s: Tensor, losses: Tensor) -> str:
+        """Why the cut of these rows accepts nothing, and what would help."""
+        _, rows, totals = ties.tie_groups(s, losses)
         if self.risk is not None and self.delta is not None:
+            lowest = self._lowest_risk(s, losses, self.risk)
+            could = "They can certify no risk." if lowest is None else f"They can certify risk={lowest:g}."
+            needed = _certificate.rows_to_certify(rows, totals, self.risk, self.delta, self.max_loss)
+            flawless = _certificate.rows_needed(self.risk, self.delta, self.max_loss)
+            more = (
+                "Even their surest rows have more loss than that, so more rows are unlikely to help"
+                if needed is None
+                else f"This risk would take about {needed} such rows"
+            )
             return (
-                f"no threshold can be certified for risk={self.risk} and delta={self.delta} on "
-                f"{int(rows[-1])} rows, so nothing will be accepted. Even without a loss, it takes "
-                f"{_certificate.rows_needed(self.risk, self.delta, self.max_loss)} accepted rows; give more "
-                "rows, or raise risk or delta"
+                f"no threshold can be certified for risk={self.risk} and delta={self.delta} on {len(s)} "
+                f"rows, so nothing will be accepted. {could} {more}; even without a loss, it takes "
+                f"{flawless} accepted rows"
             )
         target, name = (f"meets risk={self.risk}", "risk") if self.cost is None else ("pays off", "cost")
         return (
             f"no threshold {target} on the {int(rows[-1])} calibration rows, where the lowest risk is "
             f"{(totals / rows).min():.4g}; nothing will be accepted. Raise {name}, or give more rows"
         )
+
+    def _lowest_risk(self, s: Tensor, losses: Tensor, above: float) -> float | None:
+        """The first of some round risks, each about a sixth above the last, with which these rows pass."""
+        risk = above
+        while (risk := float(f"{1.17 * risk:.2g}")) < (self.max_loss or 1):
+            if replace(self, risk=risk).cut(s, losses) != NOTHING:
+                return risk
+        return None
 
 
 def monotone_risk(rows: Tensor, totals: Tensor, group: int) -> float:

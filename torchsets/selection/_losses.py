@@ -1,8 +1,10 @@
 """The losses that a selector can control: what a set loses at the truth, and what it is expected to lose."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchsets._core.arithmetic import as_floats, at_labels, sum_outside, to_float64, top_class, weighted_sum
@@ -13,6 +15,8 @@ from torchsets.rewards._multilabel import LabelReward, chance_of_holding_all, la
 
 LossSetting = str | Reward | LabelReward
 Values = Mapping[str, Any]
+_ROUNDING = 1.00001
+"""Room for a loss that float32 rounds up."""
 
 
 class Loss:
@@ -29,6 +33,10 @@ class Loss:
 
     def checked_values(self, probs: Tensor, values: Values, checker: Checker) -> Values:
         return values
+
+    def largest(self, classes: int, own_sets: bool) -> float | None:
+        """A bound on the loss of any set, or of a reward's `own_sets`. None if it is 0 or 1, or unknown."""
+        return None
 
     def by_class(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
         """The loss of each row's set if the true class were i, as [B, N]."""
@@ -54,12 +62,27 @@ class _TopError(Loss):
         return sum_outside(probs, top_class(probs))
 
 
+class AnswerError(_TopError):
+    """A top-1 error, for a reward whose sets may lack the top class. The answer is the set's first."""
+
+    words = "a wrong answer: the first class of the set is wrong"
+
+    def by_class(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        return as_floats(~top_class(probs.masked_fill(~mask & mask.any(1, keepdim=True), -1)), probs)
+
+
 class _Regret(Loss):
     def __init__(self, reward: Reward) -> None:
         self.reward, self.words, self.failure = reward, _regret_in_words(reward), None
 
     def checked_values(self, probs: Tensor, values: Values, checker: Checker) -> Values:
         return checked_values(self.reward, probs, values, checker)
+
+    def largest(self, classes: int, own_sets: bool) -> float | None:
+        bound = self.reward._largest_regret(
+            torch.zeros(1, classes, dtype=torch.float64, device="cpu"), own_sets
+        )
+        return bound * _ROUNDING if bound and math.isfinite(bound) else None
 
     def by_class(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
         regret = self.reward.best_payoffs(probs, **values) - self.reward.payoffs(
@@ -96,6 +119,10 @@ class _LabelTopError(Loss):
 class _LabelRegret(Loss):
     def __init__(self, reward: LabelReward) -> None:
         self.reward, self.words, self.failure = reward, _regret_in_words(reward), None
+
+    def largest(self, classes: int, own_sets: bool) -> float | None:
+        bound = self.reward._largest_regret(classes)
+        return bound * _ROUNDING if bound else None
 
     def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
         return traceable(self.reward, label_regret)(self.reward, mask, to_float64(probs))

@@ -1,7 +1,7 @@
 """The threshold that decides which rows get an answer."""
 
 import math
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torchsets._core import checks, ties
 from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.devices import cast_to, unfitted
 from torchsets._core.draws import next_draws, row_draws
-from torchsets._core.errors import RowError, warn
+from torchsets._core.errors import NothingAcceptedWarning, RowError, warn
 from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Calibrated, Promise
 from torchsets.selection import _by_class
@@ -19,20 +19,24 @@ from torchsets.selection._cuts import NOTHING, Target, monotone_risk
 from torchsets.selection._facts import SelectorFacts
 from torchsets.taxonomy._groups import parse_by
 
+_DELTA = 0.05
+
 
 class Selector(Calibrated[SelectorFacts]):
     """Accept a row if its uncertainty s < θ, with probability τ if s = θ, and never above.
 
-    Give exactly one of `cost`, `risk` and `accept_rate`. Without `delta`, the target is met on the
-    calibration rows, and on new rows up to sampling error, on either side.
+    Give exactly one of `cost`, `risk` and `accept_rate`. A risk is certified. The other targets are met on
+    the calibration rows, and on new rows up to sampling error, on either side.
 
     Args:
         cost: what an abstention costs. Accept so that the mean of losses and such costs is least.
         risk: accept as many rows as possible while their mean loss is at most this. With `by`, it may list
             one for each group, in the order of their ids.
         accept_rate: accept this fraction of the rows, the most certain ones.
-        delta: certify `risk`: with probability 1 − δ, it holds for the source of the calibration rows.
-        max_loss: the largest loss that can occur. `delta` needs it unless every loss is 0 or 1.
+        delta: with probability 1 − δ, `risk` holds for the source of the calibration rows. It is 0.05 unless
+            you say otherwise. None gives the plain threshold, which exceeds `risk` about half the time.
+        max_loss: the largest loss that can occur. A certificate needs it unless every loss is 0 or 1. Within
+            a `SetClassifier`, it comes from the reward if you leave it out.
         true_risk: declares that s is each row's expected loss. No losses are needed then, and with `cost`
             no calibration either, since θ = cost.
         randomized: draw the rows with s = θ. By default they go to the side that keeps the target: they
@@ -72,7 +76,7 @@ class Selector(Calibrated[SelectorFacts]):
         cost: float | None = None,
         risk: Any = None,
         accept_rate: float | None = None,
-        delta: float | None = None,
+        delta: float | Literal["auto"] | None = "auto",
         max_loss: float | None = None,
         true_risk: bool = False,
         randomized: bool = False,
@@ -94,12 +98,15 @@ class Selector(Calibrated[SelectorFacts]):
         self.accept_rate = (
             None if accept_rate is None else checks.number("accept_rate", accept_rate, 0, 1, "(]")
         )
+        if delta == "auto":
+            delta = None if risk is None or true_risk else _DELTA
         self.delta = None if delta is None else checks.number("delta", delta, 0, 1, "()")
         self.max_loss = None if max_loss is None else checks.number("max_loss", max_loss, 0, ends="()")
         self.true_risk = checks.flag("true_risk", true_risk)
         if delta is not None and (risk is None or not np.all(self.risk) or true_risk):
             raise ValueError(
-                "delta certifies a risk from observed losses; give a risk above 0, and no true_risk"
+                "delta certifies a risk from observed losses; give a risk above 0 and no true_risk, or say "
+                "delta=None"
             )
         self.randomized = checks.flag("randomized", randomized)
         self.seed = checks.integer("seed", seed, 0)
@@ -112,6 +119,14 @@ class Selector(Calibrated[SelectorFacts]):
         elif by is not None:
             self.register_buffer("taus", unfitted())
             self.register_buffer("further", unfitted())
+
+    def _implied_settings(self) -> dict[str, Any]:
+        return {"delta": None} if self.risk is None or self.true_risk else {}
+
+    @property
+    def largest_loss(self) -> float | None:
+        """`max_loss`, or what the calibration took from the reward. None if the losses are 0 or 1."""
+        return self.max_loss or (self._facts.max_loss if self._facts else None)
 
     @property
     def tau(self) -> Any:
@@ -139,10 +154,15 @@ class Selector(Calibrated[SelectorFacts]):
 
     def calibrate(self, uncertainty: Any, losses: Any = None, *, predicted: Any = None) -> Self:
         """Set θ and τ from uncertainties [n] and observed losses [n], replacing any earlier ones."""
-        return self._calibrate(uncertainty, losses, predicted, None)
+        return self._calibrate(uncertainty, losses, predicted, None, self.max_loss)
 
     def _calibrate(
-        self, uncertainty: Any, losses: Any, predicted: Any, classes: _by_class.Classes | None
+        self,
+        uncertainty: Any,
+        losses: Any,
+        predicted: Any,
+        classes: _by_class.Classes | None,
+        max_loss: float | None,
     ) -> Self:
         s = checks.uncertainty(uncertainty).detach()
         if losses is None and not self.true_risk:
@@ -152,7 +172,7 @@ class Selector(Calibrated[SelectorFacts]):
         losses = checks.non_negative(
             "the true risk" if self.true_risk else "losses", s if self.true_risk else losses, s
         )
-        check_losses(self, losses, "has")
+        check_losses(self, losses, "has", max_loss)
         values, rows, totals = ties.tie_groups(s, losses)
         if self.cost is not None:
             warn_if_never_worth_it(self, self.max_loss or float(losses.max()))
@@ -160,12 +180,12 @@ class Selector(Calibrated[SelectorFacts]):
             return self
 
         risk = largest_risk(self)
-        target = Target(self.cost, risk, self.accept_rate, self.delta, self.max_loss, self.seed)
+        target = Target(self.cost, risk, self.accept_rate, self.delta, max_loss, self.seed)
         tau = cost = groups = None
         if self.by is None:
             theta, tau = cut = target.cut(s, losses.detach())
             if cut == NOTHING:
-                warn(target.failure(rows, totals))
+                warn(target.failure(s, losses.detach()), NothingAcceptedWarning)
             self.threshold = values.new_tensor(theta)
             at = min(int(torch.searchsorted(values, self.threshold)), len(values) - 1)
             cost = monotone_risk(rows, totals, at) if self.cost is None else self.cost
@@ -189,7 +209,8 @@ class Selector(Calibrated[SelectorFacts]):
             tau=tau,
             equivalent_cost=cost,
             groups=groups,
-            tied=int(ties.within_groups(rows).max()) > max(1, len(s) / 100),
+            tied=_rows_at(self.threshold, s) > max(1, len(s) / 100),
+            max_loss=None if self.max_loss else max_loss,
         )
         return self
 
@@ -236,9 +257,10 @@ class Selector(Calibrated[SelectorFacts]):
         facts, theta = self._calibration(), self.threshold
         if s.dtype != theta.dtype:
             if self.delta is not None and facts.tied:
-                warn(
+                raise ValueError(
                     f"the risk was certified on tied uncertainties in {theta.dtype}, but these are "
-                    f"in {s.dtype}, where rounding can move a whole tie across the threshold; use one dtype"
+                    f"in {s.dtype}, where rounding can move a whole tie across the threshold and void the "
+                    f"certificate; give the outputs in {theta.dtype}, or calibrate in {s.dtype}"
                 )
             s = s.float()  # So that 0.1 in float32 still ties with 0.1 in float64.
         if predicted is None:
@@ -288,27 +310,25 @@ def is_by_class(selector: Selector) -> bool:
     return selector.by is not None and needs_rows(selector)
 
 
-def calibrate_by_class(
-    selector: Selector, s: Tensor, losses: Any, predicted: Tensor, classes: _by_class.Classes
-) -> None:
-    selector._calibrate(s, losses, predicted, classes)
+def _rows_at(thresholds: Tensor, s: Tensor) -> int:
+    """The most of the uncertainties `s` [n] that lie within float32's rounding of one finite threshold."""
+    ranked, theta = s.sort().values, thresholds[thresholds.isfinite()].to(s)
+    low, high = (torch.searchsorted(ranked, theta + side * (1e-5 * theta.abs() + 1e-30)) for side in (-1, 1))
+    return int((high - low).max()) if len(theta) else 0
 
 
 def needs_rows(selector: Selector) -> bool:
     return selector.cost is None or not selector.true_risk
 
 
-def check_losses(selector: Selector, losses: Tensor, verb: str) -> None:
+def check_losses(selector: Selector, losses: Tensor, verb: str, max_loss: float | None) -> None:
     """Refuse losses [n, …] that the test of `delta`, or `max_loss`, rules out."""
-    if selector.max_loss is not None:
-        bad, remedy = (
-            losses > selector.max_loss,
-            f"above max_loss={selector.max_loss}; give the largest possible one",
-        )
+    if max_loss is not None:
+        bad, remedy = losses > max_loss, f"above max_loss={max_loss}; give the largest possible one"
     elif selector.delta is not None:
         bad, remedy = (
             (losses != 0) & (losses != 1),
-            "but with delta, losses must be 0 or 1; or give max_loss",
+            "but for a certificate, losses must be 0 or 1; or give max_loss, or say delta=None",
         )
     else:
         return

@@ -1,0 +1,141 @@
+"""Find the rows that are copies of one another. docs/checks.md gives the reasons and the limits.
+
+Equal outputs alone are no proof: votes, and rounded or saturated probabilities, are equal by chance.
+"""
+
+import numpy as np
+
+from torchsets._core.grouping import Array, components, first_rows, is_beyond_chance, joined, numbered, places
+from torchsets._core.trust import way_past
+from torchsets.classifier._marks import Marks
+
+_LEVEL, _TOLERANCE = 1e-6, 1e-5
+_RARE = 0.05
+"""A row is fine if chance gives it a twin less often than this."""
+_FEWEST_FOR_A_FACTOR = 14
+
+
+def copy_groups(marks: Marks, known: list[Array], units: Array | None, is_wide: bool) -> Array:
+    """A number [n] for each row, which its copies share.
+
+    Args:
+        known: keys [n], such as ids, each of which is equal only for copies.
+        units: [n]. Equal rows of one unit need no more explaining.
+        is_wide: whether a row has so many outputs or features that only equal inputs make equal fine rows.
+    """
+    groups, equal = joined(len(marks), *known), _equal_rows(marks)
+    if equal.max() + 1 == len(marks):
+        return groups
+    same = groups if units is None else joined(len(marks), groups, numbered(equal, units))
+    rows = first_rows(same)
+    found = len(marks) + np.arange(len(marks))
+    found[rows] = _copies_among(marks[rows], numbered(equal[rows]), is_wide)
+    return joined(len(marks), groups, found)
+
+
+def one_of_each(groups: Array, marks: Marks) -> Array:
+    """A row of each group, rising. It is as good as random, and the same in any order and on another pass."""
+    order = np.sin(20 * marks.signature[:, 0] + marks.labels % 1000).argsort(kind="stable")
+    return np.sort(order[first_rows(groups[order])])
+
+
+def _equal_rows(marks: Marks) -> Array:
+    """The groups [n] of rows that differ by no more than a second pass of the model would."""
+    points = np.concatenate([marks.signature, marks.features], 1).astype(np.float64)
+    points /= _TOLERANCE * points.std(0) + 1e-6 * np.abs(points).mean(0) + 1e-30
+    order = points[:, 0].argsort()
+    close = np.diff(points[order, 0]) <= 1
+    rows = order[np.append(close, False) | np.append(False, close)]
+    if not len(rows):
+        return np.arange(len(points))
+    from scipy.spatial import KDTree  # Slow to import.
+
+    distinct, first, place = np.unique(points[rows], return_index=True, return_inverse=True, axis=0)
+    near = KDTree(distinct).query(distinct, 4, p=np.inf, distance_upper_bound=1)[1]
+    one, column = np.nonzero(near < len(distinct))
+    pairs = [[rows, rows[first[place.ravel()]]], [rows[first[one]], rows[first[near[one, column]]]]]
+    return components(len(points), np.concatenate(pairs, 1))
+
+
+def _copies_among(marks: Marks, equal: Array, is_wide: bool) -> Array:
+    """Which of the groups of `equal` rows [n], or which parts of them, are copies."""
+    sizes, distinct, cells = np.bincount(equal), marks[first_rows(equal)], numbered(equal, marks.labels)
+    if sizes.max() == 1:
+        return equal
+    # A balanced set of rows gives each one-hot output equally often, so those say nothing.
+    is_telling = (distinct.largest.shape[1] < 3) | (distinct.largest[:, 1:2] != distinct.largest[:, -1:]).any(
+        1
+    )
+    counts = np.bincount(cells)[is_telling[equal[first_rows(cells)]]]
+    factor = int(np.gcd.reduce(counts)) if len(counts) >= _FEWEST_FOR_A_FACTOR else 1
+    is_regular = factor > 1 or is_beyond_chance(sizes[is_telling])
+
+    twins = _expected_twins(distinct)
+    is_fine, repeats = twins <= _RARE, sizes > factor
+    if not (2 * is_fine.sum() > len(sizes) and _is_surprising(twins[is_fine], repeats[is_fine])):
+        is_fine = twins * len(sizes) <= _LEVEL
+    if not (is_wide or is_regular) and _labels_are_independent(marks, distinct, equal, is_fine):
+        is_fine[:] = False
+
+    kept = is_fine.sum() / sizes[is_fine].sum() if 4 * is_fine.sum() > len(sizes) else 1
+    if is_regular and factor == 1 and kept == 1:
+        raise ValueError(
+            f"the {len(marks)} rows have only {len(sizes)} different outputs, which repeat more regularly "
+            "than chance explains. So some are copies, which would make the guarantees false, and the "
+            "outputs are too coarse to tell which. Give each row once, or an id that its copies share "
+            f"(--id-column). {way_past('copies')}"
+        )
+    # Coarse rows were copied as often as the others, and are thinned out alike.
+    kept = min(1 / factor, kept if kept < 0.95 else 1)
+    parts = np.maximum(1, np.round(kept * np.bincount(cells))).astype(np.int64)
+    return np.where(is_fine[equal], equal, len(sizes) + numbered(cells, places(cells) % parts[cells]))
+
+
+def _expected_twins(distinct: Marks) -> Array:
+    """For each of m distinct rows, about how many of m independent ones would equal it.
+
+    The chance of one value is the share of other rows that hold it, plus the density there times the
+    finest step between the values around it. A row's chance is the product over its values but one, since
+    probabilities sum to 1.
+    """
+    from scipy.ndimage import minimum_filter1d  # Slow to import.
+
+    x, rows = distinct.largest.astype(np.float64).clip(-1e30, 1e30), len(distinct)
+    is_first = np.diff(x, axis=1, prepend=np.inf) != 0
+    values, place = np.unique(x[is_first], return_inverse=True)
+    is_new = np.diff(values, prepend=-np.inf) > 3e-7 * np.abs(values)
+    values, place = values[is_new], (is_new.cumsum() - 1)[place]
+    if len(values) < 3:
+        return np.full(rows, np.inf)
+    gaps = np.gradient(values)
+    steps = minimum_filter1d(np.diff(values, append=np.inf), 65, mode="nearest")
+    are_probs = values[0] >= 0 and values[-1] <= 1
+    sizes = values * (1 - np.log(values.clip(min=1e-45))) if are_probs else 1 + np.abs(values)
+    steps = np.maximum(steps, 3 * _TOLERANCE * sizes)  # Rows that are nearer than this count as equal.
+    logs = np.zeros(x.shape)
+    logs[is_first] = np.log(np.minimum(1, (np.bincount(place) - 1 + steps / gaps) / rows))[place]
+    total = logs.sum(1) - np.sort(logs)[:, 1:2].sum(1)
+    # A tree or forest gives a few exact fractions and zeros, whatever their number of digits.
+    is_sparse = (is_first.sum(1) < 5) & (~is_first.all(1) | ((x == 0).any(1) & (x.shape[1] > 2)))
+    twins = np.where(is_sparse, np.inf, rows * np.exp(total))
+    has_own_features = distinct.features.size and len(np.unique(distinct.features[:, 0])) > 0.99 * rows
+    return np.zeros(rows) if has_own_features else twins
+
+
+def _is_surprising(twins: Array, repeats: Array) -> bool:
+    """Whether far more rows repeat than the `twins` that chance would give them."""
+    from scipy.special import gammainc  # Slow to import.
+
+    return bool(repeats.any() and gammainc(repeats.sum(), 3 * twins.sum()) < _LEVEL)
+
+
+def _labels_are_independent(marks: Marks, distinct: Marks, equal: Array, among: Array) -> bool:
+    """Whether the equal rows `among` some groups may be different examples, as in the leaf of a tree.
+
+    Copies share their label. Independent rows differ in it about as often as their probabilities say.
+    """
+    sizes = np.bincount(equal)
+    repeated = among & (sizes > 1)
+    mixed = (np.bincount(equal[first_rows(numbered(equal, marks.labels))]) > 1)[repeated].sum()
+    expected = (1 - distinct.confidence**sizes)[repeated].sum()
+    return bool(mixed > expected / 4 or (2 * sizes[repeated].sum() > sizes[among].sum() and expected < 9))

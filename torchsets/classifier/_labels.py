@@ -1,0 +1,190 @@
+"""Compare the labels with the model's own answers. docs/checks.md gives the reasons and the limits."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from torchsets._core.grouping import Array, components, numbered
+from torchsets.classifier._marks import Marks
+from torchsets.taxonomy._matching import listed
+
+_LEVEL = 2e-4
+"""For each kind of test, were the model no better under the given numbering than under the other."""
+_WEAKEST_RANK = 0.4
+"""A confident model is expected to put at most this fraction of the other classes above the true one."""
+
+
+def other_numbering(marks: Marks, count: int, names: Sequence[str] | None) -> str | None:
+    """In words, the renumbering of the `count` classes under which the model is clearly right more often."""
+    labels, top = marks.labels, marks.top
+    for cause, moves in _usual_numberings(count, names):
+        if _wins(labels, top, moves[labels], _LEVEL / 4):
+            return _in_words(marks, moves, np.flatnonzero(moves != np.arange(count)), names, cause)
+    moves = np.arange(count)
+    # Half of the rows of each label propose, and the others test. The halves do not depend on the order.
+    order = np.lexsort((np.sin(1e3 * marks.signature[:, 1]), labels))
+    for proposing, testing in ((order[::2], order[1::2]), (order[1::2], order[::2])):
+        proposed = _best_numbering(labels[proposing], top[proposing], count)
+        hits = int((labels == top)[proposing].sum())
+        moved = _confirmed(proposed, labels[testing], top[testing], hits)
+        moves[moved] = proposed[moved]
+    for one, other in _swaps(labels, top, count):
+        moves[[one, other]] = other, one
+    moved = np.flatnonzero(moves != np.arange(count))
+    if not len(moved):
+        return None
+    if len(moved) == 2 and moves[moves[moved[0]]] == moved[0]:
+        cause = f"The labels of {_name(moved[0], names)} and {_name(moved[1], names)} are probably swapped"
+    else:
+        cause = "The labels probably number the classes in another order, as ImageFolder's may"
+    best = _best_numbering(labels, top, count)
+    return _in_words(marks, np.where(moves != np.arange(count), best, moves), moved, names, cause)
+
+
+def at_chance(marks: Marks, count: int) -> str | None:
+    """In words, that a confident model ranks the true class no better than a guess would.
+
+    Each label has the same weight, since a model that favours some classes ranks the others low.
+    """
+    own, rows = numbered(marks.labels), len(marks)
+    weights = 1 / np.bincount(own)[own] / (own.max() + 1)
+    rank = min(marks.rank @ weights, marks.rank.mean())
+    error = max(float(marks.rank.std()), 12**-0.5) * np.linalg.norm(weights)
+    if marks.confidence.mean() < 1 / count + 0.4 or error > 0.05 or rank < _WEAKEST_RANK + 3.5 * error:
+        return None
+    return (
+        f"the model is confident, but its accuracy is at chance: {(marks.labels == marks.top).sum()} of "
+        f"{rows} rows, with {count} classes. The labels probably belong to other rows, or number the classes "
+        "in another order. Give the model's own labels, as torchsets.image_folder does; for classes that it "
+        "does not know, train a probe (--probe)"
+    )
+
+
+def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str, Array]) -> str | None:
+    """In words, that the labels are the model's answers. One of the table's other `columns` may be the truth.
+
+    Near the boundary between two classes, true labels side with the runner-up about half the time. Rows
+    are near it if their margins are still evenly spread there; those of a flawless model thin out.
+    """
+    order = np.flatnonzero(marks.margin > 0)
+    order = order[marks.margin[order].argsort(kind="stable")]
+    margins, differing = marks.margin[order], (marks.labels != marks.top)[order].cumsum()
+    for close in 20 * 2 ** np.arange(int(math.log2(max(len(order), 1) / 150) // 1) + 1):
+        if margins[3 * close - 1] >= 2.2 * margins[close - 1] and differing[3 * close - 1] <= close // 40:
+            known = {*(names or ()), *map(str, np.unique(marks.top))}
+            others = [name for name, x in columns.items() if np.isin(x, list(known)).mean() > 0.9]
+            remedy = f"The column {listed(others)} may hold them (--label-column)" if others else "Give those"
+            return (
+                f"the labels are the model's own answers: they name its top class in "
+                f"{3 * close - differing[3 * close - 1]} of the {3 * close} rows where it is least sure, and "
+                f"true labels would often name the runner-up. A guarantee needs true labels. {remedy}"
+            )
+    return None
+
+
+def _wins(labels: Array, top: Array, meant: Array, level: float, other_hits: int | None = None) -> bool:
+    """Whether the model is clearly right more often if the `labels` [n] stand for the classes `meant` [n].
+
+    A sign test compares the rows won with those lost, and with those that a model would win by merely
+    favouring some classes. Most labels must gain, and at least two, since a model may well know one class
+    by a neighbour's name. `other_hits` are those among as many further rows, which halve the doubt about
+    how many are lost.
+    """
+    from scipy.special import bdtr  # Slow to import.
+
+    is_hit, is_explained, own = labels == top, meant == top, numbered(labels)
+    wins, losses = int((is_explained & ~is_hit).sum()), int((is_hit & ~is_explained).sum())
+    rows, explained = np.bincount(own)[own], np.bincount(own, is_explained)[own]
+    elsewhere = (np.bincount(top, minlength=meant.max() + 1)[meant] - explained) / np.maximum(
+        1, len(own) - rows
+    )
+    by_favour = float(elsewhere[meant != labels].sum())
+    gains = np.bincount(own, is_explained.astype(int) - is_hit)
+    if (gains > 0).sum() < max(2, 2 * (gains < 0).sum() + 1) or wins <= 2 * max(losses, by_favour):
+        return False
+    halves = 1 if other_hits is None else 2
+    against = max(losses + (other_hits or 0), round(halves * by_favour))
+    return bool(bdtr(against, wins + against, halves / (halves + 1)) < level)
+
+
+def _usual_numberings(count: int, names: Sequence[str] | None) -> Iterator[tuple[str, Array]]:
+    """Each with the class [N] that a label would mean. They need no rows to be found."""
+    own = np.arange(count)
+    if count > 2:
+        yield "The labels are probably too high by one", (own - 1) % count
+        yield "The labels are probably too low by one", (own + 1) % count
+    if count > 10:
+        yield "The labels probably follow the order of text, as in 0, 1, 10, 11, 2", own.astype(str).argsort()
+    if names and count > 2:
+        yield "The labels probably number the names in alphabetical order", np.argsort(names, kind="stable")
+
+
+def _best_numbering(labels: Array, top: Array, count: int) -> Array:
+    """The class [N] for each label that gives the most hits. A label that gains nothing keeps its own."""
+    from scipy.sparse import coo_array, csgraph  # Slow to import.
+
+    cells, rows = np.unique(labels * count + top, return_counts=True)
+    given, meant, own = cells // count, cells % count, np.arange(count)
+    # Each label also has a column of its own, which stands for no class, so that a full matching exists.
+    gains = np.concatenate([1 + rows + 0.5 * (given == meant), np.ones(count)])
+    where = (
+        np.concatenate([given, own]).astype(np.int32),
+        np.concatenate([meant, count + own]).astype(np.int32),
+    )
+    table = coo_array((gains, where), (count, 2 * count)).tocsr()
+    matched = csgraph.min_weight_full_bipartite_matching(table, maximize=True)[1]
+    return np.where(matched < count, matched, own)
+
+
+def _confirmed(proposed: Array, labels: Array, top: Array, other_hits: int) -> Array:
+    """The labels that `proposed` [N] moves, if these rows confirm all of it; else those of its cycles."""
+    is_moved, is_explained = proposed != np.arange(len(proposed)), proposed[labels] == top
+    if is_explained.sum() > 3 * (labels == top).sum() and _wins(
+        labels, top, proposed[labels], _LEVEL / 2, other_hits
+    ):
+        return np.flatnonzero(is_moved)
+    cycles = components(len(proposed), np.stack([np.arange(len(proposed)), proposed]))
+    is_explained &= is_moved[labels]
+    tested = np.flatnonzero(np.bincount(cycles[labels], is_explained) >= -math.log2(_LEVEL))
+    passed = []
+    for cycle in tested:
+        rows = cycles[labels] == cycle
+        if _wins(labels[rows], top[rows], proposed[labels[rows]], _LEVEL / 2 / len(set(cycles[is_moved]))):
+            passed.append(cycle)
+    return np.flatnonzero(is_moved & np.isin(cycles, passed))
+
+
+def _swaps(labels: Array, top: Array, count: int) -> Iterator[tuple[int, int]]:
+    """Pairs of labels that are confirmed on all the rows. There are so few pairs that each can be tested."""
+    level = _LEVEL / math.comb(count, 2)
+    is_hit = labels == top
+    pairs, wins = np.unique(
+        (np.minimum(labels, top) * count + np.maximum(labels, top))[~is_hit], return_counts=True
+    )
+    hits = np.bincount(labels[is_hit], minlength=count)
+    for pair in pairs[
+        (wins >= -math.log2(level)) & (wins > 2 * (hits[pairs // count] + hits[pairs % count]))
+    ]:
+        one, other = divmod(int(pair), count)
+        rows = (labels == one) | (labels == other)
+        if _wins(labels[rows], top[rows], one + other - labels[rows], level):
+            yield one, other
+
+
+def _in_words(marks: Marks, moves: Array, moved: Array, names: Sequence[str] | None, cause: str) -> str:
+    is_explained, rows = moves[marks.labels] == marks.top, np.isin(marks.labels, moved)
+    support = np.bincount(marks.labels, is_explained & (marks.labels != marks.top), len(moves))
+    shown = [label for label in moved[(-support[moved]).argsort(kind="stable")] if support[label]]
+    examples = listed([f"{_name(label, names)} as {_name(moves[label], names)}" for label in shown], "; ")
+    return (
+        f"the labels do not fit the model's classes. Of {rows.sum()} rows, it is right in "
+        f"{(marks.labels == marks.top)[rows].sum()} as they are labelled, and in {is_explained[rows].sum()} "
+        f"if one reads {examples}. {cause}, and the answers would then have the wrong names. Give the "
+        "model's own labels, as torchsets.image_folder does; for classes that it does not know, train a "
+        "probe (--probe)"
+    )
+
+
+def _name(label: int, names: Sequence[str] | None) -> str:
+    return f"{names[label]!r} ({label})" if names else f"class {label}"

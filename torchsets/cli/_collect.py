@@ -1,0 +1,132 @@
+"""`torchsets collect`, which keeps its work as it goes, so that an interrupted run can go on."""
+
+import hashlib
+import json
+import shutil
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from torchsets import rewards
+from torchsets._core import files
+from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.cli import _inputs
+from torchsets.outputs._batch import Piece
+from torchsets.outputs._model import model_names
+from torchsets.outputs._outputs import Outputs, columns_of
+from torchsets.outputs._source import Source
+
+_SECONDS = 10
+"""The most work that a killed run loses, besides its last batch."""
+
+
+def collect(options: Namespace) -> None:
+    _inputs.check_target(options.output, options.classes, options.checkpoint, options.map, *options.images)
+    if not options.output.lower().endswith(".npz"):
+        raise ValueError(f"{options.output} must end in .npz, by which fit, predict and evaluate know it")
+    model: Any = _inputs.model_for(options)
+    if model_names(model) is None:
+        raise ValueError(f"{options.model} has no trained last layer; use it with fit --probe")
+    if (taxonomy := _inputs.read_taxonomy(options)) is not None:
+        _inputs.name_by(taxonomy, model)
+    loader = _inputs.images_for(options, options.images, model, None if options.unlabelled else "model")
+    more: Any = {"views": _inputs.views_for(options), "progress": sys.stderr.isatty()}
+    source = chain_of(SetClassifier(model, rewards.TopK(1), features=model.last_layer, **more)).source
+    work = _Work(Path(options.output), source, loader)
+    work.run()
+    outputs = source.joined(work.pieces())
+    outputs.save(options.output)
+    shutil.rmtree(work.folder)
+    _inputs.say(f"Wrote {options.output}: {outputs}")
+
+
+class _Work:
+    """The rows that are done, as parts in a hidden folder beside the output.
+
+    A row's key stands for the model, the views, and its file's place, size and time. So a run takes over
+    just the rows that it would compute alike, also after a bad photo was mended or others were added.
+    """
+
+    def __init__(self, output: Path, source: Source, loader: DataLoader[Any]) -> None:
+        self.folder = output.with_name(f".{output.name}.torchsets-parts")
+        self._source, self._loader = source, loader
+        images: Any = loader.dataset
+        self._paths, self._targets, self._classes = (
+            list(map(str, images.paths)),
+            images.targets,
+            images.classes,
+        )
+        origin = source.origin()
+        job = json.dumps([origin and origin.to_json(), source.view_names], default=str)
+        self._keys = {path: _key(job, Path(path)) for path in self._paths}
+
+    def run(self) -> None:
+        """Run the model on the images that are not done. What it gave is kept, however this ends."""
+        self.folder.mkdir(exist_ok=True)
+        done = {key for part in self._parts() for key in part["keys"].tolist()}
+        images: Any = self._loader.dataset
+        images.paths, images.targets = [Path(x) for x in self._paths if self._keys[x] not in done], None
+        if len(images) < len(self._paths):
+            _inputs.say(f"Going on from an earlier run, which did {len(self._paths) - len(images)} images.")
+        waiting: list[Piece] = []
+        last = time.monotonic()
+        try:
+            for piece in self._source.read(self._loader, may_be_empty=bool(done)):
+                waiting.append(piece)
+                if time.monotonic() > last + _SECONDS:
+                    self._keep(waiting)
+                    waiting, last = [], time.monotonic()
+        finally:
+            self._keep(waiting)
+            if not any(self.folder.iterdir()):
+                self.folder.rmdir()
+
+    def pieces(self) -> Iterator[Piece]:
+        """All rows in the order of their paths. Images that were skipped have none."""
+        parts = list(self._parts())
+        columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
+        row_of = {key: row for row, key in enumerate(columns.pop("keys").tolist())}
+        found = [at for at, path in enumerate(self._paths) if self._keys[path] in row_of]
+        paths = [self._paths[at] for at in found]
+        rows: Any = {name: x[[row_of[self._keys[path]] for path in paths]] for name, x in columns.items()}
+        thumbnails = torch.from_numpy(rows.pop("thumbnails")) if "thumbnails" in rows else None
+        labels = None if self._targets is None else [self._targets[at] for at in found]
+        names: Any = {
+            "classes": self._classes or model_names(self._source.model),
+            "views": self._source.view_names,
+        }
+        yield Piece(Outputs(**rows, **names, labels=labels, paths=paths), [], thumbnails)
+
+    def _parts(self) -> Iterator[dict[str, Any]]:
+        """Those with a row that this run needs."""
+        keys = set(self._keys.values())
+        parts = map(files.read_npz, sorted(self.folder.glob("*.part")))
+        return (part for part in parts if not keys.isdisjoint(part["keys"].tolist()))
+
+    def _keep(self, pieces: list[Piece]) -> None:
+        if not pieces:
+            return
+        tables = [
+            columns_of(x.outputs) | ({} if x.thumbnails is None else {"thumbnails": x.thumbnails})
+            for x in pieces
+        ]
+        arrays: Any = {name: torch.cat([x[name].cpu() for x in tables]).numpy() for name in tables[0]}
+        keys = [self._keys[path] for x in pieces for path in np.asarray(x.outputs.paths).tolist()]
+        files.write_whole(self.folder / f"{keys[0]}.part", lambda file: np.savez(file, keys=keys, **arrays))
+
+
+def _key(job: str, path: Path) -> str:
+    try:
+        about = path.stat()
+    except OSError:  # The loader says what is wrong with it, or skips it.
+        return ""
+    return hashlib.sha256(
+        ascii((job, path.resolve(), about.st_size, about.st_mtime_ns)).encode()
+    ).hexdigest()[:32]
