@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import secrets
 import shutil
 import zipfile
@@ -9,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, Literal
 
 import numpy as np
 import torch
@@ -17,28 +18,52 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 Name = str | os.PathLike[str]
+FileKind = Literal["predictor", "outputs", "monitor", "report"]
 MAX_TEXT_BYTES = 64 * 2**20
+MAX_HEADER_BYTES = 100_000_000
+_KINDS: dict[FileKind, tuple[str, bytes]] = {
+    "predictor": ("a predictor", rb'.{8}\{.*?"format": ?"torchsets predictor"'),
+    "monitor": ("the state of a monitor", rb'.{8}\{.*?"format": ?"torchsets monitor"'),
+    "outputs": ("a file of outputs", rb"PK\x03\x04.{26}format_version\.npy.{,256}(logits|probs)\.npy"),
+    "report": ("a report", rb"\s*<!doctype html>.{,512}<title>torchsets report"),
+}
+"""What each kind of file that torchsets writes is called, and how it begins, even if its end is lost."""
 _OBJECTS = (
     "has the dtype object, which only unpickling could read, and that can run code; save it as "
     "array.astype(str) or array.astype(int)"
 )
 
 
-def writable(path: Name) -> Path:
-    """The file that `path` names, through any link, once it is clear that it can be replaced."""
+def writable(path: Name, kind: FileKind | None = None) -> Path:
+    """The file that `path` names, through any link, once it is clear that one of `kind` may replace it."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {Path(path).parent} does not exist")
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot write {path}: it is a folder or a device; give the name of a file")
+    if kind and target.exists() and target.stat().st_size and (found := _kind_of(target)) != kind:
+        what = _KINDS[found][0] if found else "a file that torchsets did not write, or no longer recognises"
+        raise ValueError(
+            f"cannot write {_KINDS[kind][0]} to {path}: that is {what}, and it would be lost; write to "
+            "another file, or remove that one first"
+        )
     return target
+
+
+def _kind_of(path: Path) -> FileKind | None:
+    with path.open("rb") as file:
+        start = file.read(1024)
+        if start[8:9] == b"{":  # The header of a safetensors file has its keys in any order.
+            start += file.read(min(int.from_bytes(start[:8], "little"), MAX_HEADER_BYTES))
+    return next((kind for kind, (_, mark) in _KINDS.items() if re.match(mark, start, re.DOTALL)), None)
 
 
 def write_whole(path: Name, write: Callable[[BinaryIO], object]) -> None:
     """Let `write` fill a draft, which then takes the place of `path`, with its permissions.
 
-    Drafts that killed processes left for this path are removed. A writer whose draft went with them, because
-    another was quicker, writes again.
+    A draft of a `FileKind` replaces only an empty file or one of the same kind. Drafts that killed processes
+    left for this path are removed. A writer whose draft went with them, because another was quicker, writes
+    again.
     """
     target = writable(path)
     prefix = f".torchsets-{zlib.crc32(os.fsencode(target.name)):08x}-"
@@ -52,6 +77,7 @@ def write_whole(path: Name, write: Callable[[BinaryIO], object]) -> None:
                 file.flush()
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
+                writable(path, _kind_of(draft))
                 draft.replace(target)
                 break
         finally:
@@ -59,6 +85,21 @@ def write_whole(path: Name, write: Callable[[BinaryIO], object]) -> None:
     for litter in target.parent.glob(prefix + "*"):
         with suppress(OSError):
             litter.unlink()
+    with suppress(OSError):  # Windows cannot open a folder, and some file systems cannot sync one.
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def relative_path(path: Name, folder: Name) -> str:
+    """The way from `folder` to `path`, as in ./a/b or ../a. From another drive it is just the last name."""
+    try:
+        way = Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:
+        way = Path(path).name
+    return way if way.startswith(".") else f"./{way}"
 
 
 def read_text(path: Name) -> str:
