@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from PIL import Image
 import datafiles
 import torchsets as ts
 from outputs.test_models import hugging_face
+from torchsets.outputs import _images
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
@@ -117,6 +119,53 @@ def test_no_name_runs_code():
     assert not Path("ran").exists()
 
 
+def configured(folder, network, **settings):
+    network.save_pretrained(folder)
+    transformers.ViTImageProcessor(size=32).save_pretrained(folder)
+    config = json.loads(Path(folder, "config.json").read_text())
+    for key, x in settings.items():
+        config[key] = config[key] | x if key.endswith("_config") and key in config else x
+    Path(folder, "config.json").write_text(json.dumps(config))
+
+
+def clip():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    vision = sizes | {"image_size": 32, "patch_size": 16}
+    return transformers.CLIPForImageClassification(
+        transformers.CLIPConfig(text_config=sizes, vision_config=vision)
+    )
+
+
+FLASH = "flash_attention_2"
+
+
+@pytest.mark.parametrize(
+    ("build", "settings", "expected"),
+    [
+        (hugging_face, {"attn_implementation": FLASH}, "sdpa"),
+        (hugging_face, {"_attn_implementation": FLASH, "experts_implementation": "deepgemm"}, "sdpa"),
+        (hugging_face, {"attn_implementation": "eager", "quantization_config": None}, "eager"),
+        (clip, {"attn_implementation": {"vision_config": FLASH}}, "sdpa"),
+        (clip, {"vision_config": {"attn_implementation": FLASH}}, "sdpa"),
+    ],
+)
+def test_no_config_chooses_the_attention(build, settings, expected):
+    saved, x = build().eval(), torch.randn(2, 3, 32, 32)
+    configured("repo", saved, **settings)
+    trained, untrained = ts.pretrained("hf:repo"), ts.pretrained("hf:repo", untrained=True)
+    parts = [*trained.modules(), *untrained.modules()]
+    assert {part.config._attn_implementation for part in parts if hasattr(part, "config")} == {expected}
+    assert not getattr(trained, "use_kernels", False)
+    torch.testing.assert_close(trained(x).logits, saved(x).logits)
+
+
+@pytest.mark.parametrize("setting", [{"quantization_config": {"bits": 4}}, {"attn_implementation": "a/b"}])
+def test_a_nested_quantiser_or_kernel_is_refused(setting):
+    configured("repo", clip(), text_config=setting)
+    with pytest.raises(ValueError, match=f"sets {next(iter(setting))}, which could run code"):
+        ts.pretrained("hf:repo")
+
+
 @pytest.mark.parametrize("name", ["timm:test_resnet", "torchvision:squeezenet1_1"])
 def test_folders_get_the_models_labels(name):
     model = ts.pretrained(name, size=16, untrained=True)
@@ -153,9 +202,6 @@ def test_what_else_lies_in_a_folder(model):
         Path("a/bee/2024/2.png"),
     ]
     assert ts.SetClassifier(model, ts.rewards.TopK(1)).collect(ts.image_folder("b", model)).labels is None
-    Path("a/bee/3.HEIC").touch()
-    with pytest.warns(UserWarning, match="passing over 1 photos"):
-        ts.image_folder("a", model)
     put("c/bee/1.jpg", "c/1.jpg", "d/train/1.jpg", "d/test/1.jpg")
     for folder, message in {
         "c": "beside the class folders",
@@ -205,6 +251,61 @@ def test_a_bad_image_is_named_or_skipped(model, workers):
     assert [Path(path).stem for path in rows.paths] == list("01456") and rows.labels.tolist() == [309] * 4 + [
         847
     ]
+
+
+@pytest.mark.parametrize("name", ["2.HEIC", "2.jxl", "2.dng", "2.rw2"])
+def test_a_photo_that_cannot_be_read_is_refused_or_skipped(model, name):
+    put("a/bee/1.jpg")
+    photo().save(f"a/bee/{name}", "TIFF")  # As the thumbnail of a raw photo.
+    if Path(name).suffix.lower() in Image.registered_extensions():
+        Path("a/bee", name).write_bytes(b"damaged")
+    for source in ("a", f"a/bee/{name}"):
+        with pytest.raises(ValueError, match=f"{name} cannot be read.*--skip-bad"):
+            ts.image_folder(source, model)
+    with pytest.warns(UserWarning, match=f"skipped 1 of 2 images.*{name}"):
+        assert labels(ts.image_folder("a", model, skip_bad=True)) == [309]
+
+
+PLUGIN = """
+from PIL import Image, PngImagePlugin
+
+def opened(file, name):
+    file.seek(4)
+    return PngImagePlugin.PngImageFile(file, name)
+
+Image.register_open("JXL", opened, lambda start: start.startswith(b"JXL!"))
+Image.register_extension("JXL", ".jxl")
+"""
+
+
+def test_an_installed_plugin_is_used_without_being_imported(model, monkeypatch):
+    put("a/0.png")
+    photo().save("a/1.jp2"), photo().save("a/2.tga")
+    for name in ("3.jxl", "misnamed.jpg"):
+        Path("a", name).write_bytes(b"JXL!" + Path("a/0.png").read_bytes())
+    Path("pillow_jxl.py").write_text(PLUGIN)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setitem(sys.modules, "pillow_jxl", None)  # So that it is put back afterwards.
+    del sys.modules["pillow_jxl"]
+    for table in ("ID", "OPEN", "EXTENSION"):
+        monkeypatch.setattr(Image, table, getattr(Image, table).copy())
+    monkeypatch.setattr(_images, "_register_plugins", _images._register_plugins.__wrapped__)
+    [(x,)] = ts.image_folder("a", model)
+    assert torch.equal(x, model.preprocess(photo()).expand(5, -1, -1, -1))
+
+
+@pytest.mark.parametrize("size", [(1, 40000), (202, 2)])
+def test_a_sliver_is_refused_and_a_panorama_is_not(model, size):
+    Path("a").mkdir()
+    Image.new("RGB", (200, 2)).save("a/panorama.jpg"), Image.new("RGB", size).save("a/sliver.png")
+    with pytest.raises(ValueError, match=f"sliver.png .*{size[0]} x {size[1]} .* 100 to 1.*--skip-bad"):
+        ts.image_folder("a", model)
+    with pytest.warns(UserWarning, match="skipped 1 of 2 images"):
+        assert [batch.paths for batch in ts.image_folder("a", model, skip_bad=True)] == [
+            [str(Path("a/panorama.jpg"))]
+        ]
+    with pytest.raises(ValueError, match="100 to 1"):
+        model.preprocess(Image.new("RGB", size))
 
 
 def test_a_probe_learns_and_its_rows_set_no_threshold(model):

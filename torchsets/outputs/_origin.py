@@ -1,26 +1,42 @@
 """Which model made some outputs, in enough detail to notice another one and to get this one again."""
 
-from collections.abc import Callable
+import hashlib
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from torchsets._core.files import Name, relative_path
 from torchsets._core.modules import within_wrappers
 from torchsets._parts.fitted import Facts
-from torchsets.outputs._images import as_shown
+from torchsets.outputs._images import as_shown, within_aspect_limit
+
+_VALUES, _TRIALS = 48, 8
+_TOLERANCE = 0.02
+"""For the root mean square difference, as a fraction of the values' spread: about one level of 255."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Origin(Facts):
-    """All but `weights` and `features` is known only for a model from `pretrained`.
+    """All but `weights`, `features` and `test_image` is known only for a model from `pretrained`.
 
     Attributes:
         weights: a digest of the model's.
         features: the layers whose input the outputs hold.
-        name, checkpoint, size: the arguments of `pretrained`.
+        name, checkpoint, size: the arguments of `pretrained`. Paths are absolute, except within a file.
+        revision: the commit on the hub, or the tag of the weights, that the name stood for.
         preprocessing: its settings, as the makers name them.
+        test_image: some values of what `model.preprocess` makes of a fixed image, or an empty list if that
+            is random.
     """
 
     weights: str | None = None
@@ -28,14 +44,42 @@ class Origin(Facts):
     name: str | None = None
     checkpoint: str | None = None
     size: int | None = None
+    revision: str | None = None
     preprocessing: dict[str, Any] | None = None
+    test_image: list[float] | None = None
 
     def differs_from(self, other: "Origin | None") -> bool:
         """As far as both know."""
         if other is None:
             return False
-        is_prepared_alike = (self.size, self.preprocessing) == (other.size, other.preprocessing)
-        return self.weights != other.weights or bool(self.name and other.name and not is_prepared_alike)
+        if self.test_image is None or other.test_image is None:
+            has_other_settings = (self.size, self.preprocessing) != (other.size, other.preprocessing)
+            return self.weights != other.weights or bool(self.name and other.name and has_other_settings)
+        return self.weights != other.weights or self.prepares_otherwise(other)
+
+    def prepares_otherwise(self, other: "Origin") -> bool:
+        """Whether both have seen the test image, and made different inputs of it."""
+        if self.test_image is None or other.test_image is None:
+            return False
+        return not _are_close(self.test_image, other.test_image)
+
+    def stored_in(self, file: Name) -> Self:
+        """With paths relative to that file, so that it tells no absolute path and can move with the model."""
+        folder = Path(file).resolve().parent
+        return self._with_paths(lambda path: relative_path(path, folder))
+
+    def read_from(self, file: Name) -> Self:
+        """With absolute paths again."""
+        folder = Path(file).resolve().parent
+        return self._with_paths(lambda path: str((folder / path).resolve()))
+
+    def _with_paths(self, change: Callable[[str], str]) -> Self:
+        maker, _, own_name = (self.name or "").partition(":")
+        return replace(
+            self,
+            name=f"{maker}:{change(own_name)}" if _is_path(own_name) else self.name,
+            checkpoint=self.checkpoint and change(self.checkpoint),
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +93,7 @@ class Preprocess:
     origin: Origin
 
     def __call__(self, image: Image.Image) -> Tensor:
-        return self.transform(as_shown(image))
+        return self.transform(within_aspect_limit(as_shown(image)))
 
     def __repr__(self) -> str:
         return f"Preprocess({self.origin.preprocessing})"
@@ -62,4 +106,61 @@ def origin_of(model: nn.Module, weights: str | None, features: Any) -> Origin:
         preprocess.origin if isinstance(preprocess, Preprocess) else Origin(),
         weights=weights,
         features=layers,
+        test_image=_on_test_image(preprocess) if callable(preprocess) else None,
     )
+
+
+def _is_path(name: str) -> bool:
+    """No name on a hub begins with a dot."""
+    return name.startswith(".") or Path(name).is_absolute()
+
+
+def _on_test_image(preprocess: Callable[[Image.Image], Any]) -> list[float] | None:
+    """None if it is no function from an image to numbers. The makers' own is never random."""
+    trials = []
+    try:
+        for seed in range(1 if isinstance(preprocess, Preprocess) else _TRIALS):
+            with _seeded(seed), torch.no_grad(), torch.device("cpu"):
+                trials.append(_some_values(preprocess(_test_image().copy())))
+    except Exception:  # A model of the user's may mean anything by `preprocess`.
+        return None
+    return trials[0] if all(_are_close(trials[0], other) for other in trials) else []
+
+
+@cache
+def _test_image() -> Image.Image:
+    """Coloured noise with edges at every scale. Stored files depend on each of its pixels."""
+    noise = np.frombuffer(hashlib.shake_128(b"torchsets").digest(300 * 400 * 3), np.uint8).reshape(
+        300, 400, 3
+    )
+    layers = [noise.repeat(side, 0)[:300].repeat(side, 1)[:, :400] // 128 * 60 for side in (2, 7, 37)]
+    return Image.fromarray(np.sum(layers, 0, dtype=np.uint8) + 37)  # Room for a filter to overshoot.
+
+
+def _some_values(result: Any) -> list[float]:
+    """From places that the golden ratio spreads over all channels, rows and columns."""
+    parts = tree_leaves(dict(result) if isinstance(result, Mapping) else result)
+    values = np.concatenate([np.ravel(x.cpu().double() if isinstance(x, Tensor) else x) for x in parts])
+    places = np.arange(1, _VALUES + 1) * 618_034 % 1_000_003 * len(values) // 1_000_003
+    return [float(f"{x:.5g}") for x in np.nan_to_num(values[places], posinf=0, neginf=0)]
+
+
+def _are_close(one: list[float], other: list[float]) -> bool:
+    if not (one and len(one) == len(other)):
+        return one == other
+    return bool(np.square(np.subtract(one, other)).mean() <= _TOLERANCE**2 * np.var(one))
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators that transforms draw from, and put them back afterwards."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

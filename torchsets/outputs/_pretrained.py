@@ -29,6 +29,7 @@ class _Made:
     std: Any
     classes: list[str] | None
     last_layer: str | None
+    revision: str | None
 
 
 def pretrained(
@@ -52,6 +53,13 @@ def pretrained(
         >>> model.classes[:2], model.last_layer
         (['tench', 'goldfish'], 'fc')
     """
+    return at_revision(name, None, checkpoint, size, untrained)
+
+
+def at_revision(
+    name: str, revision: str | None, checkpoint: files.Name | None, size: int | None, untrained: bool = False
+) -> nn.Module:
+    """As `pretrained`, for the `revision` in an `Origin`. None is what the name stands for today."""
     maker, _, own_name = name.partition(":") if isinstance(name, str) else ("", "", "")
     if maker not in _MAKERS or not own_name:
         raise ValueError(
@@ -61,11 +69,15 @@ def pretrained(
         )
     size = None if size is None else checks.integer("size", size, 1)
     state = None if checkpoint is None else _read_checkpoint(checkpoint)
-    if maker != "torchvision" and Path(own_name, "config.json").is_file():
-        own_name = str(Path(own_name).resolve())
+    if (
+        maker != "torchvision"
+        and (folder := Path(own_name.removeprefix("local-dir:"), "config.json")).is_file()
+    ):
+        own_name = str(folder.parent.resolve())
+    trained = not checks.flag("untrained", untrained) and state is None
     # Building a network draws its first weights. The preprocessing must stay on the CPU, for the workers.
     with torch.random.fork_rng([]), torch.device("cpu"):
-        made = _MAKERS[maker](own_name, not checks.flag("untrained", untrained) and state is None, size)
+        made = _MAKERS[maker](own_name, revision, trained, size)
         if state is not None:
             _load_checkpoint(made, state, checkpoint)
     if size is not None:
@@ -77,6 +89,7 @@ def pretrained(
         name=None if untrained and state is None else f"{maker}:{own_name}",
         checkpoint=None if checkpoint is None else str(Path(checkpoint).resolve()),
         size=size,
+        revision=made.revision,
         preprocessing=json.loads(json.dumps(made.settings, default=str)),
     )
     network: Any = made.network.eval().to(torch.get_default_device())
@@ -86,14 +99,23 @@ def pretrained(
     return network
 
 
-def _timm(name: str, trained: bool, size: int | None) -> _Made:
+def _timm(name: str, revision: str | None, trained: bool, size: int | None) -> _Made:
     extras.require("models", "timm")
     import timm
+    from huggingface_hub import hf_hub_download
     from timm.data import config, imagenet_info, transforms_factory
 
     name = f"local-dir:{name}" if Path(name).is_absolute() else name.removeprefix("timm/")
     if ":" not in name and not timm.is_model(name):
         raise ValueError(f"{name!r} is not a timm model; see timm.list_pretrained()")
+    if name.startswith(("hf-hub:", "hf_hub:")):
+        repository, _, named = name.partition(":")[2].partition("@")
+        revision = Path(
+            hf_hub_download(repository, "config.json", revision=revision or named or None)
+        ).parent.name
+        name = f"hf-hub:{repository}@{revision}"
+    elif ":" not in name and revision:
+        name = f"{name.partition('.')[0]}.{revision}"
     is_fixed = ":" not in name and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
     more: Any = {"img_size": size} if size and is_fixed else {}
     network: Any = timm.create_model(name, pretrained=trained, **more)
@@ -103,15 +125,17 @@ def _timm(name: str, trained: bool, size: int | None) -> _Made:
         classes = imagenet_info.ImageNetInfo(subset).label_descriptions()
     layer = about.get("classifier") if isinstance(about.get("classifier"), str) else None
     transform = transforms_factory.create_transform(**settings)
-    return _Made(network, transform, settings, settings["mean"], settings["std"], classes, layer)
+    revision = revision if ":" in name else about.get("tag")
+    return _Made(network, transform, settings, settings["mean"], settings["std"], classes, layer, revision)
 
 
-def _torchvision(name: str, trained: bool, size: int | None) -> _Made:
+def _torchvision(name: str, revision: str | None, trained: bool, size: int | None) -> _Made:
     from torchvision import models  # Slow to import.
 
     architecture, _, tag = name.partition(".")
     if architecture not in models.list_models(models):
         raise ValueError(f"{name!r} is not a torchvision classifier; see torchvision.models.list_models()")
+    tag = revision or tag
     choices = models.get_model_weights(architecture).__members__
     if (weights := choices.get(tag.upper() or "DEFAULT")) is None:
         raise ValueError(f"{architecture} has no weights {tag!r}, only {', '.join(choices)}")
@@ -124,33 +148,32 @@ def _torchvision(name: str, trained: bool, size: int | None) -> _Made:
     network = models.get_model(architecture, weights=weights if trained else None, **more)
     transform = weights.transforms()
     settings = {key: getattr(transform, key) for key in ("resize_size", "crop_size", "mean", "std")}
-    classes = list(weights.meta["categories"])
-    return _Made(network, transform, settings, transform.mean, transform.std, classes, _last_linear(network))
+    classes, layer = list(weights.meta["categories"]), _last_linear(network)
+    return _Made(network, transform, settings, transform.mean, transform.std, classes, layer, weights.name)
 
 
-def _hugging_face(name: str, trained: bool, size: int | None) -> _Made:
+def _hugging_face(name: str, revision: str | None, trained: bool, size: int | None) -> _Made:
     extras.require("models", "transformers")
     import transformers
+    from transformers.utils.hub import cached_file
 
-    no_code: Any = {"trust_remote_code": False}
-    about, _ = transformers.PretrainedConfig.get_config_dict(name)
-    # These can name a package, or a repository of kernels, that transformers would then fetch and run.
-    if risky := [
-        k for k, x in about.items() if k == "quantization_config" or ("implementation" in k and "/" in str(x))
-    ]:
-        raise ValueError(
-            f"the config of {name} sets {risky[0]}, which could run code; load that model yourself"
-        )
-    processor = transformers.AutoImageProcessor.from_pretrained(name, **no_code)
+    file = Path(cached_file(name, "config.json", revision=revision) or "")
+    revision = None if Path(name).is_dir() else file.parent.name  # The cache names a folder by its commit.
+    source: Any = {"revision": revision, "trust_remote_code": False}
+    about = _without_code(transformers.PretrainedConfig.get_config_dict(name, revision=revision)[0], name)
+    config = type(transformers.AutoConfig.from_pretrained(name, **source)).from_dict(about)
+    processor = transformers.AutoImageProcessor.from_pretrained(name, **source)
     kind: Any = transformers.AutoModelForImageClassification
+    # None leaves it to transformers to take PyTorch's own attention where the model can, and else "eager".
+    options = {"config": config, "attn_implementation": config._attn_implementation, "dtype": torch.float32}
     missing: list[str] = []
     if trained:
-        network, found = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **no_code)
+        network, found = kind.from_pretrained(
+            name, use_kernels=False, output_loading_info=True, **options, **source
+        )
         missing = sorted(key for key in found["missing_keys"] if not key.endswith("num_batches_tracked"))
     else:
-        network = kind.from_config(
-            transformers.AutoConfig.from_pretrained(name, **no_code), **no_code
-        ).float()
+        network = kind.from_config(**options, trust_remote_code=False)
     layer, names = _last_linear(network), network.config.id2label
     if odd := [key for key in missing if not key.startswith(f"{layer}.")]:
         raise ValueError(f"{name} lacks the weights {odd[0]} of an image classifier; choose another model")
@@ -161,7 +184,28 @@ def _hugging_face(name: str, trained: bool, size: int | None) -> _Made:
         key: x for key, x in json.loads(processor.to_json_string()).items() if key in _PROCESSOR_SETTINGS
     }
     mean, std = settings.get("image_mean"), settings.get("image_std")
-    return _Made(network, partial(_pixel_values, processor), settings, mean, std, classes, layer)
+    return _Made(network, partial(_pixel_values, processor), settings, mean, std, classes, layer, revision)
+
+
+def _without_code(setting: Any, name: str) -> Any:
+    """A config in which nothing, at any depth, chooses a package or a kernel for transformers to run.
+
+    Where flash attention is not installed, asking for it fetches a kernel from the hub.
+    """
+    if isinstance(setting, list):
+        return [_without_code(x, name) for x in setting]
+    if not isinstance(setting, dict):
+        return setting
+    for key, x in setting.items():
+        if (key == "quantization_config" and x is not None) or ("implementation" in key and "/" in str(x)):
+            raise ValueError(
+                f"the config of {name} sets {key}, which could run code; load that model yourself"
+            )
+    return {
+        key: _without_code(x, name)
+        for key, x in setting.items()
+        if x in ("eager", "sdpa") or not ("attn_implementation" in key or "experts_implementation" in key)
+    }
 
 
 _MAKERS = {"timm": _timm, "torchvision": _torchvision, "hf": _hugging_face}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torchsets import config
 from torchsets._core import checks, files
-from torchsets._core.errors import NotCalibratedError, warn
+from torchsets._core.errors import NotCalibratedError
 from torchsets._core.modules import all_or_nothing, device_of
 from torchsets._parts.descriptions import OWN_FUNCTION, abridged, describe, difference
 from torchsets._parts.fingerprints import threshold_digest, weights_digest
@@ -22,12 +22,12 @@ from torchsets._parts.fitted import Calibrated, facts_of, read_record, set_facts
 from torchsets.classifier._chain import ChainFacts
 from torchsets.classifier._choice import holds_choice
 from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of, parts_of
+from torchsets.outputs._origin import Origin
 from torchsets.stages import Stage
 from torchsets.storage import _arguments, _models
 from torchsets.taxonomy._names import first_fitting
 
 _NAME, _VERSION = "torchsets predictor", 1
-_MAX_HEADER = 100_000_000
 _OPTIONS = {"features", "unpack", "trainer", "progress", "check_values", "distributed"}
 
 
@@ -35,7 +35,11 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
     """Write a classifier that is ready to predict. If that fails, an earlier file at `path` stays whole.
 
     A function g is stored as its table. Of a model from `pretrained`, the name is stored, and any `probe`.
-    Other models and functions, and the code of your own classes, are not, and `load` asks for them.
+    Other models and functions, and the code of your own classes, are not, and `load` asks for them. A
+    checkpoint or a model's folder is named by its path relative to this file.
+
+    It refuses to replace a file that is no predictor, and to save a classifier whose model's weights or
+    preprocessing have changed since the calibration.
 
     Examples:
         >>> ts.save(ts.SetClassifier(None, ts.rewards.TopK(1)), "top.safetensors")
@@ -50,25 +54,24 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
             raise NotCalibratedError(
                 f"{type(part).__name__} has no threshold yet; call calibrate before saving"
             )
-    weights = weights_digest(c.model)
-    calibrated = (chain.facts and chain.facts.weights) or weights
-    if weights not in (None, calibrated):
-        warn(
-            "the model's weights have changed since the calibration, and load will expect the earlier ones; "
-            "calibrate again",
+    facts = chain.facts
+    weights, origin = (facts.weights, facts.origin) if facts else (None, None)
+    if c.model is not None and (change := _models.change_in(c.model, weights, origin)):
+        raise NotCalibratedError(
+            f"{change} that the classifier was calibrated with, so its guarantees do not hold; call "
+            "calibrate again before saving"
         )
     classes = _classes(c)
     arguments = _arguments.arguments(c, classes)
     arguments["classes"] = describe(
-        c.classes
-        or first_fitting(classes, *chain.source.names.values(), chain.facts.names if chain.facts else None)
+        c.classes or first_fitting(classes, *chain.source.names.values(), facts.names if facts else None)
     )
 
-    of_model, tensors = _models.model_record(c)
-    tensors |= _state(c)
+    of_model, tensors = _models.model_record(c, path)
+    tensors |= _state(c, path)
     record = {
         "arguments": _arguments.without_tables(arguments, tensors, "table"),
-        "weights": calibrated,
+        "weights": weights or weights_digest(c.model),
         "threshold": threshold_digest(c.rule),
         "attributes": _arguments.attributes(parts_of(c)),
         "summary": c.summary.text,
@@ -95,12 +98,13 @@ def load(
     """The classifier that `save` wrote, on the device of `model`. No code from the file is run.
 
     Args:
-        model: required if the classifier had one, with the same weights. One from `pretrained` is fetched by
-            its name if you give none.
+        model: required if the classifier had one, with the same weights and preprocessing. One from
+            `pretrained` is fetched by its name if you give none.
         rule, head, loss, views, stages: required where they hold a function or class of your own. Build them
             as they were; what they learned comes from the file.
         stored_outputs: do without the model and its views, and predict from the outputs that they gave.
-        check_weights: False accepts a model with other weights. The guarantees then need `calibrate` again.
+        check_weights: False accepts a model with other weights or preprocessing. The guarantees then need
+            `calibrate` again.
         options: `features`, `unpack`, `trainer`, `progress`, `check_values` or `distributed`, as for
             `SetClassifier`.
 
@@ -113,11 +117,11 @@ def load(
         raise TypeError(f"load cannot change {sorted(unknown)}; build a new SetClassifier, and calibrate it")
     record, tensors = _read(path)
     arguments = _arguments.with_tables(record["arguments"], tensors)
-    if model is None and not stored_outputs and record["weights"] and "model" in record:
+    if model is None and not stored_outputs and record["weights"] and "name" in record.get("model", {}):
         model = _models.recorded_model(record, path, None, None)
     if model is not None:
         model = _models.with_recorded_probe(checks.module("model", model, "a network"), record, tensors)
-    _check_model(path, model, record["weights"], stored_outputs, check_weights)
+    _check_model(path, model, record, stored_outputs, check_weights)
     if stored_outputs and views is None and arguments["views"]:
         views = [_stand_in(view) for view in arguments["views"]]
     if arguments["features"] not in (None, describe(options.get("features", arguments["features"]))):
@@ -167,8 +171,12 @@ def _generators(c: SetClassifier) -> dict[str, torch.Generator]:
     return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
 
 
-def _state(c: SetClassifier) -> dict[str, Tensor]:
-    state = parts_of(c).state_dict() | {"_extra_state": c.get_extra_state()}
+def _state(c: SetClassifier, path: files.Name) -> dict[str, Tensor]:
+    own = read_record(c.get_extra_state())
+    if (facts := facts_of(c)) and facts.origin:
+        own["facts"]["origin"] = facts.origin.stored_in(path).to_json()
+    extra = torch.frombuffer(bytearray(json.dumps(own).encode()), dtype=torch.uint8)
+    state = parts_of(c).state_dict() | {"_extra_state": extra}
     if odd := [name for name, value in state.items() if not isinstance(value, Tensor)]:
         raise TypeError(f"the state {odd[0]} is no tensor, so a file cannot hold it; keep it in a buffer")
     tensors = {
@@ -177,7 +185,9 @@ def _state(c: SetClassifier) -> dict[str, Tensor]:
     return tensors | {name: generator.get_state() for name, generator in _generators(c).items()}
 
 
-def _restore(c: SetClassifier, record: Mapping[str, Any], tensors: dict[str, Tensor], path: object) -> None:
+def _restore(
+    c: SetClassifier, record: Mapping[str, Any], tensors: dict[str, Tensor], path: files.Name
+) -> None:
     state = {name.removeprefix("state."): x for name, x in tensors.items() if name.startswith("state.")}
     own = state.pop("_extra_state")
     if holds_choice(state):
@@ -202,7 +212,8 @@ def _restore(c: SetClassifier, record: Mapping[str, Any], tensors: dict[str, Ten
     # A classifier that was never calibrated has no facts, and still expects the model that it was saved with.
     facts = facts_of(c) or ChainFacts(names=None, weights=None, finds_channels=True)
     of_outputs = facts.origin.weights if facts.origin and c.model is not None else None
-    set_facts(c, replace(facts, weights=record["weights"] or of_outputs))
+    origin = facts.origin and facts.origin.read_from(path)
+    set_facts(c, replace(facts, weights=record["weights"] or of_outputs, origin=origin))
     for name, generator in _generators(c).items():
         generator.set_state(tensors[name])
 
@@ -221,20 +232,22 @@ def _classes(c: SetClassifier) -> int:
 
 
 def _check_model(
-    path: object, model: Any, weights: str | None, stored_outputs: bool, check_weights: bool
+    path: object, model: nn.Module | None, record: Mapping[str, Any], stored_outputs: bool, check: bool
 ) -> None:
     if model is None:
-        if weights is not None and not checks.flag("stored_outputs", stored_outputs):
+        if record["weights"] is not None and not checks.flag("stored_outputs", stored_outputs):
             raise ValueError(
                 f"{path} was calibrated with a model, which a file does not hold; pass it as "
                 "ts.load(path, model), or give stored_outputs=True to predict from that model's outputs"
             )
     elif stored_outputs:
         raise ValueError("stored_outputs=True does without the model; leave out one of them")
-    elif check_weights and weights and weights != weights_digest(checks.module("model", model, "a network")):
+    elif check and (
+        change := _models.change_in(model, record["weights"], Origin.from_json(record.get("model", {})))
+    ):
         raise ValueError(
-            f"the model's weights differ from those that {path} was calibrated with, so its guarantees do "
-            "not hold; pass that model, or give check_weights=False and calibrate again"
+            f"{change} that {path} was calibrated with, so its guarantees do not hold; use that model, fit "
+            "again, or give ts.load check_weights=False and calibrate again"
         )
 
 
@@ -253,9 +266,10 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tenso
     foreign = ValueError(f"{path} is not a torchsets predictor; write one with ts.save or `torchsets fit`")
     if len(start) == 9 and start[8:] != b"{":
         raise foreign
-    if header > _MAX_HEADER:
+    if header > files.MAX_HEADER_BYTES:
         raise ValueError(
-            f"{path} has a header of {header} bytes, above the limit of {_MAX_HEADER}; it is damaged"
+            f"{path} has a header of {header} bytes, above the limit of {files.MAX_HEADER_BYTES}; it is "
+            "damaged"
         )
     try:
         # An old safetensors would put the tensors on the default device.
