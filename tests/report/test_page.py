@@ -159,7 +159,10 @@ def test_an_error_is_shown_with_its_own_image(source, written, tmp_path):
             Image.fromarray(255 * image[0].byte().numpy()).save(path)
         data = ts.Outputs(logits=Model()(images), labels=labels, paths=paths)
     given = {"images": images, "first images": images[:6], "none": False}.get(source)
-    photos = re.findall('image/jpeg;base64,(.*?)"', written(classifier, data, images=given))
+    photos = re.findall(
+        'image/jpeg;base64,(.*?)"',
+        written(classifier, data, images=given, embed_photos=given is None or given is False),
+    )
     white = [
         round(64 * (np.asarray(Image.open(io.BytesIO(base64.b64decode(x)))) > 127).mean()) for x in photos
     ]

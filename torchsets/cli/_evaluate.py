@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from torchsets._core import extras
+from torchsets._core import extras, files
 from torchsets.classifier._verdict import BROKEN, NO_PROMISE
 from torchsets.cli import _inputs
 from torchsets.cli._monitor import ALARM
@@ -19,7 +19,10 @@ def evaluate(options: Namespace) -> None:
     if options.report is not None:
         sources = options.labels, options.allowed, options.checkpoint, options.map
         _inputs.check_target(options.report, options.predictor, options.outputs, *sources)
+        files.writable(options.report, "report")
         extras.require("report", "matplotlib", "jinja2")
+    else:
+        _inputs.refuse_options(options, ["embed_photos"], "is for the page that --report writes")
     classifier, outputs = _inputs.predictor_and_outputs(options)
     if options.strict and outputs.labels is None:
         raise ValueError(
@@ -29,9 +32,8 @@ def evaluate(options: Namespace) -> None:
     outputs.per_row |= allowed_rows(options, classifier, values_of(outputs).shape[1])(len(outputs))
     found = Findings(classifier, outputs)
     if options.report is not None:
-        write_findings(
-            {Path(options.predictor).name: found}, options.report, Path(options.outputs).name, outputs
-        )
+        named, title = {Path(options.predictor).name: found}, Path(options.outputs).name
+        write_findings(named, options.report, title, outputs, None, options.embed_photos)
         _inputs.say(f"Wrote {options.report}")
     worst = by_predicted_class(found)[:3] if found.measured and classifier.selector is not None else []
     print(as_json(found.figures) if options.as_json else found.as_text(worst), flush=True)

@@ -130,6 +130,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             "also write a page with the verdict, plots and worst errors",
             {"metavar": "FILE.html"},
         ),
+        ("--embed-photos", "evaluate", "put the photos into that page, in place of links to them", _FLAG),
         ("--strict", "evaluate", "exit with status 3 if a promise is broken", _FLAG),
     ],
     "images": [

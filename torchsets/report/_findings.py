@@ -1,10 +1,13 @@
 """What a classifier promised beside what it did on some rows, as the command line and the report show it."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,7 +93,14 @@ class Findings:
         return self._names[label] if self._names else f"class {label}"
 
     def row_name(self, row: int) -> str:
-        return next((str(x[row]) for x in (self.paths, self._ids) if x is not None), f"row {row}")
+        """An absolute path is given from the folder that holds all such rows."""
+        if (names := self._ids if self.paths is None else self.paths) is None:
+            return f"row {row}"
+        name = str(names[row])
+        if not (anchor := PurePath(name).anchor):
+            return name
+        shared = os.path.commonprefix(names[np.char.startswith(names, name[: len(anchor)])].tolist())
+        return name[max(shared.rfind("/"), shared.rfind(os.sep)) + 1 :]
 
     def notes(self) -> list[str]:
         if self.weighting.units is not None:

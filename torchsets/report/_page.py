@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchsets._core import __version__, extras, files
+from torchsets._core import __version__, checks, extras, files
 from torchsets._core.markup import Table
 from torchsets.classifier import Data, SetClassifier, _verdict
 from torchsets.report import _classes, _plots, _tradeoffs
@@ -24,36 +24,45 @@ def write(
     *,
     title: str = "",
     images: Any = None,
+    embed_photos: bool = False,
 ) -> None:
-    """Measure a classifier, or several by name, on new rows, and write a page that needs no other file.
+    """Measure a classifier, or several by name, on new rows, and write the findings as one HTML page.
 
     Args:
         data: `Outputs`, or a loader, which each classifier reads once. Without labels, the page shows drift.
-        images: those of the rows, or of the first ones, as [B, C, H, W] or a data set; or False for none. By
-            default they come from the rows' files, or from the data set of a loader that does not shuffle.
+        images: those of the rows, or of the first ones, to put into the page, as [B, C, H, W] or a data set;
+            or False to show none. By default the page links to the rows' files, by paths relative to it.
+        embed_photos: put small copies of the photos into the page, so that it can be sent alone. They come
+            from the rows' files, or from the data set of a loader that does not shuffle.
 
     Examples:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
         >>> ts.report.write(ts.SetClassifier(None, ts.rewards.TopK(1)), rows, "report.html")
     """
     extras.require("report", "matplotlib", "jinja2")
-    files.writable(path)
+    files.writable(path, "report")
+    checks.flag("embed_photos", embed_photos)
     named = {"": classifiers} if isinstance(classifiers, SetClassifier) else classifiers
     if not (
         isinstance(named, Mapping) and named and all(isinstance(c, SetClassifier) for c in named.values())
     ):
         raise TypeError(f"classifiers must be a SetClassifier, or map names to some; got {classifiers!r:.80}")
     findings = {name: Findings(classifier, data) for name, classifier in named.items()}
-    write_findings(findings, path, title, data, images)
+    write_findings(findings, path, title, data, images, embed_photos)
 
 
 def write_findings(
-    findings: Mapping[str, Findings], path: str | os.PathLike[str], title: str, data: Data, images: Any = None
+    findings: Mapping[str, Findings],
+    path: files.Name,
+    title: str,
+    data: Data,
+    images: Any,
+    embed_photos: bool,
 ) -> None:
     import jinja2
 
     each = list(findings.values())
-    photos = [Photos(images, data, found.paths) for found in each]
+    photos = [Photos(images, data, found.paths, path, embed_photos) for found in each]
     # What depends on the probabilities alone stands once, for all predictors that have the same.
     leaders = [next(k for k, other in enumerate(each) if _are_alike(found, other)) for found in each]
     shared = [

@@ -1,31 +1,46 @@
-"""The image of a row, from wherever it can be had."""
+"""The image of a row: a link to its file, or a small copy where the user asks for one."""
 
 import base64
 import io
+import os
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import torch
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, SequentialSampler, default_collate
 
-from torchsets._core import checks
-from torchsets.outputs._images import UnreadableImageError, as_shown, read_image
+from torchsets._core import checks, files
+from torchsets.outputs._images import UnreadableImageError, as_shown, is_image, read_image
 from torchsets.outputs._loaders import is_indexed, iterates_plainly
 
 _SIDE = 160
+_BROWSERS_SHOW = {".apng", ".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png", ".webp"}
+
+
+@dataclass(frozen=True)
+class Photo:
+    """The URLs of what a browser can show, and of the file that a click opens. One of them may be None."""
+
+    source: str | None
+    link: str | None = None
 
 
 class Photos:
     """From `images` if given; else from the rows' files, or from the data set of a loader that keeps order.
 
+    Only `images` and `embed` put pixels into the `page`. Without them, it links to the files.
+
     Attributes:
         count: how many rows, from the first, may have one.
     """
 
-    def __init__(self, images: Any, data: Any, paths: Any) -> None:
-        if images is None and paths is None and _keeps_order(data):
+    def __init__(self, images: Any, data: Any, paths: Any, page: files.Name, embed: bool) -> None:
+        self._page, self._embed = page, embed
+        if embed and images is None and paths is None and _keeps_order(data):
             with suppress(ValueError, TypeError):  # Its inputs need be no images.
                 images = _as_picture(data.dataset[0]) and data.dataset
         self._images: Any = None if images is False else images
@@ -34,10 +49,12 @@ class Photos:
         if self._images is not None and self.count:
             _as_picture(self._images[0])
 
-    def __call__(self, row: int) -> str | None:
-        """A small JPEG in base 64, or None where there is no image, or its file is gone."""
+    def __call__(self, row: int) -> Photo | None:
+        """None where there is no image, or its file is gone."""
         if row >= self.count:
             return None
+        if self._images is None and not self._embed:
+            return _linked(Path(self._paths[row]), Path(self._page))
         try:
             image = (
                 read_image(Path(self._paths[row])) if self._images is None else _as_picture(self._images[row])
@@ -47,7 +64,17 @@ class Photos:
         method = Image.Resampling.NEAREST if max(image.size) < _SIDE / 2 else Image.Resampling.LANCZOS
         file = io.BytesIO()
         ImageOps.contain(image, (_SIDE, _SIDE), method).save(file, "JPEG", quality=85)
-        return base64.b64encode(file.getvalue()).decode()
+        return Photo(f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}")
+
+
+def _linked(photo: Path, page: Path) -> Photo | None:
+    if not (is_image(photo) and photo.is_file()):
+        return None
+    folder, way = page.resolve().parent, files.relative_path(photo, page.parent)
+    if (folder / way).resolve() != photo.resolve():  # From within a linked folder, .. leads elsewhere.
+        way = files.relative_path(photo.parent.resolve() / photo.name, folder)
+    url = quote(os.fsencode(way))
+    return Photo(url if photo.suffix.lower() in _BROWSERS_SHOW else None, url)
 
 
 def _keeps_order(data: Any) -> bool:
