@@ -116,8 +116,9 @@ def _timm(name: str, revision: str | None, trained: bool, size: int | None) -> _
         name = f"hf-hub:{repository}@{revision}"
     elif ":" not in name and revision:
         name = f"{name.partition('.')[0]}.{revision}"
-    is_fixed = ":" not in name and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
-    more: Any = {"img_size": size} if size and is_fixed else {}
+    listed = None if ":" in name else timm.get_pretrained_cfg(name)
+    revision = listed.tag if listed else revision
+    more: Any = {"img_size": size} if size and listed and listed.fixed_input_size else {}
     network: Any = timm.create_model(name, pretrained=trained, **more)
     about, settings = network.pretrained_cfg, config.resolve_model_data_config(network)
     classes = [] if network.num_classes == 0 else about.get("label_names")
@@ -125,7 +126,6 @@ def _timm(name: str, revision: str | None, trained: bool, size: int | None) -> _
         classes = imagenet_info.ImageNetInfo(subset).label_descriptions()
     layer = about.get("classifier") if isinstance(about.get("classifier"), str) else None
     transform = transforms_factory.create_transform(**settings)
-    revision = revision if ":" in name else about.get("tag")
     return _Made(network, transform, settings, settings["mean"], settings["std"], classes, layer, revision)
 
 
