@@ -1,10 +1,23 @@
-"""Tables of text: aligned for a terminal, and as HTML for a notebook."""
+"""Text that is safe for a terminal, and tables: aligned for a terminal, and as HTML for a notebook."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 Table = Sequence[Mapping[str, str]]
 """Its rows, each with the same headings."""
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With escapes, as in Python's strings, for all that can steer a terminal, end a line or reorder it."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def lines(texts: Iterable[str]) -> str:
+    """Each on one line, whatever names it holds."""
+    return "\n".join(map(printable, texts))
 
 
 def figure(value: object) -> str:
@@ -12,7 +25,7 @@ def figure(value: object) -> str:
 
 
 def as_text(table: Table) -> str:
-    cells = [list(table[0]), *(list(row.values()) for row in table)]
+    cells = [list(map(printable, row)) for row in (table[0], *(row.values() for row in table))]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 

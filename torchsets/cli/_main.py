@@ -1,10 +1,15 @@
 """The command line: which function a command runs, and how a mistake is reported."""
 
+import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any, TextIO
 
+from torchsets._core import markup
 from torchsets.cli._evaluate import evaluate
 from torchsets.cli._fit import collect, fit
 from torchsets.cli._monitor import monitor
@@ -22,28 +27,66 @@ _COMMANDS = {
 }
 
 
+class _Stream:
+    """Standard output or error for a command that must reach its exit status, whether or not anyone reads.
+
+    The first failure to write is kept in `error`. With `escapes`, the only control character that gets
+    through is the line feed.
+    """
+
+    def __init__(self, stream: TextIO | None, escapes: bool) -> None:
+        self._stream, self._escapes = stream or io.StringIO(), escapes
+        self.error: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        shown = markup.lines(text.split("\n")) if self._escapes else text
+        encoding = self._stream.encoding or "utf-8"
+        try:
+            self._stream.write(shown.encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.flush()
+        except OSError as error:
+            self.error = self.error or error
+            _discard(self._stream)
+        return len(text)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `torchsets` with these arguments, by default the process's own. A mistake raises `SystemExit`."""
-    options = parser().parse_args(arguments)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("default", UserWarning)
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            _COMMANDS[options.command](options)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # Python flushes once more on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        _say(
-            f"{error.filename}: {error.strerror}"
-            if isinstance(error, OSError) and error.filename
-            else str(error) or "out of memory"
-        )
-        sys.exit(1)
+    with redirect_stderr(_Stream(sys.stderr, escapes=True)):
+        options = parser().parse_args(arguments)
+    # A progress bar needs its control characters.
+    with redirect_stderr(_Stream(sys.stderr, escapes=False)), warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+        try:
+            if options.command == "predict" and sys.stdout is not None:
+                predict(options)  # It writes data, and stops when nobody reads on.
+                sys.stdout.flush()
+            else:
+                with redirect_stdout(_Stream(sys.stdout, escapes=True)) as out:
+                    _COMMANDS[options.command](options)
+                if out.error:
+                    raise out.error
+        except BrokenPipeError:
+            _discard(sys.stdout)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError) as error:
+            _say(
+                markup.printable(f"{error.filename}: {error.strerror}")
+                if isinstance(error, OSError) and error.filename
+                else str(error) or "out of memory"
+            )
+            sys.exit(1)
+
+
+def _discard(stream: TextIO) -> None:
+    """Python flushes once more on its way out, and a failure there would change the exit status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _say(message: str) -> None:
-    print("torchsets:", *message.split(), file=sys.stderr)
+    print("torchsets:", markup.printable(re.sub(r"[ \n]+", " ", message.strip(" \n"))), file=sys.stderr)

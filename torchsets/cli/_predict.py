@@ -6,11 +6,12 @@ import json
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from torchsets._core.markup import printable
 from torchsets._core.progress import bar
 from torchsets.classifier._allowed import ALLOWED, allowed_labels, allowed_setting
 from torchsets.classifier._classifier import SetClassifier
@@ -116,21 +117,30 @@ def as_json(figures: Mapping[str, Any]) -> str:
 
 
 def _csv_writer() -> Callable[[Mapping[str, Any]], None]:
-    """Lists are joined by "|". Text that a spreadsheet would take for a formula gets an apostrophe."""
+    """Lists are joined by "|". Text that a spreadsheet would take for a formula gets an apostrophe.
+
+    Control characters are escaped for a terminal, and kept for a file or a pipe.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+    is_terminal = sys.stdout.isatty()
 
     def cell(value: Any) -> Any:
         text = "|".join(map(str, value)) if isinstance(value, list) else value
         is_formula = isinstance(text, str) and text.lstrip(" ").startswith(
             ("=", "+", "-", "@", "\t", "\r", "\n")
         )
-        return f"'{text}" if is_formula else text
+        text = f"'{text}" if is_formula else text
+        return printable(text) if is_terminal and isinstance(text, str) else text
+
+    def write_row(cells: Iterable[Any]) -> None:
+        # Only with its default ending does the writer quote both a carriage return and a line feed.
+        csv.writer(row := io.StringIO()).writerow(cells)
+        print(row.getvalue().removesuffix("\r\n"))
 
     def write(line: Mapping[str, Any]) -> None:
         if line["row"] == 0:
-            writer.writerow(line)
-        writer.writerow(map(cell, line.values()))
+            write_row(line)
+        write_row(map(cell, line.values()))
 
     return write

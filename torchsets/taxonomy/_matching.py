@@ -5,6 +5,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from torchsets._core.markup import printable
+
 Synonyms = Sequence[Sequence[str]]
 _LISTED = 10
 
@@ -69,9 +71,9 @@ def as_label(text: str) -> int | None:
 
 
 def listed(items: Sequence[object], separator: str = ", ") -> str:
-    """The first few, and how many more there are."""
+    """The first few, and how many more there are. Control characters in them are escaped."""
     more = f"{separator}and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
-    return separator.join(map(str, items[:_LISTED])) + more
+    return separator.join(printable(str(item)) for item in items[:_LISTED]) + more
 
 
 def _index(classes: Sequence[str], synonyms: Synonyms | None) -> dict[str, set[int]]:
