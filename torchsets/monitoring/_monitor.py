@@ -1,5 +1,6 @@
 """An alarm that may be read at any time."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from torchsets._core import checks, files
+from torchsets._core import checks, files, markup
 from torchsets._core.draws import shuffled
 from torchsets._core.errors import warn
 from torchsets._core.units import as_units, first_of_each_unit
@@ -21,22 +22,23 @@ from torchsets.classifier._prediction import Prediction
 from torchsets.metrics._sets import covered, missed_fractions
 from torchsets.monitoring import _labelled, _unlabelled
 from torchsets.monitoring._sampling import Sampling
+from torchsets.monitoring._seen import Seen
 from torchsets.monitoring._stream import Stream
 from torchsets.monitoring._watches import Family, Rows
-from torchsets.monitoring._wealth import Array
+from torchsets.monitoring._wealth import BLOCK, Array
 from torchsets.outputs import Outputs
 from torchsets.outputs._outputs import in_the_order_of, values_of
 
-_FORMAT, _VERSION = "torchsets monitor", 1
-_REMEMBERED, _LISTED = 1000, 10
+_FORMAT, _VERSION = "torchsets monitor", 2
+_SEEN, _LISTED = "seen.", 10
 _REMEDY = "Label a random sample of the new rows, calibrate on it, and start a new monitor."
 
 
 class Monitor:
     """Watches a calibrated classifier: its promises where there are labels, and its predictions always.
 
-    While the rows are independent and like the calibration's, the chance that the alarm *ever* sounds is at
-    most `delta`, however often you look. Its state has a fixed size.
+    While the rows are independent and like the calibration's, the chance of a false alarm, *ever*, is at most
+    `delta`, however often you look. It remembers each row of `Outputs`, and counts it once.
 
     Examples:
         >>> logits = 3 * torch.randn(3000, 5)
@@ -67,13 +69,15 @@ class Monitor:
         profile = chain.facts and chain.facts.profile
         self._sampling = Sampling(profile.accepted / profile.rows if profile else None)
         self._facts, self._thresholds = chain.facts, chain.thresholds()
-        self._fed = np.zeros(_REMEMBERED, np.int64)
+        self._seen = Seen()
 
     def update(self, x: Any, labels: Any = None, *, late: bool = False, **per_row: Any) -> Self:
         """Take the next rows, in the order in which they came.
 
         Args:
             x: what the classifier takes, or a `DataLoader`; or its `Prediction`, which spares the model.
+                Rows of `Outputs` or of an `image_folder` that were given before are not counted again, and
+                their labels count once. Any other input is taken to hold new rows.
             labels: [B], with −1 for a row that has none. By default, those that `x` holds. Which rows get
                 one must not depend on what was predicted.
             late: these rows were given before, and only their labels are new.
@@ -83,7 +87,8 @@ class Monitor:
         if chain.facts is not self._facts and chain.thresholds() != self._thresholds:
             raise ValueError("the classifier was calibrated again since this monitor began; start a new one")
         x, units = chain.source.as_outputs(x), per_row.pop("units", None)
-        x = self.classifier.collect(x) if isinstance(x, DataLoader) else x
+        is_loader = isinstance(x, DataLoader)
+        x = self.classifier.collect(x) if is_loader else x
         if is_stored := isinstance(x, Outputs):
             x = in_the_order_of(x, chain.names(values_of(x).shape[1]))
             labels, units = (x.labels if labels is None else labels), (x.units if units is None else units)
@@ -94,14 +99,38 @@ class Monitor:
         )
         if late and labels is None:
             raise ValueError("late rows bring only their labels, and these have none; give labels")
-        known = None if labels is None or not len(prediction) else self._judge(rows, labels)
-        if units is not None or (is_stored and x.paths is not None) or _is_sorted(rows.labels):
-            # The order of a folder or of the labels is not that of time.
-            order = shuffled(len(prediction), 0)
-            order = order if units is None else first_of_each_unit(as_units(units, prediction.mask), order)
-            rows, known = _taken(rows, order.numpy()), None if known is None else known[order.numpy()]
-        if len(prediction):
-            self._add(rows, known, late)
+        if not (count := len(prediction)):
+            return self
+        has_label = np.zeros(count, bool) if labels is None else self._judge(rows, labels)
+        was_counted, was_labelled = np.full(count, late), np.zeros(count, bool)
+        is_remembered = is_stored and (not is_loader or x.paths is not None)
+        order = np.arange(count)
+        if is_remembered:
+            seen, (own, places) = self._seen, self._seen.find(x, has_label)
+            was_counted |= (places < len(seen)) | seen.fed_before(x, b"rows", self.rows[0])
+            was_labelled |= np.r_[seen.columns["labelled"], was_labelled][places]
+            was_labelled |= seen.fed_before(x, b"labels", self.rows[1])
+            # Of a row that is here twice, the first with a label counts.
+            order = np.argsort(~has_label, kind="stable")
+            order = np.sort(order[np.unique(places[order], return_index=True)[1]])
+        unit_of = np.arange(count)
+        if units is not None:
+            unit_of = as_units(units, prediction.mask).numpy(force=True)
+            was_counted, was_labelled = (
+                np.isin(unit_of, unit_of[was]) for was in (was_counted, was_labelled)
+            )
+        new_label = has_label & ~was_labelled
+        order = order[(~was_counted | new_label)[order]]
+        if units is not None or (is_stored and x.paths is not None) or _is_sorted(rows, order):
+            # The order of a folder or of a sorted table is not that of time.
+            mixed = torch.from_numpy(order)[shuffled(len(order), 0)]
+            order = (mixed if units is None else first_of_each_unit(torch.from_numpy(unit_of), mixed)).numpy()
+        new, labelled = order[~was_counted[order]], order[new_label[order]]
+        self._add(rows, new, labelled)
+        if is_remembered:
+            self._seen.add(own, places, was_labelled | np.isin(unit_of, unit_of[labelled]))
+        if len(labelled) and (doubt := self._sampling.doubt()) and not self.alarm:
+            warn(_not_a_sample(doubt))  # With an alarm, the summary says it.
         return self
 
     @property
@@ -161,13 +190,14 @@ class Monitor:
             lines.append(f"{_not_a_sample(doubt).capitalize()}.")
         for words, stream in {"Watched": self._all, "Watched with labels": self._labelled}.items():
             lines += [f"{words}: {', '.join(x.name for x in stream.families)}."] * bool(stream.families)
-        return "\n".join([*lines, *(f"It cannot watch {x}." for x in self._unwatched)])
+        return markup.lines([*lines, *(f"It cannot watch {x}." for x in self._unwatched)])
 
     def save(self, path: files.Name) -> None:
         """Write the state, without the classifier. If that fails, an earlier file at `path` stays whole."""
         about = {"format": _FORMAT, "format_version": str(_VERSION), "delta": json.dumps(self.delta)}
         content = safetensors.numpy.save(
-            self._arrays(), about | {"classifier": self._identity(), "digest": self._digest()}
+            self._arrays() | {_SEEN + name: x for name, x in self._seen.packed().items()},
+            about | {"classifier": self._identity(), "digest": self._digest()},
         )
         files.write_whole(path, lambda file: file.write(content))
 
@@ -181,7 +211,7 @@ class Monitor:
             raise ValueError(f"{path} is damaged, or is not the state of a monitor ({error})") from error
         if about.get("format") != _FORMAT:
             raise ValueError(f"{path} is not the state of a monitor; name a new file to start one")
-        if about.get("format_version") != str(_VERSION):
+        if about.get("format_version") not in ("1", str(_VERSION)):
             raise ValueError(f"{path} has the newer format {about.get('format_version')}; upgrade torchsets")
         monitor = cls(classifier, json.loads(about["delta"]))
         own = monitor._arrays()
@@ -193,6 +223,7 @@ class Monitor:
             )
         for name, x in own.items():
             x[...] = arrays[name]
+        monitor._seen.unpack({k.removeprefix(_SEEN): x for k, x in arrays.items() if k.startswith(_SEEN)})
         if about["digest"] != monitor._digest():
             raise ValueError(f"{path} is damaged or was edited; name a new file to start anew")
         return monitor
@@ -201,12 +232,13 @@ class Monitor:
         return self.summary
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.classifier, self.delta, self._arrays()
+        return self.classifier, self.delta, self._arrays(), self._seen.packed()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Monitor.__init__(self, *state[:2])
         for name, x in self._arrays().items():
             x[...] = state[2][name]
+        self._seen.unpack(dict(*state[3:]))
 
     def _judge(self, rows: Rows, labels: Any) -> Array:
         """Note how the classifier did on each row, and return which [B] have a label."""
@@ -224,49 +256,33 @@ class Monitor:
         )
         return known
 
-    def _add(self, rows: Rows, known: Array | None, late: bool) -> None:
-        labelled = (
-            None
-            if known is None or not known.any()
-            else rows
-            if known.all()
-            else _taken(rows, np.flatnonzero(known))
-        )
-        if (
-            labelled is not None
-            and getattr(self.classifier.rule, "by", None) == "group"
-            and "group" not in rows.per_row
-        ):
+    def _add(self, rows: Rows, new: Array, labelled: Array) -> None:
+        """Count the `new` rows, and the labels of the `labelled` ones. Both are lists of row numbers."""
+        by_group = getattr(self.classifier.rule, "by", None) == "group"
+        if len(labelled) and by_group and "group" not in rows.per_row:
             raise ValueError("the rule has a promise for each group; give each row's, as group=")
-        if not late:
-            self._sampling.add_rows(rows.accepted)
-            self._all.add(rows)
-        if labelled is not None:
-            self._sampling.add_labelled(labelled.accepted, late or labelled is not rows)
-            labelled.is_sample = (doubt := self._sampling.doubt()) is None
-            self._labelled.add(labelled)
-            if doubt and not self.alarm:  # With an alarm, the summary says it.
-                warn(_not_a_sample(doubt))
+        if len(new):
+            own = _taken(rows, new)
+            self._sampling.add_rows(own.accepted)
+            self._all.add(own)
+        if len(labelled):
+            own = _taken(rows, labelled)
+            self._sampling.add_labelled(own.accepted, not np.array_equal(new, labelled))
+            own.is_sample = self._sampling.doubt() is None
+            self._labelled.add(own)
 
     def _arrays(self) -> dict[str, Array]:
         streams = {"all": self._all, "labelled": self._labelled}
         found = {f"{name}.{key}": x for name, one in streams.items() for key, x in one.wealth.state.items()}
-        return found | {"sampling": self._sampling.counts, "fed": self._fed}
+        return found | {"sampling": self._sampling.counts, "fed": self._seen.fed}
 
     def _identity(self) -> str:
         profile = self._facts and self._facts.profile
         return digest([self._thresholds, profile and profile.to_json()])
 
     def _digest(self) -> str:
-        return digest([x.tolist() for x in self._arrays().values()])
-
-
-def is_new(monitor: Monitor, key: int) -> bool:
-    """Whether the 64-bit `key` is not among the last 1000, to which it is then added."""
-    if key in (fed := monitor._fed):
-        return False
-    fed[:] = [*fed[1:], key]
-    return True
+        seen = [hashlib.sha256(x.tobytes()).hexdigest() for x in self._seen.packed().values()]
+        return digest([*(x.tolist() for x in self._arrays().values()), *seen])
 
 
 def _in_words(x: Mapping[str, Any], losses_are_rates: bool) -> str:
@@ -284,11 +300,22 @@ def _not_a_sample(doubt: str) -> str:
     )
 
 
-def _is_sorted(labels: Array | None) -> bool:
-    return labels is not None and labels.ndim == 1 and len(labels) > 25 and bool((np.diff(labels) >= 0).all())
+def _is_sorted(rows: Rows, index: Array) -> bool:
+    """Whether those at `index` are grouped by their label or top class, or ordered by their confidence."""
+    if len(index) <= BLOCK:
+        return False
+    for classes in (rows.predicted, rows.labels):
+        if classes is not None and classes.ndim == 1:
+            stretches = 1 + np.count_nonzero(np.diff(classes[index]))
+            if stretches <= len(index) / 2 and 1 < stretches == len(np.unique(classes[index])):
+                return True
+    steps = np.diff(rows.doubt(of_selector=False)[index])
+    return bool((steps > 1e-6).any() != (steps < -1e-6).any())
 
 
 def _taken(rows: Rows, index: Array) -> Rows:
+    if np.array_equal(index, np.arange(len(rows.prediction))):
+        return rows
     own: Mapping[str, Any] = {
         name: x[index] for name in ("labels", "missed", "losses") if (x := getattr(rows, name)) is not None
     }
