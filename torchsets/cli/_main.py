@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
@@ -30,22 +30,20 @@ _COMMANDS = {
 class _Stream:
     """Standard output or error for a command that must reach its exit status, whether or not anyone reads.
 
-    The first failure to write is kept in `error`. With `escapes`, the only control character that gets
-    through is the line feed.
+    The first failure to write is kept in `error`. All text goes through `escape`.
     """
 
-    def __init__(self, stream: TextIO | None, escapes: bool) -> None:
-        self._stream, self._escapes = stream or io.StringIO(), escapes
+    def __init__(self, stream: TextIO | None, escape: Callable[[str], str]) -> None:
+        self._stream, self._escape = stream or io.StringIO(), escape
         self.error: OSError | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        shown = markup.lines(text.split("\n")) if self._escapes else text
         encoding = self._stream.encoding or "utf-8"
         try:
-            self._stream.write(shown.encode(encoding, "backslashreplace").decode(encoding))
+            self._stream.write(self._escape(text).encode(encoding, "backslashreplace").decode(encoding))
             self._stream.flush()
         except OSError as error:
             self.error = self.error or error
@@ -55,10 +53,10 @@ class _Stream:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `torchsets` with these arguments, by default the process's own. A mistake raises `SystemExit`."""
-    with redirect_stderr(_Stream(sys.stderr, escapes=True)):
+    with redirect_stderr(_Stream(sys.stderr, lambda text: markup.printable(text.rstrip("\n")) + "\n")):
         options = parser().parse_args(arguments)
     # A progress bar needs its control characters.
-    with redirect_stderr(_Stream(sys.stderr, escapes=False)), warnings.catch_warnings():
+    with redirect_stderr(_Stream(sys.stderr, str)), warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
         try:
@@ -66,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 predict(options)  # It writes data, and stops when nobody reads on.
                 sys.stdout.flush()
             else:
-                with redirect_stdout(_Stream(sys.stdout, escapes=True)) as out:
+                with redirect_stdout(_Stream(sys.stdout, lambda text: markup.lines(text.split("\n")))) as out:
                     _COMMANDS[options.command](options)
                 if out.error:
                     raise out.error
