@@ -43,12 +43,14 @@ def families(c: SetClassifier) -> Iterator[Family | str]:
 
 
 def _misses(rows: Rows, blocks: Array) -> Array:
-    return within_groups(blocks, 0, 1, rows.missed, rows.is_sample)
+    return within_groups(blocks, 0, 1, rows.missed, rows.weights)
 
 
 def _overall(usual: float, count: float) -> Family:
     rate = np.array([usual])
-    return Family("the coverage", ["misses"], rate, lambda chance: rate + slack(count, chance), _misses)
+    return Family(
+        "the coverage", ["misses"], rate, lambda x: rate + slack(count, x), _misses, is_proven=False
+    )
 
 
 def _by_rank(rule: Conformal, c: SetClassifier | None) -> Family:
@@ -64,7 +66,7 @@ def _by_rank(rule: Conformal, c: SetClassifier | None) -> Family:
             return within_groups(blocks, _claims.group_of_rows(rule, rows.accepted), len(ranks), rows.missed)
         entries = rows.per_row["group"].numpy(force=True).ravel() if rule.by == "group" else rows.labels
         groups = _claims.group_of_rows(rule, entries)
-        return within_groups(blocks, groups, len(ranks), rows.missed, rows.is_sample)
+        return within_groups(blocks, groups, len(ranks), rows.missed, rows.weights)
 
     words = [
         f"misses among {name}" for name in _claims.group_names(rule, chain_of(c).names(len(rule.groups)))

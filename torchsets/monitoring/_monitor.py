@@ -79,7 +79,7 @@ class Monitor:
                 Rows of `Outputs` or of an `image_folder` that were given before are not counted again, and
                 their labels count once. Any other input is taken to hold new rows.
             labels: [B], with −1 for a row that has none. By default, those that `x` holds. Which rows get
-                one must not depend on what was predicted.
+                one may depend on whether they were accepted, but on nothing else about them.
             late: these rows were given before, and only their labels are new.
             per_row: as for the classifier, and `units`, of which one row each counts.
         """
@@ -183,9 +183,11 @@ class Monitor:
             )
         else:
             lines.append(
-                f"A false alarm has a chance of at most {self.delta:g}, over all looks. Only labels can "
-                "confirm a promise."
+                f"A false alarm has a chance of at most {self.delta:g}, over all looks, if the rows are "
+                "independent. Only labels can confirm a promise."
             )
+            if rough := [x.name for x in (*self._all.families, *self._labelled.families) if not x.is_proven]:
+                lines.append(f"That chance rests on an approximate bound for {' and for '.join(rough)}.")
         if doubt := self._sampling.doubt():
             lines.append(f"{_not_a_sample(doubt).capitalize()}.")
         for words, stream in {"Watched": self._all, "Watched with labels": self._labelled}.items():
@@ -196,7 +198,7 @@ class Monitor:
         """Write the state, without the classifier. If that fails, an earlier file at `path` stays whole."""
         about = {"format": _FORMAT, "format_version": str(_VERSION), "delta": json.dumps(self.delta)}
         content = safetensors.numpy.save(
-            self._arrays() | {_SEEN + name: x for name, x in self._seen.packed().items()},
+            self._arrays() | self._optional_arrays(),
             about | {"classifier": self._identity(), "digest": self._digest()},
         )
         files.write_whole(path, lambda file: file.write(content))
@@ -214,16 +216,13 @@ class Monitor:
         if about.get("format_version") not in ("1", str(_VERSION)):
             raise ValueError(f"{path} has the newer format {about.get('format_version')}; upgrade torchsets")
         monitor = cls(classifier, json.loads(about["delta"]))
-        own = monitor._arrays()
         if about["classifier"] != monitor._identity() or any(
-            arrays[name].shape != x.shape for name, x in own.items()
+            arrays[name].shape != x.shape for name, x in monitor._arrays().items()
         ):
             raise ValueError(
                 f"{path} watched another predictor or calibration; name a new file to start anew"
             )
-        for name, x in own.items():
-            x[...] = arrays[name]
-        monitor._seen.unpack({k.removeprefix(_SEEN): x for k, x in arrays.items() if k.startswith(_SEEN)})
+        monitor._restore(arrays)
         if about["digest"] != monitor._digest():
             raise ValueError(f"{path} is damaged or was edited; name a new file to start anew")
         return monitor
@@ -232,13 +231,11 @@ class Monitor:
         return self.summary
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.classifier, self.delta, self._arrays(), self._seen.packed()
+        return self.classifier, self.delta, self._arrays() | self._optional_arrays()
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Monitor.__init__(self, *state[:2])
-        for name, x in self._arrays().items():
-            x[...] = state[2][name]
-        self._seen.unpack(dict(*state[3:]))
+        self._restore(state[2])
 
     def _judge(self, rows: Rows, labels: Any) -> Array:
         """Note how the classifier did on each row, and return which [B] have a label."""
@@ -267,8 +264,9 @@ class Monitor:
             self._all.add(own)
         if len(labelled):
             own = _taken(rows, labelled)
-            self._sampling.add_labelled(own.accepted, not np.array_equal(new, labelled))
-            own.is_sample = self._sampling.doubt() is None
+            are_the_rest = self.rows[0] - self.rows[1] == len(labelled)
+            are_picked = not np.array_equal(new, labelled)
+            own.weights = self._sampling.add_labelled(own.accepted, are_picked, are_the_rest)
             self._labelled.add(own)
 
     def _arrays(self) -> dict[str, Array]:
@@ -276,13 +274,24 @@ class Monitor:
         found = {f"{name}.{key}": x for name, one in streams.items() for key, x in one.wealth.state.items()}
         return found | {"sampling": self._sampling.counts, "fed": self._seen.fed}
 
+    def _optional_arrays(self) -> dict[str, Array]:
+        """Those that are left out while they hold only zeros."""
+        found = {_SEEN + name: x for name, x in self._seen.columns.items()}
+        return {name: x for name, x in (found | {"excess": self._sampling.excess}).items() if x.any()}
+
+    def _restore(self, arrays: Mapping[str, Array]) -> None:
+        for name, x in self._arrays().items():
+            x[...] = arrays[name]
+        self._sampling.excess[:] = arrays.get("excess", 0)
+        self._seen.restore({k.removeprefix(_SEEN): x for k, x in arrays.items() if k.startswith(_SEEN)})
+
     def _identity(self) -> str:
         profile = self._facts and self._facts.profile
         return digest([self._thresholds, profile and profile.to_json()])
 
     def _digest(self) -> str:
-        seen = [hashlib.sha256(x.tobytes()).hexdigest() for x in self._seen.packed().values()]
-        return digest([*(x.tolist() for x in self._arrays().values()), *seen])
+        more = [hashlib.sha256(x.tobytes()).hexdigest() for x in self._optional_arrays().values()]
+        return digest([*(x.tolist() for x in self._arrays().values()), *more])
 
 
 def _in_words(x: Mapping[str, Any], losses_are_rates: bool) -> str:
@@ -295,8 +304,8 @@ def _in_words(x: Mapping[str, Any], losses_are_rates: bool) -> str:
 
 def _not_a_sample(doubt: str) -> str:
     return (
-        f"{doubt}, so they look like no random sample, and do not count towards the coverage of all rows. "
-        "Label rows drawn at random, whatever was predicted for them"
+        f"{doubt}, so they look like no random sample, and many of them do not count towards the coverage of "
+        "all rows. Label rows drawn at random, whatever was predicted for them"
     )
 
 

@@ -28,7 +28,7 @@ def overlap(records: Mapping[str, Array], digests: Array, labelled: Array, is_pr
 
     # A log grows at its end, or at its start.
     found = _runs(records["outputs"], last, digests, rates[new], never_tied)
-    rest = slice(None, taken - 1 if (taken := int((found >= 0).sum())) else None, -1)
+    rest = np.flatnonzero(found < 0)[::-1]
     is_first = np.r_[True, last[:-1]]
     back = _runs(records["outputs"][::-1], is_first[::-1], digests[rest], rates[new][rest], False)
     found[rest] = np.where((back < 0) | np.isin(count - 1 - back, found), -1, count - 1 - back)
@@ -45,10 +45,10 @@ def overlap(records: Mapping[str, Array], digests: Array, labelled: Array, is_pr
     # Any other overlap shows in outputs that came only once.
     place_of = np.zeros(len(totals), int)
     place_of[old] = np.arange(count)
-    is_single = (in_old[new] == 1) & (in_new[new] == 1)
+    is_single = (in_old[new] == 1) & (in_new[new] == 1) & (found < 0)
     # After Good and Turing, those that came twice say how often a new row equals one that came once.
     expected = (found < 0).sum() * 2 * ((in_old == 2).sum() + 1) / count
-    matches = (is_single := is_single & (found < 0)).sum()
+    matches = is_single.sum()
     if matches > 4 * expected and _at_least(matches, expected) < _CHANCE:
         found[is_single] = place_of[new[is_single]]
     return found

@@ -1,6 +1,7 @@
 """Which rows a monitor has counted, so that each counts once."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -35,12 +36,9 @@ class Seen:
     def __len__(self) -> int:
         return len(self.columns["outputs"])
 
-    def packed(self) -> Columns:
-        """The columns that hold anything."""
-        return {name: x for name, x in self.columns.items() if x.any()}
-
-    def unpack(self, packed: Columns) -> None:
-        self.columns = _blank(len(packed.get("outputs", ()))) | packed
+    def restore(self, columns: Columns) -> None:
+        """A column that is left out holds zeros."""
+        self.columns = _blank(len(columns.get("outputs", ()))) | columns
 
     def find(self, outputs: Outputs, labelled: Array) -> tuple[Columns, Array]:
         """The records of these m rows, and the place [m] of each one's first appearance.
@@ -128,10 +126,7 @@ def _digests(contents: Iterable[bytes]) -> Array:
 
 
 def _is_photo(path: str) -> bool:
-    try:
-        return is_image(path) and Path(path).is_file()
-    except OSError:  # The text in a table may be no path of this machine.
-        return False
+    return is_image(path) and "\0" not in path and os.access(path, os.R_OK) and Path(path).is_file()
 
 
 def _by_name(names: Array, sketches: Array, start: int) -> tuple[Array, Array]:

@@ -103,7 +103,13 @@ def _sizes(old: Profile, thresholds: int) -> Family:
 
     words = [f"sets of a size above {edge}" for edge in edges]
     return Family(
-        "the set sizes", words, usual, lambda x: usual + slack(old.rows, x, thresholds), counts, True
+        "the set sizes",
+        words,
+        usual,
+        lambda x: usual + slack(old.rows, x, thresholds),
+        counts,
+        True,
+        is_proven=thresholds == 1,
     )
 
 
@@ -120,4 +126,5 @@ def _acceptance(old: Profile, thresholds: int) -> Family:
         lambda x: usual + slack(old.rows, x, thresholds),
         counts,
         True,
+        is_proven=thresholds == 1,
     )

@@ -17,7 +17,7 @@ from torchsets.monitoring._wealth import Array
 class Rows:
     """Some rows after the classifier. With labels, `missed` and `losses` [B] say how it did on them.
 
-    `is_sample` is False where they seem to be picked by their acceptance.
+    `weights` [B] say how much each label counts towards the coverage of all rows, from 0 to 1.
     """
 
     prediction: Prediction
@@ -25,7 +25,7 @@ class Rows:
     labels: Any = None
     missed: Any = None
     losses: Any = None
-    is_sample: bool = True
+    weights: Any = 1
 
     @cached_property
     def predicted(self) -> Array:
@@ -54,6 +54,7 @@ class Family:
         counts: from rows and the block [B] of each, to the hits and the rows that count, [blocks, 2, W].
         mirrored: the second half of the statements are the first half's complements, and have their words.
         scale: of a hit, in the units of the words.
+        is_proven: False if `bounds` are a cautious approximation.
     """
 
     name: str
@@ -63,6 +64,7 @@ class Family:
     counts: Callable[[Rows, Array], Array]
     mirrored: bool = False
     scale: float = 1
+    is_proven: bool = True
 
 
 def within_groups(blocks: Array, groups: Any, count: int, hits: Array, counted: Any = True) -> Array:
