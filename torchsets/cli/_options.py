@@ -4,6 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from torchsets._core import __version__
+from torchsets._core.trust import WORDS
 
 _INPUTS = """\
 A folder of images has a folder for each class, named as the model names it.
@@ -61,8 +62,8 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         (
             "--delta",
             "fit",
-            "the chance that this may fail; for --risk, by default 0.05",
-            _NUMBER | {"metavar": "D"},
+            "the chance that this may fail; for --risk, by default 0.05, or none for no certificate",
+            {"type": lambda text: "none" if text.lower() == "none" else float(text), "metavar": "D"},
         ),
         ("--auto", "fit", "learn better probabilities, and choose what serves --alpha or --risk best", _FLAG),
         (
@@ -167,6 +168,20 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             _NAME | {"action": "append", "default": []},
         ),
         ("--scores", _LOADING, "the array that has the logits or probabilities", _NAME),
+    ],
+    "checks of the data": [
+        (
+            "--unit-column",
+            "fit evaluate monitor",
+            "rows with the same value there belong together, as a patient's",
+            _NAME,
+        ),
+        (
+            "--trust",
+            _LOADING,
+            f"go past a check that you know to be mistaken: {', '.join(WORDS)}",
+            _NAME | {"action": "append", "default": [], "choices": list(WORDS)},
+        ),
     ],
     "the classes": [
         (
