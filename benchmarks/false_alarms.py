@@ -24,7 +24,7 @@ from torchsets.classifier._classifier import chain_of
 from torchsets.classifier._learning import screened
 from torchsets.outputs._photo_copies import photo_groups, thumbnails
 
-SIZES = (20, 50, 200, 1000)
+SIZES = (20, 50, 100, 300, 1000)
 Draw = Callable[[int, int], ts.Outputs]
 
 
@@ -46,6 +46,12 @@ def long_tail(rows: int, classes: int, reverse: bool = False) -> ts.Outputs:
     shares = 0.01 ** torch.linspace(0, 1, classes)
     logits, labels = gaussian(rows, classes, 1.5, shares.flip(0) if reverse else shares)
     return ts.Outputs(logits=logits + shares.log(), labels=labels)
+
+
+def easy_classes(rows: int, classes: int) -> ts.Outputs:
+    """A flawless model that is far surer of some classes than of others."""
+    logits, labels = gaussian(rows, classes, 8)
+    return ts.Outputs(logits=logits * 0.002 * 4 ** (labels[:, None] % 4), labels=labels)
 
 
 def twin_classes(rows: int, classes: int) -> ts.Outputs:
@@ -107,6 +113,7 @@ CLEAN: dict[str, Draw] = {
     "a weak model": partial(plain, gap=0.5),
     "a weak, overconfident model": partial(plain, gap=0.5, scale=20),
     "a nearly flawless, underconfident model": partial(plain, gap=5, scale=0.02),
+    "a flawless model, surer of some classes": easy_classes,
     "a long tail": long_tail,
     "a long tail, reversed since training": partial(long_tail, reverse=True),
     "two classes that it cannot tell apart": twin_classes,
@@ -220,13 +227,12 @@ def mistaken(kind: str, rows: int, classes: int) -> ts.Outputs:
 def on_mistakes(runs: int) -> markup.Table:
     kinds = "a tenth are copies", "another numbering", "labels off by one", "two names swapped"
     cases = [(10, 50), (10, 200), (10, 1000), (100, 200), (100, 1000), (100, 5000)]
+
+    def found(kind: str, classes: int, rows: int) -> str:
+        return f"{np.mean([bool(fired(mistaken(kind, rows, classes))) for _ in range(runs)]):.0%}"
+
     return [
-        {"found, of classes × rows": kind}
-        | {
-            f"{classes} × {rows}": "
-            f"f"{np.mean([bool(fired(mistaken(kind, rows, classes))) for _ in range(runs)]):.0%}"
-            for classes, rows in cases
-        }
+        {"found, of classes × rows": kind} | {f"{n} × {rows}": found(kind, n, rows) for n, rows in cases}
         for kind in (*kinds, "labels of other rows", "the model's own answers")
     ]
 

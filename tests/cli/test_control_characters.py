@@ -87,3 +87,15 @@ def test_predictions_keep_their_names_except_on_a_terminal(run, monkeypatch):
         monkeypatch.setattr(sys.stdout, "isatty", lambda is_terminal=is_terminal: is_terminal)
         rows = csv.DictReader(io.StringIO(run("predict p sure.npz --format csv"), newline=""))
         assert [(row["id"], row["names"]) for row in rows] == [(x, x) for x in names]
+
+
+def test_a_summary_with_a_line_for_each_class(run):
+    selector = ts.Selector(risk=0.5, delta=0.05, by="class")
+    found = ts.SetClassifier(None, ts.rewards.TopK(1), selector=selector, classes=NAMES)
+    rows = honest(6000)
+    ts.save(found.calibrate(rows), "each"), rows.save("rows.npz")
+    for text in (str(found.summary), str(found.evaluate(honest(300))), run("evaluate each new.npz")):
+        assert is_safe(text) and all(name in text for name in ESCAPED)
+    if sys.platform != "win32":
+        run(f"fit rows.npz -o '{NAMES[0]}'")
+        assert f"Wrote {ESCAPED[0]}" in run.output.err

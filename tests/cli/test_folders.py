@@ -39,7 +39,7 @@ def test_fit_predict_and_evaluate(run, refused):
     assert [line["names"] for line in found] == classifier(x).names() and len(classifier.views) == 2
     assert json.loads(run("evaluate p photos --json --report page.html"))["coverage"] >= 0.8
     assert "calibration_rows" in run("evaluate p photos/bee --json")
-    assert "data:image/jpeg" in Path("page.html").read_text("utf-8")
+    assert 'src="./photos/' in Path("page.html").read_text("utf-8")
     shutil.move("w.safetensors", "moved.safetensors")
     refused("predict p one.jpg", "--checkpoint")
     assert (
@@ -106,3 +106,22 @@ def test_a_hugging_face_backbone(run, refused):
 )
 def test_mistakes(command, message, refused):
     refused(command, message)
+
+
+def test_collected_outputs_move_with_their_checkpoint(run, tmp_path, monkeypatch):
+    Path("project/out").mkdir(parents=True)
+    shutil.move("w.safetensors", "project")
+    run(f"collect photos {MODEL} --checkpoint project/w.safetensors -o project/a.npz")
+    assert tmp_path.name.encode("utf-32-le") not in Path("project/a.npz").read_bytes()
+    shutil.move("project", "moved")
+    assert ts.Outputs.load("moved/a.npz").origin.checkpoint == str(tmp_path / "moved/w.safetensors")
+    run("fit moved/a.npz -o moved/out/p")
+    assert tmp_path.name.encode() not in Path("moved/out/p").read_bytes()
+    monkeypatch.chdir("photos")
+    assert len(lines(run("predict ../moved/out/p bee --workers 0"))) == 20
+
+
+def test_a_models_weights_are_not_overwritten(refused):
+    Path("vit").mkdir()  # It has no config, so the refusal comes before the model is read.
+    shutil.move("w.safetensors", "vit/model.safetensors")
+    refused("fit photos --model hf:vit -o vit/model.safetensors", "it would be lost")

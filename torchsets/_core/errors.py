@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from torchsets._core.markup import printable
+
 _PACKAGES = Path(__file__).parents[1], Path(torch.__file__).parent
 _NOT_THE_USERS = (*(f"{folder}{os.sep}" for folder in _PACKAGES), contextlib.__file__)
 
@@ -57,4 +59,4 @@ def warn(message: str, category: type[UserWarning] = UserWarning) -> None:
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(printable(message), category, stacklevel=level)

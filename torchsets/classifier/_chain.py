@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchsets._core import checks
 from torchsets._core.checker import AT_ONCE, NEVER, Checker, Deferred
 from torchsets._core.errors import NotCalibratedError
+from torchsets._core.grouping import Array
 from torchsets._core.trust import way_past
 from torchsets._core.units import Weighting
 from torchsets._parts.fingerprints import threshold_digest
@@ -94,8 +95,9 @@ class Chain:
         if facts is not None:
             noted = {f"{name}.threshold": x for name, x in (facts.thresholds or {}).items()}
             noted["model.weights"] = facts.weights
+        noted_origin = facts.origin if facts else None
         self.readiness = Readiness(
-            self.pipeline, {key: x for key, x in noted.items() if x}, self.source.trust
+            self.pipeline, {key: x for key, x in noted.items() if x}, self.source, noted_origin
         )
         if self.source.features is not None:
             features = replace(
@@ -260,6 +262,14 @@ class Chain:
         marks = Marks.take_from(self.marks(batch, outputs.features))
         return Screening(marks, Identity.of(outputs), batch, batch.units, self.source.trust)
 
+    def copies_in(self, outputs: Outputs) -> Array | None:
+        """A number [n] that a row shares with its copies, whatever their ids and labels; None without any."""
+        batch = Batch.of(outputs)
+        batch.labels = None
+        marks = Marks.take_from(mark_columns(batch, outputs.features))
+        found = Screening(marks, Identity(outputs.copies), batch, batch.units, self.source.trust)
+        return found.groups if found.copies else None
+
     def rows(self, outputs: Outputs, labelled: bool, sniff: bool = True) -> Batch:
         batch = self._batch_of(outputs)
         self._admit(batch, {}, sniff)
@@ -352,13 +362,10 @@ class Chain:
     def require_same_model(self, found: Origin | None, expected: Origin | None) -> None:
         if found is not None and found.differs_from(expected) and "model" not in self.source.trust:
             raise ValueError(
-                "these outputs come from another model than the classifier's, or another preprocessing, so "
+                "these outputs come from another model or preprocessing than the classifier's, so "
                 "its guarantees would be false; collect them with its model, or calibrate anew. "
                 f"{way_past('model')}"
             )
-
-    def is_foreign(self, origin: Origin | None) -> bool:
-        return origin is not None and origin.differs_from(self.calibrated_origin())
 
     def calibrated_origin(self) -> Origin | None:
         """That of the outputs which the thresholds are for."""

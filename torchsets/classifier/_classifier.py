@@ -318,6 +318,8 @@ class SetClassifier(Fitted[ChainFacts]):
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
         if holds_choice(state_dict, prefix):
             add_choice(self)
+        if self.selector is not None:
+            self.selector._take_stored_delta(state_dict, prefix + "selector.")
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setattr__(self, name: str, value: Any) -> None:

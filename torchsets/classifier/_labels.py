@@ -11,6 +11,7 @@ from torchsets.taxonomy._matching import listed
 
 _LEVEL = 2e-4
 """For each kind of test, were the model no better under the given numbering than under the other."""
+_FEWEST_FOR_OWN_ANSWERS = 60
 _WEAKEST_RANK = 0.4
 """A confident model is expected to put at most this fraction of the other classes above the true one."""
 
@@ -54,30 +55,35 @@ def at_chance(marks: Marks, count: int) -> str | None:
     if marks.confidence.mean() < 1 / count + 0.4 or error > 0.05 or rank < _WEAKEST_RANK + 3.5 * error:
         return None
     return (
-        f"the model is confident, but its accuracy is at chance: {(marks.labels == marks.top).sum()} of "
-        f"{rows} rows, with {count} classes. The labels probably belong to other rows, or number the classes "
-        "in another order. Give the model's own labels, as torchsets.image_folder does; for classes that it "
-        "does not know, train a probe (--probe)"
+        f"the model is confident, but its top-1 accuracy is at chance: {(marks.labels == marks.top).sum()} "
+        f"of {rows} rows, with {count} classes. The labels probably belong to other rows, or number the "
+        "classes in another order. Give the model's own labels, as torchsets.image_folder does; for classes "
+        "that it does not know, train a probe (--probe)"
     )
 
 
 def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str, Array]) -> str | None:
     """In words, that the labels are the model's answers. One of the table's other `columns` may be the truth.
 
-    Near the boundary between two classes, true labels side with the runner-up about half the time. Rows
-    are near it if their margins are still evenly spread there; those of a flawless model thin out.
+    Near the boundary between two classes, true labels side with the runner-up about half the time. Take
+    the k rows of least margin, and a model so sharp that the odds at the k-th are e^7. The labels are
+    refused if even that model would have erred on some, with odds of e^7.5. A flawless model has no rows
+    so near, however underconfident it is: its smallest margins are all about alike.
     """
     order = np.flatnonzero(marks.margin > 0)
     order = order[marks.margin[order].argsort(kind="stable")]
     margins, differing = marks.margin[order], (marks.labels != marks.top)[order].cumsum()
-    for close in 20 * 2 ** np.arange(int(math.log2(max(len(order), 1) / 150) // 1) + 1):
-        if margins[3 * close - 1] >= 2.2 * margins[close - 1] and differing[3 * close - 1] <= close // 40:
+    if len(order) < _FEWEST_FOR_OWN_ANSWERS or margins[2] > 0.6 * margins[11]:
+        return None
+    for close in np.minimum(64 * 2 ** np.arange((len(order) // 20).bit_length() - 1), int(0.7 * len(order))):
+        surprise = np.logaddexp(0, -7 * margins[:close] / margins[close - 1]).sum()
+        if surprise >= max(7.5, 0.09 * close * (close >= 128)) and differing[close - 1] <= close // 128:
             known = {*(names or ()), *map(str, np.unique(marks.top))}
             others = [name for name, x in columns.items() if np.isin(x, list(known)).mean() > 0.9]
             remedy = f"The column {listed(others)} may hold them (--label-column)" if others else "Give those"
             return (
                 f"the labels are the model's own answers: they name its top class in "
-                f"{3 * close - differing[3 * close - 1]} of the {3 * close} rows where it is least sure, and "
+                f"{close - differing[close - 1]} of the {close} rows where it is least sure, and "
                 f"true labels would often name the runner-up. A guarantee needs true labels. {remedy}"
             )
     return None

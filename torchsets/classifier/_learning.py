@@ -50,9 +50,7 @@ def learn(
             # Each has learned from the same rows, but training on a GPU does not repeat to the last bit.
             adopt_first(parts)
         profile = chain.measure_profile(seen, is_fresh)
-        # Without a model of its own, the classifier is for the one that the outputs name.
-        weights_of_rows = origin.weights if origin and chain.source.model is None else None
-        chain.pipeline.stamp({"model.weights": weights_of_rows} if weights_of_rows else {})
+        chain.pipeline.stamp()
     thresholds = {step.name: threshold_digest(step.module) for step in steps if step.record is None}
     seen_rows = SeenRows.of(screening.marks) if screening.has_labels and steps else None
     facts = ChainFacts(

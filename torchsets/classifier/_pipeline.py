@@ -63,16 +63,12 @@ class Pipeline:
         if step.threshold is not None and batch.units is not None and (facts := facts_of(step.threshold)):
             set_facts(step.threshold, replace(facts, by_unit=True))
 
-    def stamp(self, known: Mapping[str, str]) -> None:
-        """Note on every threshold, just after it was set, the fingerprint that it is valid for.
-
-        `known` has the digests that the rows came with, which count for more than those of the steps now.
-        """
+    def stamp(self) -> None:
+        """Note on every threshold, just after it was set, the fingerprint that it is valid for."""
         for watch in self.watches:
             watch.forget()
         for _, part, facts, now in self._thresholds():
-            state = {key: known.get(key, x) for key, x in now.state.items()}
-            set_facts(part, replace(facts, calibrated_under=now.settings, state=_sorted(state)))
+            set_facts(part, replace(facts, calibrated_under=now.settings, state=_sorted(now.state)))
 
     def stale(self, noted: Mapping[str, str]) -> dict[str, Stale]:
         """The one rule: a threshold is stale if the fingerprint that it records is not that of the steps now.

@@ -8,32 +8,50 @@ from torch import Tensor
 
 from torchsets._core.devices import tracing
 from torchsets._core.errors import NotCalibratedError
-from torchsets._core.trust import Trust, way_past
+from torchsets._core.modules import within_wrappers
+from torchsets._core.trust import way_past
 from torchsets.classifier._pipeline import Pipeline, Stale
+from torchsets.outputs._origin import Origin, origin_of
+from torchsets.outputs._source import Source
 
 _BY_ID: "weakref.WeakValueDictionary[int, Readiness]" = weakref.WeakValueDictionary()
 
 
 class Readiness:
-    """For one calibration of a pipeline. `noted` is the state that the classifier saw then."""
+    """For one calibration of a pipeline. `noted` and `origin` are what the classifier saw then."""
 
-    def __init__(self, pipeline: Pipeline, noted: Mapping[str, str], trust: Trust) -> None:
-        self._pipeline, self._noted, self._trust = pipeline, noted, trust
+    def __init__(
+        self, pipeline: Pipeline, noted: Mapping[str, str], source: Source, origin: Origin | None
+    ) -> None:
+        self._pipeline, self._noted, self._trust, self._origin = pipeline, noted, source.trust, origin
+        self._model = None if source.model is None else within_wrappers(source.model)[-1]
+        self._attributes = {} if self._model is None else vars(self._model)
         self._passed: object = None
         self._id = id(self)
         _BY_ID[self._id] = self
 
     def stale(self) -> dict[str, Stale]:
-        return self._pipeline.stale(self._noted)
+        found = self._pipeline.stale(self._noted)
+        if self._model is None or self._origin is None or self._origin.test_image is None or tracing():
+            return found
+        if not self._origin.prepares_otherwise(origin_of(self._model, None, None)):
+            return found
+        changed = Stale("the model's preprocessing changed after it was set", "model")
+        return {step.name: changed for step in self._pipeline.steps if step.threshold is not None} | found
 
     def require_trained(self) -> None:
         for step in self._pipeline.steps:
             if refusal := step.not_ready():
                 raise NotCalibratedError(refusal)
 
-    def require(self, quiet: bool = False) -> None:
+    def require(self) -> None:
         """Refuse if a threshold is stale, unless the user has vouched for the change."""
-        snapshots = None if tracing() else [watch.snapshot() for watch in self._pipeline.watches]
+        snapshots = None
+        if not tracing():
+            snapshots = (
+                [watch.snapshot() for watch in self._pipeline.watches],
+                self._attributes.get("preprocess"),
+            )
         if snapshots is not None and snapshots == self._passed:
             return
         self.require_trained()

@@ -195,9 +195,12 @@ class SelectorStep(Step):
         if batch.unknown is not None:  # Those are never accepted, so they count for nothing.
             batch = batch[(~batch.unknown).nonzero()[:, 0]]
         losses = batch.losses if self.needs_labels else None
-        predicted = batch.predicted if self.by_class else None
-        classes = Classes(batch.class_count, batch.names, batch.allowed_labels)
-        self.selector._calibrate(batch.uncertainty, losses, predicted, classes, self._max_loss(batch))
+        predicted, max_loss = batch.predicted if self.by_class else None, self._max_loss(batch)
+        if predicted is None and max_loss == self.selector.max_loss:  # A subclass may have its own.
+            self.selector.calibrate(batch.uncertainty, losses)
+        else:
+            classes = Classes(batch.class_count, batch.names, batch.allowed_labels)
+            self.selector._calibrate(batch.uncertainty, losses, predicted, classes, max_loss)
         if isinstance(self.loss_step.loss, AnswerError):
             self.selector._facts = replace(self.selector._facts, of_answers=True)
 

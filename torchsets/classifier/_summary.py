@@ -105,4 +105,4 @@ def summarize(
         )
     lines += [f"Trusted: {word}. You vouch that {WORDS[word]}; that is not checked." for word in trust]
     rows = {name: status.rows for name, status in statuses.items() if status.rows}
-    return Summary(rows=rows, text="\n".join(lines), copies=copies, trust=trust, **figures)
+    return Summary(rows=rows, text=markup.lines(lines), copies=copies, trust=trust, **figures)

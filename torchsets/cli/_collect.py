@@ -28,7 +28,9 @@ _SECONDS = 10
 
 
 def collect(options: Namespace) -> None:
-    _inputs.check_target(options.output, options.classes, options.checkpoint, options.map, *options.images)
+    _inputs.check_target(
+        options.output, "outputs", options.classes, options.checkpoint, options.map, *options.images
+    )
     if not options.output.lower().endswith(".npz"):
         raise ValueError(f"{options.output} must end in .npz, by which fit, predict and evaluate know it")
     model: Any = _inputs.model_for(options)

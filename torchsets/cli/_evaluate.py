@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from torchsets._core import extras, files
+from torchsets._core import extras
 from torchsets.classifier._verdict import BROKEN, NO_PROMISE
 from torchsets.cli import _inputs
 from torchsets.cli._monitor import ALARM
@@ -18,8 +18,7 @@ from torchsets.report._page import write_findings
 def evaluate(options: Namespace) -> None:
     if options.report is not None:
         sources = options.labels, options.allowed, options.checkpoint, options.map
-        _inputs.check_target(options.report, options.predictor, options.outputs, *sources)
-        files.writable(options.report, "report")
+        _inputs.check_target(options.report, "report", options.predictor, options.outputs, *sources)
         extras.require("report", "matplotlib", "jinja2")
     else:
         _inputs.refuse_options(options, ["embed_photos"], "is for the page that --report writes")

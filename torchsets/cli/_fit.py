@@ -28,9 +28,6 @@ _OF_THE_TRIAGE = ("loss", "rule.type", "rule.average")
 _FOR_IMAGES = ("model", "checkpoint", "size", "probe", "map", "skip_bad")
 
 
-from torchsets.cli._collect import collect as collect  # TEMP
-
-
 def fit(options: Namespace) -> None:
     sources = (
         options.labels,
@@ -41,7 +38,7 @@ def fit(options: Namespace) -> None:
         options.map,
         options.priors_from,
     )
-    _inputs.check_target(options.output, options.heldout, *sources)
+    _inputs.check_target(options.output, "predictor", options.heldout, *sources)
     table = {} if options.config is None else config.read(options.config)
     if options.config is not None and not table:
         raise ValueError(f"{options.config} holds no settings; leave out --config for the default rule")

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from torchsets import config, storage, views
-from torchsets._core import checks, files
+from torchsets._core import checks, files, markup
 from torchsets._core.devices import named_device
 from torchsets.classifier._classifier import SetClassifier
 from torchsets.outputs import _reading
@@ -31,10 +31,11 @@ def are_images(*paths: str) -> bool:
     return any(Path(path).is_dir() or is_image(path) for path in paths)
 
 
-def check_target(target: str, *sources: str | None) -> None:
+def check_target(target: str, kind: files.FileKind, *sources: str | None) -> None:
     file = files.writable(target)
     if file.exists() and any(source and file.samefile(source) for source in sources):
         raise ValueError(f"{target} is also an input, and would be lost; write to another file")
+    files.writable(target, kind)
 
 
 def refuse_options(options: Namespace, names: Sequence[str], reason: str) -> None:
@@ -44,7 +45,7 @@ def refuse_options(options: Namespace, names: Sequence[str], reason: str) -> Non
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr)
+    print(markup.printable(message), file=sys.stderr)
 
 
 def read_taxonomy(options: Namespace) -> Taxonomy | None:
@@ -142,8 +143,9 @@ def images_for(
 
 def predictor_for_images(options: Namespace, progress: bool) -> SetClassifier:
     device = named_device(options.device)
-    classifier = load_with_its_model(options.predictor, options.model, options.checkpoint, progress)
-    classifier.trust += tuple(options.trust)
+    classifier = load_with_its_model(
+        options.predictor, options.model, options.checkpoint, progress, options.trust
+    )
     if classifier.classes not in (None, model_names(classifier.model)):
         rename_classes(classifier.model, classifier.classes or ())
     return classifier.to(device)
@@ -163,8 +165,7 @@ def predictor_and_outputs(options: Namespace) -> tuple[SetClassifier, Outputs]:
 
 def predictor_for_outputs(options: Namespace, path: str, labelled: bool) -> tuple[SetClassifier, Outputs]:
     refuse_options(options, ["model", "checkpoint", "map", "skip_bad"], "is for images")
-    classifier = storage.load(options.predictor, stored_outputs=True, progress=False)
-    classifier.trust += tuple(options.trust)
+    classifier = storage.load(options.predictor, stored_outputs=True, progress=False, trust=options.trust)
     outputs = read_outputs(options, path, Kind.named(classifier.outputs), classifier.classes, labelled)
     return classifier, outputs
 
@@ -173,7 +174,7 @@ def read_outputs(
     options: Namespace, path: str, kind: Kind | None, classes: Sequence[str] | None, labelled: bool = True
 ) -> Outputs:
     """`kind` is what the outputs should be, and `classes` are their names, where those are known."""
-    unit = options.unit_column if labelled else None
+    unit = options.unit_column if labelled or options.command == "monitor" else None
     of_labels = {}
     if labelled and options.labels is not None:
         of_labels = _reading.read_labels(options.labels, options.label_column, unit)
@@ -203,6 +204,7 @@ def read_outputs(
         outputs = Outputs(**_reading.arguments_in(arrays, "the file"))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
+    outputs.origin = outputs.origin and outputs.origin.read_from(path)
     if kind is not None and outputs.kind != kind.field:
         raise ValueError(
             f"{path} holds {outputs.kind}, but the predictor takes {kind.field}; fit one on {outputs.kind}, "

@@ -10,8 +10,9 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 from torchsets._core import markup
+from torchsets.cli._collect import collect
 from torchsets.cli._evaluate import evaluate
-from torchsets.cli._fit import collect, fit
+from torchsets.cli._fit import fit
 from torchsets.cli._monitor import monitor
 from torchsets.cli._options import parser
 from torchsets.cli._plan import plan

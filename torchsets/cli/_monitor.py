@@ -17,7 +17,13 @@ ALARM = 3
 
 def monitor(options: Namespace) -> None:
     _inputs.check_target(
-        options.state, options.predictor, options.outputs, options.labels, options.checkpoint, options.map
+        options.state,
+        "monitor",
+        options.predictor,
+        options.outputs,
+        options.labels,
+        options.checkpoint,
+        options.map,
     )
     classifier, outputs = _inputs.predictor_and_outputs(options)
     state = files.writable(options.state)

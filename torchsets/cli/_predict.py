@@ -14,11 +14,14 @@ import torch
 from torchsets._core.markup import printable
 from torchsets._core.progress import bar
 from torchsets.classifier._allowed import ALLOWED, allowed_labels, allowed_setting
-from torchsets.classifier._classifier import SetClassifier
+from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._prediction import Prediction
+from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
+from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import model_names, synonyms_of
 from torchsets.outputs._outputs import Outputs, texts_of, values_of
+from torchsets.selection._losses import AnswerError
 from torchsets.taxonomy._names import taxonomies_in
 from torchsets.taxonomy._taxonomy import Taxonomy, distinct_names, leaf_names
 
@@ -41,12 +44,19 @@ def predict(options: Namespace) -> None:
         classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs[0], labelled=False)
         allowed = allowed_rows(options, classifier, values_of(outputs).shape[1])
         parts, total = _in_parts(classifier(outputs, **allowed(len(outputs))), outputs), len(outputs)
-    taxonomy = _taxonomy(options, classifier)
+    taxonomy, loss = _taxonomy(options, classifier), chain_of(classifier).loss_step.loss
+    # The selector vouches for the top class, which such a rule's set may lack.
+    is_of_top_class = (
+        classifier.selector is not None and classifier.loss == "top1" and not isinstance(loss, AnswerError)
+    )
+    with_answer = is_of_top_class and not (
+        leads_with_top_class(classifier.rule) or Kind.named(classifier.outputs).multilabel
+    )
     write = _csv_writer() if options.format == "csv" else lambda line: print(as_json(line))
     with bar((), "", not sys.stdout.isatty(), total=total, unit=" rows") as progress:
         start = 0
         for part, texts in parts:
-            for line in _lines(part, texts, start, taxonomy, options.nodes):
+            for line in _lines(part, texts, start, taxonomy, options.nodes, with_answer):
                 write(line)
             sys.stdout.flush()
             start += len(part)
@@ -93,6 +103,7 @@ def _lines(
     start: int,
     taxonomy: Taxonomy | None,
     with_nodes: bool,
+    with_answer: bool,
 ) -> Iterator[dict[str, Any]]:
     names = part.classes if taxonomy is None or leaf_names(taxonomy) is None else distinct_names(taxonomy)
     nodes = taxonomy.nodes(part.mask, part.probs) if taxonomy is not None and with_nodes else None
@@ -105,6 +116,9 @@ def _lines(
             line["names"] = [names[label] for label in members]
         if nodes is not None:
             line["nodes"] = nodes[row]
+        if with_answer:
+            top = int(probs.argmax())
+            line["answer"] = None if not accepted else top if names is None else names[top]
         line |= {"uncertainty": uncertainty, "accepted": accepted}
         yield line if unknown is None else line | {"unknown": unknown[row]}
 

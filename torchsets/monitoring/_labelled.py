@@ -75,7 +75,7 @@ def _by_rank(rule: Conformal, c: SetClassifier | None) -> Family:
 
 
 def _risk(selector: Selector, c: SetClassifier) -> Family:
-    scale, records = selector.max_loss or 1, selector.groups or [{"risk": selector.risk}]
+    scale, records = selector.largest_loss or 1, selector.groups or [{"risk": selector.risk}]
     words = ["losses among the accepted rows" + (f" of {x['name']}" if "name" in x else "") for x in records]
     group_of = None
     if selector.groups:

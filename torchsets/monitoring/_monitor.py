@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from torchsets._core import checks, files, markup
 from torchsets._core.draws import shuffled
 from torchsets._core.errors import warn
+from torchsets._core.grouping import first_rows
 from torchsets._core.units import as_units, first_of_each_unit
 from torchsets._parts.descriptions import digest
 from torchsets.classifier._classifier import SetClassifier, chain_of
@@ -119,6 +120,10 @@ class Monitor:
             was_counted, was_labelled = (
                 np.isin(unit_of, unit_of[was]) for was in (was_counted, was_labelled)
             )
+        if is_stored and (copies := chain.copies_in(x)) is not None:
+            was_counted, was_labelled = (np.isin(copies, copies[was]) for was in (was_counted, was_labelled))
+            order = order[np.argsort(~has_label[order], kind="stable")]
+            order = np.sort(order[first_rows(copies[order])])
         new_label = has_label & ~was_labelled
         order = order[(~was_counted | new_label)[order]]
         if units is not None or (is_stored and x.paths is not None) or _is_sorted(rows, order):
@@ -166,7 +171,7 @@ class Monitor:
         """What moved, by how much, since about when, and what to do; and what is not watched."""
         (rows, labelled), findings = self.rows, self.findings
         lines = [f"{'ALARM' if findings else 'No alarm'} after {rows} rows, {labelled} of them with labels."]
-        is_rate = not (self.classifier.selector and self.classifier.selector.max_loss)
+        is_rate = not (self.classifier.selector and self.classifier.selector.largest_loss)
         # The rates of these two families say much the same, so the first of each will do.
         keys = [
             x["family"] if x["family"] in ("the uncertainty", "the set sizes") else x["what"]

@@ -143,7 +143,7 @@ class Outputs:
         arrays |= {name: np.array(names) for name in NAMES if (names := getattr(self, name)) is not None}
         arrays |= texts_of(self) | ({"multilabel": True} if self.multilabel else {})
         if self.origin is not None:
-            arrays["model_origin"] = json.dumps(self.origin.to_json())
+            arrays["model_origin"] = json.dumps(self.origin.stored_in(path).to_json())
         files.write_whole(path, lambda file: np.savez(file, format_version=FORMAT, **arrays))
 
     @classmethod
@@ -163,7 +163,9 @@ class Outputs:
         `unit_column` belong together.
         """
         if not is_table(path):
-            return cls(**arguments_in(files.read_npz(path), path))
+            outputs = cls(**arguments_in(files.read_npz(path), path))
+            outputs.origin = outputs.origin and outputs.origin.read_from(path)
+            return outputs
         arrays = table_arrays(path, Columns(label_column, id_column, ignore_columns, unit=unit_column), None)
         others = arrays.pop(OTHERS)
         return from_table(cls(**arrays), others)

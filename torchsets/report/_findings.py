@@ -19,7 +19,6 @@ from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._drift import verdict_of
 from torchsets.classifier._evaluation import changes_probabilities
 from torchsets.metrics._sets import covered, missed_fractions
-from torchsets.outputs import Outputs
 from torchsets.report._outcome import Outcome
 from torchsets.selection._selector import largest_risk
 
@@ -58,9 +57,8 @@ class Findings:
 
     def __init__(self, classifier: SetClassifier, data: Any) -> None:
         chain, self.classifier = chain_of(classifier), classifier
-        chain.readiness.require(quiet=True)
-        data = chain.source.as_outputs(data)
-        outputs = data if isinstance(data, Outputs) else chain.source.collect(data)
+        chain.readiness.require()
+        outputs = chain.outputs_of(data)
         self.paths, self._ids, self.noun = (
             outputs.paths,
             outputs.ids,

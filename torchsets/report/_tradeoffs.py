@@ -93,7 +93,7 @@ def risk_table(found: Findings) -> Table:
             "accepted at best": f"{metrics.accept_rate_at(s, losses, risk):.1%}",
         }
         if selector is not None and selector.delta is not None and selector.by is None:
-            target = Target(None, risk, None, selector.delta, selector.max_loss, selector.seed)
+            target = Target(None, risk, None, selector.delta, selector.largest_loss, selector.seed)
             line["with a certificate"] = f"{_accepted(target, s, losses, found.summary.rows['selector']):.1%}"
         table.append(line)
     return table

@@ -1,6 +1,7 @@
 """The threshold that decides which rows get an answer."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from torchsets._core.devices import cast_to, unfitted
 from torchsets._core.draws import next_draws, row_draws
 from torchsets._core.errors import NothingAcceptedWarning, RowError, warn
 from torchsets._parts.descriptions import digest
-from torchsets._parts.fitted import Calibrated, Promise
+from torchsets._parts.fitted import Calibrated, Promise, read_record
 from torchsets.selection import _by_class
 from torchsets.selection._cuts import NOTHING, Target, monotone_risk
 from torchsets.selection._facts import SelectorFacts
@@ -66,6 +67,7 @@ class Selector(Calibrated[SelectorFacts]):
         "min_rows",
     )
     _facts_type = SelectorFacts
+    _has_default_delta = False
     threshold: Tensor  # A scalar, or [N] with `by`.
     taus: Tensor  # With `by`: [N].
     further: Tensor  # With `by`: θ and τ for a class beyond those N.
@@ -99,6 +101,7 @@ class Selector(Calibrated[SelectorFacts]):
             None if accept_rate is None else checks.number("accept_rate", accept_rate, 0, 1, "(]")
         )
         if delta == "auto":
+            self._has_default_delta = True
             delta = None if risk is None or true_risk else _DELTA
         self.delta = None if delta is None else checks.number("delta", delta, 0, 1, "()")
         self.max_loss = None if max_loss is None else checks.number("max_loss", max_loss, 0, ends="()")
@@ -119,6 +122,16 @@ class Selector(Calibrated[SelectorFacts]):
         elif by is not None:
             self.register_buffer("taus", unfitted())
             self.register_buffer("further", unfitted())
+
+    def _take_stored_delta(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        """A state without a certificate loads as it is, unless the user has asked for one."""
+        saved = state_dict.get(prefix + "_extra_state")
+        if self._has_default_delta and saved is not None and read_record(saved)["settings"]["delta"] is None:
+            vars(self)["delta"] = None
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        self._take_stored_delta(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _implied_settings(self) -> dict[str, Any]:
         return {"delta": None} if self.risk is None or self.true_risk else {}

@@ -24,6 +24,7 @@ def arguments(c: SetClassifier, classes: int) -> dict[str, Any]:
         for name in (*settings_of(c), "features", "split", "seed", "check_values", "taxonomy")
         if name not in ("rule", "loss") and (name not in _OPTIONAL or getattr(c, name) is not None)
     }
+    found |= {"trust": list(c.trust)} if c.trust else {}
     found["rule"] = _tabulated(c.rule, classes, searched=True)
     found["loss"] = None if c.loss is c.rule else _tabulated(c.loss, classes, searched=False)
     chosen = {field.name: getattr(c.trainer, field.name) for field in dataclasses.fields(c.trainer)}

@@ -16,6 +16,7 @@ from torchsets import config
 from torchsets._core import checks, files
 from torchsets._core.errors import NotCalibratedError
 from torchsets._core.modules import all_or_nothing, device_of
+from torchsets._core.trust import trust_setting, way_past
 from torchsets._parts.descriptions import OWN_FUNCTION, abridged, describe, difference
 from torchsets._parts.fingerprints import threshold_digest, weights_digest
 from torchsets._parts.fitted import Calibrated, facts_of, read_record, set_facts
@@ -28,7 +29,7 @@ from torchsets.storage import _arguments, _models
 from torchsets.taxonomy._names import first_fitting
 
 _NAME, _VERSION = "torchsets predictor", 1
-_OPTIONS = {"features", "unpack", "trainer", "progress", "check_values", "distributed"}
+_OPTIONS = {"features", "unpack", "trainer", "progress", "check_values", "distributed", "trust"}
 
 
 def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
@@ -48,7 +49,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
     if not isinstance(c, SetClassifier):
         raise TypeError(f"classifier must be a SetClassifier, got {type(c).__name__}; wrap it in one")
     chain = chain_of(c)
-    chain.readiness.require(quiet=True)
+    chain.readiness.require()
     for part in (c.rule, c.selector, c.unknown):
         if isinstance(part, Calibrated) and not facts_of(part):
             raise NotCalibratedError(
@@ -56,7 +57,11 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
             )
     facts = chain.facts
     weights, origin = (facts.weights, facts.origin) if facts else (None, None)
-    if c.model is not None and (change := _models.change_in(c.model, weights, origin)):
+    if (
+        c.model is not None
+        and "model" not in c.trust
+        and (change := _models.change_in(c.model, weights, origin))
+    ):
         raise NotCalibratedError(
             f"{change} that the classifier was calibrated with, so its guarantees do not hold; call "
             "calibrate again before saving"
@@ -105,8 +110,8 @@ def load(
         stored_outputs: do without the model and its views, and predict from the outputs that they gave.
         check_weights: False accepts a model with other weights or preprocessing. The guarantees then need
             `calibrate` again.
-        options: `features`, `unpack`, `trainer`, `progress`, `check_values` or `distributed`, as for
-            `SetClassifier`.
+        options: `features`, `unpack`, `trainer`, `progress`, `check_values`, `distributed` or `trust`, as
+            for `SetClassifier`. `trust` adds to that in the file.
 
     Examples:
         >>> ts.save(ts.SetClassifier(None, ts.rewards.TopK(1)), "top.safetensors")
@@ -121,6 +126,8 @@ def load(
         model = _models.recorded_model(record, path, None, None)
     if model is not None:
         model = _models.with_recorded_probe(checks.module("model", model, "a network"), record, tensors)
+    options["trust"] = trust_setting([*arguments.get("trust", ()), *trust_setting(options.get("trust"))])
+    check_weights = check_weights and "model" not in options["trust"]
     _check_model(path, model, record, stored_outputs, check_weights)
     if stored_outputs and views is None and arguments["views"]:
         views = [_stand_in(view) for view in arguments["views"]]
@@ -147,20 +154,27 @@ def load(
             raise ValueError(f"{path} was calibrated with another g: {changed}; leave that argument out")
     if (device := device_of(model)) is not None:
         parts_of(c).to(device)
-    chain_of(c).readiness.stale()  # An older file lacks some digests, which are taken now.
+    # An older file lacks some digests, which are taken now. It may also hold a threshold that promised
+    # nothing when it was saved, and that still answered.
+    words = {found.word for found in chain_of(c).readiness.stale().values()}
+    if stale_when_saved := words & {"threshold", *["model"] * bool(check_weights and record["weights"])}:
+        c.trust += tuple(filter(None, stale_when_saved))
     return c
 
 
-def load_with_its_model(path: str, name: str | None, checkpoint: str | None, progress: bool) -> SetClassifier:
+def load_with_its_model(
+    path: str, name: str | None, checkpoint: str | None, progress: bool, trust: Sequence[str]
+) -> SetClassifier:
     """Also for a predictor that was fitted on the stored outputs of a model from `pretrained`."""
     record, _ = _read(path)
     model = _models.recorded_model(record, path, name, checkpoint)
     features = any(map(record["arguments"].get, ("head", "stages", "unknown"))) and record.get(
         "model", {}
     ).get("features")
-    c = load(path, model, progress=progress, **({"features": features} if features else {}))
-    if chain_of(c).is_foreign(chain_of(c).origin()):
-        raise ValueError(f"the model's weights differ from those that {path} was calibrated for; fit again")
+    more: Any = {"features": features} if features else {}
+    c = load(path, model, progress=progress, trust=trust, **more)
+    chain = chain_of(c)
+    chain.require_same_model(chain.origin(), chain.calibrated_origin())
     return c
 
 
@@ -247,7 +261,7 @@ def _check_model(
     ):
         raise ValueError(
             f"{change} that {path} was calibrated with, so its guarantees do not hold; use that model, fit "
-            "again, or give ts.load check_weights=False and calibrate again"
+            f"again, or give ts.load check_weights=False and calibrate again. {way_past('model')}"
         )
 
 
