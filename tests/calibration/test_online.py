@@ -1,4 +1,4 @@
-"""A threshold that follows the data, and a mix of classes from unlabelled rows."""
+"""A threshold that follows the data."""
 
 from collections import deque
 
@@ -7,7 +7,7 @@ import torch
 
 import torchsets as ts
 from samples import draw, honest, votes
-from torchsets import rewards, scores
+from torchsets import scores
 
 
 def online(**more):
@@ -65,39 +65,3 @@ def test_in_a_classifier_it_promises_only_the_long_run_and_resumes_from_a_file(i
         and "of 400" in loaded.summary.text
     )
     assert "cannot watch the long-run" in ts.Monitor(loaded).summary
-
-
-def shifted(priors, count):
-    labels = torch.tensor(priors).multinomial(count, True)
-    return ts.Outputs(logits=1.5 * (1.5 * torch.eye(3)[labels] + torch.randn(count, 3)), labels=labels)
-
-
-def test_the_estimate_is_the_most_likely_mix(device):
-    probs, old = (
-        (shifted([0.7, 0.3, 0.0], 5000).logits + torch.tensor([1.0, 2, 5]).log()).softmax(1),
-        torch.tensor([1.0, 2, 5]),
-    )
-    found = ts.estimate_priors(probs.to(device), old).cpu()
-    assert found.tolist() == pytest.approx([0.7, 0.3, 0], abs=0.03) and float(found.sum()) == pytest.approx(1)
-    others = torch.cat([found[None], (found.log() + 0.05 * torch.randn(50, 3)).softmax(1)])
-    assert (probs.double() @ (others / old).T).log().mean(0).argmax() == 0
-    with pytest.raises(ValueError, match="above 0"):
-        ts.estimate_priors(probs, [1, 0, 1])
-
-
-def test_the_command_line_estimates_the_mix_and_says_so(run, refused, in_tmp):
-    new = shifted([0.85, 0.1, 0.05], 5000)
-    shifted([1.0, 1, 1], 5000).save("old.npz"), ts.Outputs(logits=new.logits).save("new.npz")
-    run("fit old.npz -o plain")
-    assert (
-        "if the weights are right" in run("fit old.npz --priors-from new.npz -o p")
-        and "an estimate" in run.output.err
-    )
-    plain, found = (ts.load(name).evaluate(new) for name in ("plain", "p"))
-    assert found.coverage == pytest.approx(0.9, abs=0.02) and found.mean_size < 0.85 * plain.mean_size
-    refused("fit old.npz --priors-from new.npz --risk 0.1 -o p", "--priors-from is for")
-    run("""fit old.npz --priors-from new.npz --set 'rule={type="rewards.TopK",k=1}' -o p""")
-    assert (
-        ts.load("p").evaluate(new).coverage
-        > ts.SetClassifier(None, rewards.TopK(1)).evaluate(new).coverage + 0.08
-    )

@@ -38,6 +38,9 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
         class_weights: [N], the new frequency of each class over its old frequency, for a shift of the labels.
             Without them, calibration and prediction take a `weight=` [B] for each row, for a shift of the
             inputs.
+        estimated_from: the number of unlabelled rows, if `class_weights` come from `estimate_priors`. The
+            weighted miss rate then gets a margin for the error of that estimate and of the calibration. The
+            coverage is an aim, and no guarantee.
         non_empty, tuning, seed: as for `Conformal`.
 
     Examples:
@@ -47,10 +50,10 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
         [[True, True], [True, False]]
     """
 
-    _settings = ("score", "alpha", "class_weights", "non_empty", "tuning", "seed")
+    _settings = ("score", "alpha", "class_weights", "estimated_from", "non_empty", "tuning", "seed")
     _facts_type = WeightedFacts
     sorted_scores: Tensor  # [V, n], rising.
-    masses: Tensor  # [V, n+1], the weight of the first 0…n of those, over the largest weight.
+    masses: Tensor  # [V, n+1], the weight of the first 0…n of those and any margin, over the largest weight.
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
         alpha: float,
         *,
         class_weights: Any = None,
+        estimated_from: int | None = None,
         non_empty: bool = False,
         tuning: float = 0.3,
         seed: int = 0,
@@ -65,6 +69,13 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
         super().__init__(score, alpha, non_empty, tuning, seed)
         self._weights = None if class_weights is None else checks.per_class("class_weights", class_weights)
         self.class_weights = None if self._weights is None else checks.frozen(self._weights)
+        if estimated_from is not None:
+            if class_weights is None:
+                raise ValueError(
+                    "estimated_from says how sure class_weights are; give those, or leave it out"
+                )
+            estimated_from = checks.integer("estimated_from", estimated_from, 1)
+        self.estimated_from = estimated_from
         self.per_row = ("weight",) if class_weights is None else ()
         self.register_buffer("sorted_scores", unfitted())
         self.register_buffer("masses", unfitted())
@@ -88,7 +99,11 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
         # Equal weights become exactly 1, so that their sums are exact and the sets are those of Conformal.
         weights = weights / scale
         self.sorted_scores, order = scores[:, ~tuning].contiguous().sort(dim=1, stable=True)
-        self.masses = F.pad(weights[order].cumsum(1), (1, 0))
+        masses = weights[order].cumsum(1)
+        if self.estimated_from is not None:
+            kept, rows = labels[~tuning].to(weights.device), self.estimated_from
+            masses = torch.stack([_with_margin(weights[rising], kept[rising], rows) for rising in order])
+        self.masses = F.pad(masses, (1, 0))
         state = torch.cat([to_float64(self.sorted_scores), self.masses], 1).cpu().numpy()
         facts = replace(facts, digest=hashlib.sha256(state.tobytes()).hexdigest())
         effective_rows = float(weights.sum() ** 2 / weights.square().sum())
@@ -118,9 +133,36 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
 
     def _promise(self) -> Promise:
         facts = self._calibration()
+        claim = f"for {facts.new_row} from the shifted source {self._holds()}"
         lines = [
-            f"Guarantee: if the weights are right, then for {facts.new_row} from the shifted source "
-            f"{self._holds()}.",
             f"With their weights, the rows are worth {facts.effective_rows:.0f}.",
+            *self._tuning_in_words(),
         ]
-        return Promise(lines + self._tuning_in_words(), coverage=1 - self.alpha)
+        if self.estimated_from is None:
+            guarantee = f"Guarantee: if the weights are right, then {claim}."
+            return Promise([guarantee, *lines], coverage=1 - self.alpha)
+        aim = (
+            f"No coverage is guaranteed, since the mix of classes is an estimate from {self.estimated_from} "
+            f"unlabelled row{'s' * (self.estimated_from > 1)}."
+        )
+        return Promise([aim, f"The aim, with a margin for its error, is that {claim}.", *lines])
+
+
+def _with_margin(weights: Tensor, labels: Tensor, estimated_from: int) -> Tensor:
+    """The cumulative `weights` [n] of rows with `labels` [n], by rising score, raised for their uncertainty.
+
+    A threshold above the first k rows misses the fraction m of the weight. That becomes m·(1 + s/2) +
+    √(1.5²·V/(`estimated_from` + 1) + m·(1 − m)/effective rows). V is the variance of the classes' miss rates,
+    through which an error in the mix acts. s is the weight of the rows that are alone in their class, whose
+    old frequency is hardly known. The factors were chosen by simulation.
+    """
+    total, counts = weights.sum(), labels.bincount()
+    shares, missed = weights / total, weights.cumsum(0) / total
+    alone = counts[labels] == 1
+    earlier_in_class = labels.argsort(stable=True).argsort() - (counts.cumsum(0) - counts)[labels]
+    # The fraction of a class's pairs of rows that are both missed is unbiased for its squared miss rate.
+    pairs = 2 * earlier_in_class.to(shares) / (counts[labels] - 1)
+    between_classes = ((shares * pairs.masked_fill(alone, 1)).cumsum(0) - missed.square()).clamp(min=0)
+    of_calibration = missed * (1 - missed).clamp(min=0) * shares.square().sum()
+    margin = (1.5**2 * between_classes / (estimated_from + 1) + of_calibration).sqrt()
+    return (missed * (1 + shares[alone].sum() / 2) + margin).cummax(0).values.clamp(max=1) * total

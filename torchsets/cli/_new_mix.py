@@ -1,8 +1,12 @@
 """`torchsets fit --priors-from`: a classifier for the mix of classes in some unlabelled rows."""
 
 from argparse import Namespace
+from typing import Any
+
+import torch
 
 from torchsets import rewards
+from torchsets._core.units import as_units, one_of_each_unit
 from torchsets._parts.part import settings_of
 from torchsets.calibration import Conformal, WeightedConformal, estimate_priors
 from torchsets.classifier._classifier import SetClassifier
@@ -11,8 +15,6 @@ from torchsets.outputs._kinds import Kind
 from torchsets.outputs._outputs import Outputs
 
 _KEPT = ("features", "classes", "taxonomy", "seed", "progress")
-_FLOOR = 0.01
-"""No class is taken to become more than 100 times rarer, since the estimate can be 0 by chance."""
 
 
 def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetClassifier:
@@ -41,15 +43,18 @@ def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetCl
         )
     same = {name: getattr(c, name) for name in ("outputs", "views", "allowed", "classes")}
     scaled = SetClassifier(None, rewards.TopK(1), temperature="fit", **same).fit(heldout)
-    old = scaled(heldout).probs.cpu().double().mean(0).clamp(min=1e-12)
-    ratios = (estimate_priors(scaled(new).probs, old) / old).clamp(min=_FLOOR)
+    before, after = (_independent_probs(scaled, rows) for rows in (heldout, new))
+    possible = before.any(0) | after.any(0)  # Without those that allowed= rules out.
+    if possible.sum() < 2:
+        raise ValueError("only one class can occur, so there is no mix to estimate; leave out --priors-from")
+    old, ratios = before.new_full(possible.shape, 1e-12), before.new_ones(possible.shape)
+    old[possible] = estimate_priors(before[:, possible])
+    ratios[possible] = estimate_priors(after[:, possible], old[possible]) / old[possible]
     if isinstance(rule, Conformal):
-        rule = WeightedConformal(rule.score, rule.alpha, class_weights=ratios, non_empty=rule.non_empty)
-    _inputs.say(
-        f"The mix of classes is an estimate from {len(new)} unlabelled rows, so any coverage below is an "
-        "estimate too, and no guarantee."
-    )
-    changed = {
+        kept = {name: getattr(rule, name) for name in ("score", "alpha", "non_empty", "tuning", "seed")}
+        rule = WeightedConformal(**kept, class_weights=ratios, estimated_from=len(after))
+    _inputs.say("The mix of classes is an estimate, and no guarantee.")
+    changed: dict[str, Any] = {
         "rule": rule,
         "temperature": scaled.summary.temperature,
         "priors": ratios * old,
@@ -57,3 +62,9 @@ def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetCl
     }
     settings = settings_of(c) | {name: getattr(c, name) for name in _KEPT} | changed
     return SetClassifier(c.model, **settings)
+
+
+def _independent_probs(scaled: SetClassifier, rows: Outputs) -> torch.Tensor:
+    """[n, N], of one row of each unit. A row's copies would pass for evidence that its class is common."""
+    probs: torch.Tensor = scaled(rows).probs.cpu().double()
+    return probs if rows.units is None else probs[one_of_each_unit(as_units(rows.units, probs), scaled.seed)]
