@@ -281,26 +281,26 @@ class Conformal(SplitConformal[ConformalFacts]):
         return entries[torch.where(known, place, len(ids))][:, None]
 
     def _promise(self) -> Promise:
-        facts, scope = self._calibration(), ""
+        facts, scope, limits = self._calibration(), "", []
         if self.by is not None:
             group = (
                 self.by if isinstance(self.by, str) else "block" if isinstance(self.by, Taxonomy) else "group"
             )
-            scope = (
-                ", for the accepted rows and for the rejected ones"
-                if group == "accepted"
-                else f", within each {group}"
-            )
+            part = "side" if group == "accepted" else group
+            scope = f", within each {part}"
+            if self.min_rows is not None and self.by != "cluster":
+                scope += f" that had at least {self.min_rows} rows"
+                limits.append("Those with fewer rows have that guarantee together, and not each.")
+            elif part == "side":
+                scope = ", for the accepted rows and for the rejected ones"
+            if self.delta is not None:
+                limits.append(f"That confidence is for each {part} by itself, and not for all at once.")
         elif self.average == "macro":
             classes = "classes" if facts.allowed is None else "allowed classes"
             weighted = " by their weights" * bool(self.class_weights)
             scope = f", on average over the {classes}{weighted}, not over rows"
         confidence = "" if self.delta is None else f"with {100 * (1 - self.delta):.10g}% confidence, "
-        lines = [f"Guarantee{scope}: {confidence}for {facts.new_row} like those, {self._holds()}."]
-        if self.min_rows is not None and self.by != "cluster":
-            lines.append(
-                f"Those with fewer than {self.min_rows} rows have that guarantee together, and not each."
-            )
+        lines = [f"Guarantee{scope}: {confidence}for {facts.new_row} like those, {self._holds()}.", *limits]
         if facts.too_few:
             lines.append(f"There were too few rows: {facts.too_few}.")
         figure = "mean_class_coverage" if self.average == "macro" else "coverage"

@@ -17,7 +17,7 @@ from torchsets._core.devices import on_host
 from torchsets._core.draws import shuffled
 from torchsets._core.modules import all_or_nothing
 from torchsets._core.units import as_units, one_of_each_unit
-from torchsets._parts.part import checked_values, title
+from torchsets._parts.part import checked_values, is_built_in, title
 from torchsets.calibration._ranks import rank
 from torchsets.calibration._rule import ScoreFacts, ScoreRule, versions
 from torchsets.calibration._tuned import Tuned, worths
@@ -248,7 +248,26 @@ def true_scores(score: nn.Module, probs: Tensor, labels: Tensor) -> Tensor:
     def reduced(probs: Tensor, labels: Tensor) -> Tensor:
         return torch.column_stack([scores_at(score, p, labels) for p in versions(probs)])
 
+    if not all(map(is_built_in, score.modules())):
+        _refuse_a_score_of_the_batch(score, probs[:64])
     return in_cache(reduced, probs, labels)
+
+
+def _refuse_a_score_of_the_batch(score: nn.Module, probs: Tensor) -> None:
+    """Score the least sure of the rows [B, N] among them and alone. A random score passes."""
+    row = int(probs.amax(1).argmin())
+
+    def both() -> Tensor:
+        return torch.stack([scores_of(score, probs)[row], scores_of(score, probs[row : row + 1])[0]])
+
+    found = both()
+    scale = float(found.nan_to_num(0, 0, 0).abs().max())
+    if not found[0].allclose(found[1], atol=1e-3 * scale) and found.equal(both()):
+        raise ValueError(
+            f"the score {type(score).__name__} gives a row other scores alone than in a batch, so no "
+            "threshold keeps its guarantee in other batches; compute each row's scores from that row only, "
+            "as with probs.amax(1, keepdim=True) in place of probs.max()"
+        )
 
 
 def has_own_calibrate(rule: nn.Module) -> bool:
