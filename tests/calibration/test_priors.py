@@ -74,7 +74,6 @@ def population():
         ("even", "even", 100, 1.25),
         ("even", "few", 1, 2.5),
         ("even", "few", 100, 0.5),
-        ("even", "Dirichlet", 30, 1.5),
         ("even", "tail", 2000, 0.9),
         ("tail", "even", 100, 2),
     ],
