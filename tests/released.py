@@ -130,7 +130,7 @@ def cases():
     selectors = {
         "selector_cost": ts.Selector(cost=0.3),
         "selector_true_risk": ts.Selector(cost=0.3, true_risk=True),
-        "selector_risk": ts.Selector(risk=0.4),
+        "selector_risk": ts.Selector(risk=0.4, delta=None),
         "selector_certified": ts.Selector(risk=0.55, delta=0.2),
         "selector_max_loss": ts.Selector(risk=0.55, delta=0.2, max_loss=1),
         "selector_randomized": rate(randomized=True),

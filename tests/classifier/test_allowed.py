@@ -153,8 +153,13 @@ def test_names_labels_and_masks_agree_and_export():
 
 def test_a_calibration_is_for_what_it_allowed():
     plain, masked = honest(200, N), within(200, per_row=True)
-    with pytest.warns(UserWarning, match="calibration rows had no allowed="):
+    with pytest.raises(ValueError, match="calibration rows had no allowed=.*--trust allowed"):
         ts.SetClassifier(None, lac()).calibrate(plain)(masked)
+    for free in (
+        ts.SetClassifier(None, lac(), trust=["allowed"]),
+        ts.SetClassifier(None, ts.AverageSize(ts.scores.LAC(), 2)),
+    ):
+        assert not (free.calibrate(plain)(masked).mask & ~masked.per_row["allowed"]).any()
     with pytest.raises(ValueError, match="values per row"):
         ts.SetClassifier(None, lac()).calibrate(masked)(plain)
     rule = ts.SetClassifier(None, lac(), allowed=SOME).calibrate(within(200)).rule

@@ -128,7 +128,9 @@ def test_flawless_rows_leave_the_temperature_at_one():
     logits = torch.randn(100, 3)
     with pytest.warns(UserWarning, match="it stays 1"):
         assert (
-            lac(temperature="fit").fit(ts.Outputs(logits=logits, labels=logits.argmax(1))).summary.temperature
+            lac(temperature="fit", trust=["labels"])
+            .fit(ts.Outputs(logits=logits, labels=logits.argmax(1)))
+            .summary.temperature
             == 1
         )
 

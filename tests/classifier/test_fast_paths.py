@@ -226,7 +226,7 @@ def test_checks_name_the_row_and_can_be_turned_off(deferred, device, monkeypatch
     logits[4, 2] = torch.nan
     with pytest.raises(ValueError, match="row 4 holds NaN"):
         ts.SetClassifier(None, rewards.FBeta(1))(logits)
-    with pytest.warns(UserWarning, match="look like probabilities"):
+    with pytest.raises(ValueError, match="look like probabilities"):
         ts.SetClassifier(None, rewards.FBeta(1))(logits[:4].softmax(1))
     careless = ts.SetClassifier(None, rewards.FBeta(1), check_values=False)
     assert careless(logits).accepted.tolist() == [row != 4 for row in range(9)]

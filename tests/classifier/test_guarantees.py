@@ -146,7 +146,7 @@ def test_a_lone_threshold_gets_its_rows_in_random_order():
 def test_a_head_keeps_its_rows_from_another_classifier():
     rows = telling(600)
     other = ts.SetClassifier(
-        None, rewards.TopK(1), head=build().fit(rows).head, selector=ts.Selector(risk=0.3)
+        None, rewards.TopK(1), head=build().fit(rows).head, selector=ts.Selector(risk=0.3, delta=None)
     )
     assert other.calibrate(rows).summary.rows == {"head": 400, "selector": 200}
 

@@ -97,7 +97,8 @@ def test_results_show_as_tables_in_which_names_stay_text(classifier):
     assert [row[0] for row in cells(evaluation)[1:3]] == [x["verdict"] for x in evaluation.promises]
     parts = dict(cells(classifier.summary))
     assert (
-        list(parts) == ["part", "Unknown rows", "Rule", "Loss", "Head", "Selector"] and "90%" in parts["Rule"]
+        list(parts) == ["part", "Unknown rows", "Rule", "Loss", "Head", "Selector", "Data"]
+        and "90%" in parts["Rule"]
     )
     assert ["rows", "500"] in cells(classifier.drift(rows)) and cells(ts.plan(alpha=0.1))[1][1] == "9"
 

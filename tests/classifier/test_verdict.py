@@ -140,8 +140,14 @@ def test_a_risk_is_told_in_the_words_of_its_loss():
         return evaluation.promises[0]["promise"], evaluation.promises[0]["guaranteed"]
 
     assert promise(rewards.TopK(1), delta=0.1) == ("At most 20% of the accepted answers are wrong.", True)
-    assert promise(rewards.TopK(2)) == ("About 20% of the accepted sets lack the true class.", False)
-    assert promise(rewards.FBeta(1)) == ("The accepted rows have a mean loss of about 0.2.", False)
+    assert promise(rewards.TopK(2), delta=None) == (
+        "About 20% of the accepted sets lack the true class.",
+        False,
+    )
+    assert promise(rewards.FBeta(1), delta=None) == (
+        "The accepted rows have a mean loss of about 0.2.",
+        False,
+    )
 
 
 @pytest.mark.filterwarnings("ignore:no threshold")
@@ -157,8 +163,8 @@ def test_a_withdrawn_promise_is_still_tested():
     model.weight.data, loader = torch.eye(6), [(rows.logits, rows.labels)]
     classifier = ts.SetClassifier(model, ts.Conformal(scores.LAC(), 0.1)).calibrate(loader)
     model.weight.data *= 3
-    with pytest.warns(UserWarning, match="weights changed|another model"):
-        (promise,) = classifier.evaluate(loader).promises
+    classifier.trust = ["model"]
+    (promise,) = classifier.evaluate(loader).promises
     assert (
         promise["verdict"] == "broken" and not promise["guaranteed"] and "Out of date" in promise["promise"]
     )

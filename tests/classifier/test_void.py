@@ -62,8 +62,10 @@ def test_a_rule_that_was_calibrated_before_it_was_wrapped():
     rule = ts.Conformal(scores.LAC(), 0.1).calibrate(rows.logits.softmax(1), rows.labels)
     plain, scaled = ts.SetClassifier(None, rule), ts.SetClassifier(None, rule, temperature=0.3)
     assert plain.evaluate(rows).summary.coverage == 0.9
-    with pytest.warns(UserWarning, match="set directly"):
-        assert scaled.evaluate(rows).summary.coverage is None
+    with pytest.raises(ts.NotCalibratedError, match="set directly.*--trust threshold"):
+        scaled(rows)
+    scaled.trust = ["threshold"]
+    assert scaled.evaluate(rows).summary.coverage is None
 
 
 CHANGES = {
@@ -112,10 +114,9 @@ def test_a_model_that_changes(change, width):
     classifier = conformal(model, selector=ts.Selector(risk=0.4, delta=0.1)).calibrate(loader)
     classifier(x)
     CHANGES[change](model)
-    with pytest.warns(UserWarning, match="model's weights changed") as caught:
-        classifier(x)
-        classifier(x)
-    assert [warning.filename for warning in caught] == [__file__]
+    for _ in range(2):
+        with pytest.raises(ts.NotCalibratedError, match="model's weights changed.*--trust model"):
+            classifier(x)
     assert (classifier.summary.coverage, classifier.summary.risk) == (None, None)
     assert classifier.calibrate(loader).evaluate(loader).summary.coverage == 0.9
 
@@ -125,7 +126,7 @@ def test_a_model_that_is_replaced_or_whose_statistics_move():
     classifier = conformal(nn.Sequential(model, nn.BatchNorm1d(4))).calibrate(loader)
     for change in (lambda: classifier.model.train()(x), lambda: setattr(classifier, "model", model)):
         change()
-        with pytest.warns(UserWarning, match="model's weights changed"):
+        with pytest.raises(ts.NotCalibratedError, match="model's weights changed"):
             classifier(x)
         classifier.calibrate(loader)
 

@@ -128,13 +128,12 @@ def test_a_predictor_that_had_a_model_takes_its_outputs(run, rows):
     assert json.loads(run("evaluate p rows.npz --json")) == dict(classifier.evaluate(rows))
 
 
-def test_warnings_are_one_line(run, rows):
+def test_warnings_and_refusals_are_one_line(run, refused, rows):
     rows[:8].save("few.npz")
     run("fit few.npz -o p")
     assert "torchsets: warning: alpha=0.1 needs at least 9 rows" in run.output.err.splitlines()[0]
     np.savez("twice.npz", logits=rows.logits.softmax(1), labels=rows.labels)
-    run("fit twice.npz -o p")
-    assert "look like probabilities" in run.output.err
+    refused("fit twice.npz -o p", "look like probabilities")
     np.save("none.npy", np.zeros((0, 6)))
     assert run("predict p none.npy") == ""
 

@@ -182,8 +182,6 @@ def test_arrays_with_other_names_and_labels_in_text(run, refused):
     refused("fit b.npz -o p", "'labels' has the dtype object")
     np.savez("b.npz", logits=rows.logits, labels=np.eye(4)[rows.labels])
     run("fit b.npz -o p")
-    assert "one-hot" in run.output.err and "--set outputs=logits" in run.output.err
-    run("fit b.npz -o p --set outputs=logits")
     assert ts.load("p").rule.threshold == expected
 
 

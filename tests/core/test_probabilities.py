@@ -73,7 +73,7 @@ def test_rounded_rows_are_used_as_given():
 @pytest.mark.parametrize("method", ["fit", "calibrate", "evaluate"])
 def test_probabilities_given_as_logits(method):
     outputs = ts.Outputs(logits=torch.randn(30, 3).softmax(1), labels=[0] * 30)
-    with pytest.warns(UserWarning, match='outputs="probs"'):
+    with pytest.raises(ValueError, match='outputs="probs"'):
         getattr(ts.SetClassifier(None, rewards.TopK(1)), method)(outputs)
 
 

@@ -196,7 +196,7 @@ def test_what_cannot_be_watched_is_said():
     old = ts.load(STORED / "conformal_v1.safetensors", stored_outputs=True)
     assert "cannot watch the uncertainty or the predicted classes" in ts.Monitor(old).summary
     assert {"the set sizes", "the coverage"} <= set(ts.Monitor(old).evidence)
-    assert "cannot watch the risk" in ts.Monitor(sets(selector=ts.Selector(risk=0.05))).summary
+    assert "cannot watch the risk" in ts.Monitor(sets(selector=ts.Selector(risk=0.05, delta=None))).summary
     assert list(ts.Monitor(sets().with_alpha(0.2)).evidence) == ["the coverage"]
     trained = ts.SetClassifier(None, rewards.TopK(1), head=heads.Stacked(0), trainer=ts.SeleTrainer(epochs=1))
     for classifier in (trained.fit(honest(200)), ts.SetClassifier(None, rewards.TopK(1))):

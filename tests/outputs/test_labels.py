@@ -57,16 +57,18 @@ def test_the_columns_of_a_frame_are_matched_by_name(frame):
     ).classes == tuple(NAMES)
     assert classifier.evaluate(shuffled).coverage == expected.evaluate(rows).coverage
     for labels in (rows.labels, 5 - rows.labels):
-        with pytest.warns(UserWarning, match="could count either"):
-            found = classifier.evaluate(ts.Outputs(logits=table[NAMES[::-1]], labels=labels))
-        assert found.coverage == expected.evaluate(rows).coverage
+        with pytest.raises(ValueError, match="could count either.*by name"):
+            classifier.evaluate(ts.Outputs(logits=table[NAMES[::-1]], labels=labels))
 
 
 def test_one_hot_and_soft_labels():
     rows = honest(50)
     hot = F.one_hot(rows.labels, 6)
-    with pytest.warns(UserWarning, match="one-hot.*multilabel=False.*multilabel=True"):
-        assert ts.Outputs(logits=rows.logits, labels=hot).multilabel
+    unsaid = ts.Outputs(logits=rows.logits, labels=hot)
+    assert not unsaid.multilabel and torch.equal(unsaid.labels, rows.labels)
+    tags = ts.SetClassifier(None, ts.multilabel.Conformal(0.2), outputs="multilabel")
+    said = tags.calibrate(ts.Outputs(logits=rows.logits, labels=hot, multilabel=True)).rule.threshold.clone()
+    assert tags.calibrate(unsaid[:]).rule.threshold == said
     assert torch.equal(
         ts.Outputs(logits=rows.logits, labels=hot.float(), multilabel=False).labels, rows.labels
     )
@@ -80,12 +82,12 @@ def test_one_hot_and_soft_labels():
 @pytest.mark.parametrize("fault", ["renumbered", "another order", "other rows"])
 def test_labels_at_chance(fault, route):
     classes = 1000 if fault == "renumbered" else 10
-    truth = torch.randint(6, (90,)) + classes - 6
-    logits = torch.randn(90, classes) + (9 if fault == "other rows" else 3) * F.one_hot(truth, classes)
+    truth = torch.randint(6, (300,)) + classes - 6
+    logits = torch.randn(300, classes) + (9 if fault == "other rows" else 3) * F.one_hot(truth, classes)
     wrong = {
         "renumbered": truth - 994,
         "another order": (truth + 3) % 10,
-        "other rows": torch.randint(10, (90,)),
+        "other rows": torch.randint(10, (300,)),
     }
     calls = {
         "outputs": lambda y: lac().calibrate(ts.Outputs(logits=logits, labels=y)),
@@ -93,7 +95,7 @@ def test_labels_at_chance(fault, route):
         "evaluate": lambda y: ts.SetClassifier(None, ts.rewards.TopK(1)).evaluate([(logits, y)]),
     }
     calls[route](truth)
-    with pytest.warns(UserWarning, match=f"top-1 accuracy is at chance.*{fault}"):
+    with pytest.raises(ValueError, match="other rows" if fault == "other rows" else "another order"):
         calls[route](wrong[fault])
 
 
@@ -112,8 +114,8 @@ def test_outputs_of_another_model_are_noticed(tmp_path):
     ts.save(lac().calibrate(own), tmp_path / "file")
     for classifier in (lac(model).calibrate(loader), lac().calibrate(own), ts.load(tmp_path / "file")):
         classifier(own)
-        with pytest.warns(UserWarning, match="another model"):
+        with pytest.raises(ValueError, match="another model"):
             classifier(foreign)
-    with pytest.warns(UserWarning, match="another model"):
-        assert lac(model).calibrate(foreign).summary.coverage is None
+    with pytest.raises(ValueError, match="another model"):
+        lac(model).calibrate(foreign)
     assert [ts.load(tmp_path / "file", one).summary.coverage for one in (model, other)] == [0.9, None]

@@ -96,10 +96,10 @@ ROWS = dataset(20)
         DataLoader(Subset(ROWS, [0, 0, 1]), 5),
     ],
 )
-def test_repeated_rows_get_one_warning(loader):
-    with pytest.warns(UserWarning, match="with replacement") as caught:
-        ts.SetClassifier(small(), TOP).collect(loader)
-    assert len(caught) == 1
+def test_rows_that_a_loader_repeats_are_known_as_copies(loader):
+    found = ts.SetClassifier(small(), TOP).collect(loader)
+    same = torch.isclose(found.logits[:, None], found.logits, atol=1e-6).all(2)
+    assert torch.equal(found.copies[:, None] == found.copies, same) and same.sum() > len(found)
 
 
 @pytest.mark.parametrize(

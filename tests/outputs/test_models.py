@@ -9,7 +9,7 @@ import torch
 import torchvision
 import transformers
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import torchsets as ts
 from samples import same_state
@@ -86,8 +86,10 @@ def test_half_rounds_the_model_alone(device):
     classifier.to(device).half()
     assert classifier.model.fc.weight.dtype == torch.float16 and classifier.rule.threshold.device == device
     assert same_state({key: classifier.state_dict()[key].cpu() for key in before}, before)
-    with pytest.warns(UserWarning, match="model's weights changed"):
-        assert classifier(torch.randn(2, 5).half()).probs.dtype == torch.float32
+    with pytest.raises(ts.NotCalibratedError, match="model's weights changed"):
+        classifier(torch.randn(2, 5).half())
+    classifier.trust = ["model"]
+    assert classifier(torch.randn(2, 5).half()).probs.dtype == torch.float32
 
 
 def test_features_are_the_input_even_of_a_layer_that_works_in_place():
@@ -185,13 +187,6 @@ def test_views_and_temperature(kind):
 def test_bad_data(data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         ts.SetClassifier(small(), ts.Conformal(scores.LAC(), 0.1)).calibrate(data)
-
-
-def test_a_loader_that_repeats_rows():
-    with pytest.warns(UserWarning, match="with replacement"):
-        ts.SetClassifier(small(), TOP).collect(
-            DataLoader(dataset(9), 9, sampler=WeightedRandomSampler([1] * 9, 9))
-        )
 
 
 def test_a_bad_row_is_named_by_its_place_in_the_data():

@@ -144,7 +144,7 @@ def test_a_head_and_a_selector():
         None,
         multilabel.FMeasure(),
         outputs="multilabel",
-        selector=ts.Selector(risk=0.15),
+        selector=ts.Selector(risk=0.15, delta=None),
         head=heads.Residual(),
         trainer=ts.SeleTrainer(epochs=2),
     )
@@ -178,8 +178,8 @@ def test_outputs_keep_their_kind(tmp_path):
         )
 
 
-def test_a_second_sigmoid_gets_a_warning():
-    with pytest.warns(UserWarning, match='outputs="multilabel_probs"'):
+def test_a_second_sigmoid_is_refused():
+    with pytest.raises(ValueError, match='outputs="multilabel_probs"'):
         ts.SetClassifier(None, multilabel.Hamming(), outputs="multilabel")(torch.rand(8, 3))
 
 

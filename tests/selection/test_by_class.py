@@ -14,7 +14,8 @@ quietly = pytest.mark.filterwarnings("ignore:nothing will be accepted")
 
 
 @pytest.mark.parametrize(
-    "target", [{"risk": 0.3}, {"cost": 0.4}, {"accept_rate": 0.55}, {"risk": 0.3, "true_risk": True}]
+    "target",
+    [{"risk": 0.3, "delta": None}, {"cost": 0.4}, {"accept_rate": 0.55}, {"risk": 0.3, "true_risk": True}],
 )
 def test_each_group_gets_the_cut_of_a_selector_of_its_own(target, device):
     s, predicted = torch.randint(20, (600,), device=device) / 20, torch.randint(4, (600,), device=device)
@@ -89,7 +90,7 @@ def test_a_class_with_too_few_rows_says_how_many_more_it_needs():
 
 def test_a_pool_takes_the_small_classes_the_unseen_ones_and_their_least_risk():
     predicted = torch.tensor([0] * 100 + [1] * 10 + [2] * 10)
-    selector = ts.Selector(risk=[0.5, 0.3, 0.2, 0.4], by="class", min_rows=20)
+    selector = ts.Selector(risk=[0.5, 0.3, 0.2, 0.4], by="class", min_rows=20, delta=None)
     selector.calibrate(torch.rand(120), torch.zeros(120), predicted=predicted)
     assert [(x["name"], x["rows"], x["risk"]) for x in selector.groups] == [
         ("class 0", 100, 0.5),
@@ -124,7 +125,11 @@ def test_a_classifier_passes_its_top_class_names_each_and_skips_what_is_not_allo
         (lambda: ts.Selector(risk=0.1, by=[0, 1]).calibrate([0.1], [0], predicted=[2]), r"0\.\.1, got"),
         (lambda: ts.Selector(risk=0.1, by="class").calibrate([0.1], [0], predicted=[-1]), "from 0"),
         (
-            lambda: ts.Selector(risk=0.1, by="class").calibrate([0.1], [0], predicted=[0]).equivalent_cost,
+            lambda: (
+                ts.Selector(cost=0.1, by="class")
+                .calibrate([0.1, 0.2], [0, 1], predicted=[0, 0])
+                .equivalent_cost
+            ),
             "own",
         ),
     ],

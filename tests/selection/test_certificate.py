@@ -100,15 +100,19 @@ def test_refusals(call, message):
 
 def test_a_loss_that_the_rows_happen_to_lack():
     rows = ts.Outputs(probs=[[0.99, 0.01]] * 200, labels=[0] * 200)
-    for max_loss in (None, 5):
-        rule = rewards.CostMatrix([[0, 1], [20, 0]])
-        with pytest.raises(ValueError, match="could have a loss of 20"):
-            ts.SetClassifier(None, rule, selector=certified(max_loss=max_loss), outputs="probs").fit(rows)
+    rule = rewards.CostMatrix([[0, 1], [20, 0]])
+    with pytest.raises(ValueError, match="could have a loss of 20"):
+        ts.SetClassifier(None, rule, selector=certified(max_loss=5), outputs="probs").fit(rows)
+    classifier = ts.SetClassifier(None, rule, selector=certified(), outputs="probs")
+    with pytest.warns(UserWarning, match="no threshold can be certified"):
+        assert classifier.fit(rows).selector.largest_loss == pytest.approx(20, rel=1e-4)
 
 
-def test_ties_in_another_dtype_get_a_warning():
-    selector = certified(0.2).calibrate(torch.arange(400).double() // 100, [0] * 400)
-    with pytest.warns(UserWarning, match="use one dtype"):
+def test_a_tie_at_the_threshold_is_refused_in_another_dtype():
+    s = torch.arange(800).double() // 200
+    assert certified(0.2).calibrate(s, [0] * 800)(torch.zeros(1))
+    selector = certified(0.2).calibrate(s, s > 1)
+    with pytest.raises(ValueError, match="tied uncertainties in torch.float64"):
         selector(torch.zeros(1))
 
 

@@ -28,7 +28,7 @@ def most_accepted(uncertainty, losses, risk):
 def test_risk_against_a_search(risk, device):
     for _ in range(20):
         uncertainty, losses = tied_rows()
-        selector = ts.Selector(risk=risk).calibrate(uncertainty.to(device), losses)
+        selector = ts.Selector(risk=risk, delta=None).calibrate(uncertainty.to(device), losses)
         chance = selector.acceptance(uncertainty.to(device)).cpu()
         assert chance.sum() == pytest.approx(most_accepted(uncertainty, losses, risk), abs=0.01)
         assert chance @ (losses - risk) <= 1e-5
@@ -48,7 +48,7 @@ def test_accept_rate(rate, device):
 def test_targets_are_met_in_exact_arithmetic():
     uncertainty = torch.arange(200.0)
     losses = ((uncertainty < 29) | (uncertainty >= 100)).float()
-    assert ts.Selector(risk=0.29).calibrate(uncertainty, losses)(uncertainty).sum() == 100
+    assert ts.Selector(risk=0.29, delta=None).calibrate(uncertainty, losses)(uncertainty).sum() == 100
     assert ts.Selector(accept_rate=0.07).calibrate(uncertainty, losses)(uncertainty).sum() == 14
 
 
@@ -104,7 +104,7 @@ def test_draws_are_seeded_and_leave_the_global_generator(device):
     ],
 )
 def test_bad_rows_leave_the_calibration(uncertainty, losses, message):
-    selector = ts.Selector(risk=0.3).calibrate(*tied_rows())
+    selector = ts.Selector(risk=0.3, delta=None).calibrate(*tied_rows())
     before = copy.deepcopy(selector.state_dict())
     with pytest.raises(ValueError, match=message):
         selector.calibrate(uncertainty, losses)

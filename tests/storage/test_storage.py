@@ -194,7 +194,7 @@ def test_the_model_is_asked_for_and_must_be_the_same(path, device):
     with pytest.raises(ValueError, match="weights differ.*check_weights=False"):
         ts.load(path, model)
     assert ts.load(path, model, check_weights=False).model is model
-    with pytest.raises(ts.NotCalibratedError, match="weights differ.*calibrate"):
+    with pytest.raises(ts.NotCalibratedError, match="weights changed.*calibrate"):
         ts.save(classifier, path)
     with pytest.raises(ValueError, match="weights differ"):
         ts.load(path, model)

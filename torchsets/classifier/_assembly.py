@@ -62,7 +62,7 @@ def assemble(c: Any, parts: dict[str, Any], starts: dict[nn.Module, Any], facts:
     )
     check_order(source.names)
     record = record_of(c.head) or parts["_own_record"]
-    sets = RuleStep(rule, has_selector=c.selector is not None)
+    sets = RuleStep(rule, has_selector=c.selector is not None, is_restricted=c.allowed is not None)
     steps: list[Step] = [
         ModelStep(source),
         ProbeStep(c.model),

@@ -41,7 +41,10 @@ def of_rule(rule: nn.Module, batch: Batch, weighting: Weighting) -> list[Claim]:
     claim = replace(claim, reused=_recur(kept[: len(kept) // 2], scores))
     if isinstance(rule, WeightedConformal):
         luck = _luck_of_weighted(rule.masses[0].diff().numpy(force=True), rule.alpha)
-        return [replace(claim, words=f"For rows from the shifted source, the set {holds}.", luck=luck)]
+        if rule.estimated_from is None:
+            return [replace(claim, words=f"For rows from the shifted source, the set {holds}.", luck=luck)]
+        words = f"The aim, which is no guarantee: for rows from the new mix, the set {holds}."
+        return [replace(claim, words=words, luck=luck, guaranteed=False)]
     if rule.average == "macro":
         return [
             _of_mean_class(

@@ -73,7 +73,8 @@ def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str,
     order = np.flatnonzero(marks.margin > 0)
     order = order[marks.margin[order].argsort(kind="stable")]
     margins, differing = marks.margin[order], (marks.labels != marks.top)[order].cumsum()
-    if len(order) < _FEWEST_FOR_OWN_ANSWERS or margins[2] > 0.6 * margins[11]:
+    least = np.unique(margins)[:12]
+    if len(order) < _FEWEST_FOR_OWN_ANSWERS or len(least) < 12 or least[2] > 0.6 * least[11]:
         return None
     for close in np.minimum(64 * 2 ** np.arange((len(order) // 20).bit_length() - 1), int(0.7 * len(order))):
         surprise = np.logaddexp(0, -7 * margins[:close] / margins[close - 1]).sum()

@@ -16,7 +16,7 @@ from torchsets._parts.fingerprints import Watch
 from torchsets._parts.fitted import Calibrated, facts_of
 from torchsets._parts.part import call_checked, checked_values, is_built_in, title
 from torchsets._parts.record import TrainingRecord
-from torchsets.calibration import AverageSize, Tuned
+from torchsets.calibration import AverageSize, OnlineConformal, Tuned
 from torchsets.calibration._conformal import is_by_acceptance
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import (
@@ -140,10 +140,11 @@ def rule_values(rule: nn.Module, batch: Batch) -> dict[str, Tensor]:
 class RuleStep(Step):
     name, split_weight = "rule", 1.0
 
-    def __init__(self, rule: nn.Module, has_selector: bool) -> None:
+    def __init__(self, rule: nn.Module, has_selector: bool, is_restricted: bool) -> None:
         super().__init__(rule)
         self.rule: Any = rule
         self.has_selector = has_selector and not is_by_acceptance(rule)
+        self.is_restricted = is_restricted
         self.is_trusted = all(map(is_built_in, rule.modules())) and not isinstance(rule, Score)
         self.threshold = rule if isinstance(rule, Calibrated) else None
         self.alters, self.needs_labels = self.takes_rows(), not isinstance(rule, AverageSize)
@@ -213,8 +214,10 @@ class RuleStep(Step):
         heading = f"Rule: {title(self.rule)}."
         if self.threshold is None:
             return Status((heading, "  No coverage is guaranteed."))
-        caveat = "That covers all rows, and does not carry over to the accepted ones."
-        return threshold_status(heading, self.threshold, stale, caveat if self.has_selector else None)
+        caveats = ["That covers all rows, and does not carry over to the accepted ones."] * self.has_selector
+        if self.is_restricted and isinstance(self.rule, OnlineConformal):
+            caveats.append("That holds only while every true class is allowed.")
+        return threshold_status(heading, self.threshold, stale, " ".join(caveats))
 
     def claims(self, batch: Batch, weighting: Weighting) -> list[Claim]:
         return _claims.of_rule(self.rule, batch, weighting)

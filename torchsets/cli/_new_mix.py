@@ -3,18 +3,20 @@
 from argparse import Namespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from torchsets import rewards
-from torchsets._core.units import as_units, one_of_each_unit
+from torchsets._core.grouping import joined
+from torchsets._core.units import one_of_each_unit
 from torchsets._parts.part import settings_of
 from torchsets.calibration import Conformal, WeightedConformal, estimate_priors
-from torchsets.classifier._classifier import SetClassifier
+from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.cli import _inputs
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._outputs import Outputs
 
-_KEPT = ("features", "classes", "taxonomy", "seed", "progress")
+_KEPT = ("features", "classes", "taxonomy", "seed", "progress", "trust")
 
 
 def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetClassifier:
@@ -41,7 +43,7 @@ def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetCl
         new = _inputs.read_outputs(
             options, options.priors_from, Kind.named(c.outputs), heldout.classes, False
         )
-    same = {name: getattr(c, name) for name in ("outputs", "views", "allowed", "classes")}
+    same = {name: getattr(c, name) for name in ("outputs", "views", "allowed", "classes", "trust")}
     scaled = SetClassifier(None, rewards.TopK(1), temperature="fit", **same).fit(heldout)
     before, after = (_independent_probs(scaled, rows) for rows in (heldout, new))
     possible = before.any(0) | after.any(0)  # Without those that allowed= rules out.
@@ -65,6 +67,8 @@ def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetCl
 
 
 def _independent_probs(scaled: SetClassifier, rows: Outputs) -> torch.Tensor:
-    """[n, N], of one row of each unit. A row's copies would pass for evidence that its class is common."""
+    """[n, N], of one row of each unit. Copies of a row would pass for evidence that its class is common."""
     probs: torch.Tensor = scaled(rows).probs.cpu().double()
-    return probs if rows.units is None else probs[one_of_each_unit(as_units(rows.units, probs), scaled.seed)]
+    keys = [chain_of(scaled).copies_in(rows), None if rows.units is None else rows.units.numpy(force=True)]
+    units = joined(len(rows), *(x for x in keys if x is not None))
+    return probs[np.sort(one_of_each_unit(torch.from_numpy(units), scaled.seed).numpy())]

@@ -14,7 +14,7 @@ from torchsets._core.errors import warn
 from torchsets._core.files import Name
 from torchsets.taxonomy._matching import listed
 
-OTHERS = "other columns"
+OTHERS, _FILLED = "other columns", "is filled"
 _SUFFIXES = (".csv", ".tsv", ".parquet")
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**26
 _NUMBER = re.compile(r"[-+−]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)", re.IGNORECASE)
@@ -54,8 +54,6 @@ def read_table(path: Name, given: Columns) -> dict[str, Any]:
         texts = roles | {f"{OTHERS} {at}": at for at in others}
         names, schema = frame.collect_schema().names(), frame.collect_schema().dtypes()
         cells = [pl.col(name).cast(pl.String).str.strip_chars().fill_null("") for name in names]
-        if is_text:
-            frame = frame.filter(pl.any_horizontal(cell != "" for cell in cells))
         numbers = [
             cells[at]
             .str.replace(",", ".", literal=True)
@@ -65,9 +63,14 @@ def read_table(path: Name, given: Columns) -> dict[str, Any]:
             else pl.col(names[at])
             for at in scores
         ]
-        table = frame.select(*numbers, **{key: cells[at] for key, at in texts.items()}).collect(
-            engine="streaming"
+        # Blank rows are dropped afterwards. As a filter, that costs memory in the square of the columns.
+        is_filled = (
+            pl.concat_str(names, ignore_nulls=True).str.strip_chars() != "" if is_text else pl.lit(True)
         )
+        wanted = {key: cells[at] for key, at in texts.items()} | {_FILLED: is_filled}
+        table = frame.select(*numbers, **wanted).collect(engine="streaming")
+        filled = table.drop_in_place(_FILLED)
+        table = table.filter(filled)
         checks.some_rows("the table", len(table))
         if gaps := [
             (int(x.is_null().arg_max() or 0), at)
@@ -75,7 +78,7 @@ def read_table(path: Name, given: Columns) -> dict[str, Any]:
             if x.has_nulls()
         ]:
             row, at = min(gaps)
-            cell = frame.select(cells[at]).slice(row, 1).collect().item()
+            cell = frame.select(cells[at]).slice(filled.arg_true()[row], 1).collect().item()
             raise ValueError(
                 f"row {row} of the scores has {repr(cell) if cell else 'nothing'} in the column "
                 f"{header[at] or at + 1!r}, where a number belongs; mend or drop that row"
