@@ -46,7 +46,7 @@ def one_row(predict: Callable[[Tensor], object], logits: Tensor) -> str:
 
 def top_1(device: str) -> str:
     logits, labels = (x.to(device) for x in workload.rows(10000))
-    classifier = ts.SetClassifier(None, ts.rewards.TopK(1), selector=ts.Selector(risk=0.05))
+    classifier = ts.SetClassifier(None, ts.rewards.TopK(1), selector=ts.Selector(risk=0.05, delta=None))
     classifier.calibrate(ts.Outputs(logits=logits, labels=labels))
     times = medians({"sort": logits.sort, "own": partial(classifier, logits)})
     memory = extra_megabytes(partial(classifier, logits), device)

@@ -57,7 +57,9 @@ def sets(**options: Any) -> ts.SetClassifier:
 
 
 def answers(**options: Any) -> ts.SetClassifier:
-    return ts.SetClassifier(None, rewards.TopK(1), selector=ts.Selector(**{"risk": 0.05, **options}))
+    return ts.SetClassifier(
+        None, rewards.TopK(1), selector=ts.Selector(**{"risk": 0.05, "delta": None, **options})
+    )
 
 
 def triage() -> ts.SetClassifier:

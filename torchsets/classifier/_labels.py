@@ -19,10 +19,8 @@ _WEAKEST_RANK = 0.4
 def other_numbering(marks: Marks, count: int, names: Sequence[str] | None) -> str | None:
     """In words, the renumbering of the `count` classes under which the model is clearly right more often."""
     labels, top = marks.labels, marks.top
-    for cause, moves in _usual_numberings(count, names):
-        if _wins(labels, top, moves[labels], _LEVEL / 4):
-            return _in_words(marks, moves, np.flatnonzero(moves != np.arange(count)), names, cause)
-    moves = np.arange(count)
+    own = np.arange(count)
+    moves = own.copy()
     # Half of the rows of each label propose, and the others test. The halves do not depend on the order.
     order = np.lexsort((np.sin(1e3 * marks.signature[:, 1]), labels))
     for proposing, testing in ((order[::2], order[1::2]), (order[1::2], order[::2])):
@@ -32,15 +30,18 @@ def other_numbering(marks: Marks, count: int, names: Sequence[str] | None) -> st
         moves[moved] = proposed[moved]
     for one, other in _swaps(labels, top, count):
         moves[[one, other]] = other, one
-    moved = np.flatnonzero(moves != np.arange(count))
-    if not len(moved):
-        return None
-    if len(moved) == 2 and moves[moves[moved[0]]] == moved[0]:
-        cause = f"The labels of {_name(moved[0], names)} and {_name(moved[1], names)} are probably swapped"
-    else:
+    found = [x for x in _usual_numberings(count, names) if _wins(labels, top, x[1][labels], _LEVEL / 4)]
+    if len(moved := np.flatnonzero(moves != own)):
         cause = "The labels probably number the classes in another order, as ImageFolder's may"
-    best = _best_numbering(labels, top, count)
-    return _in_words(marks, np.where(moves != np.arange(count), best, moves), moved, names, cause)
+        if len(moved) == 2 and moves[moves[moved[0]]] == moved[0]:
+            cause = (
+                f"The labels of {_name(moved[0], names)} and {_name(moved[1], names)} are probably swapped"
+            )
+        found.append((cause, np.where(moves != own, _best_numbering(labels, top, count), own)))
+    hits = [(x[labels] == top).sum() for _, x in found]
+    # A usual mistake is the likelier cause, unless a numbering that was fitted to the rows does far better.
+    likely = (x for x, right in zip(found, hits, strict=True) if right >= 0.8 * max(hits))
+    return next((_in_words(marks, meant, names, cause) for cause, meant in likely), None)
 
 
 def at_chance(marks: Marks, count: int) -> str | None:
@@ -70,7 +71,8 @@ def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str,
     refused if even that model would have erred on some, with odds of e^7.5. A flawless model has no rows
     so near, however underconfident it is: its smallest margins are all about alike.
     """
-    order = np.flatnonzero(marks.margin > 0)
+    # Saturated rows all have one margin, which says nothing of the scale.
+    order = np.flatnonzero((marks.margin > 0) & (marks.margin < marks.margin.max()))
     order = order[marks.margin[order].argsort(kind="stable")]
     margins, differing = marks.margin[order], (marks.labels != marks.top)[order].cumsum()
     least = np.unique(margins)[:12]
@@ -179,7 +181,8 @@ def _swaps(labels: Array, top: Array, count: int) -> Iterator[tuple[int, int]]:
             yield one, other
 
 
-def _in_words(marks: Marks, moves: Array, moved: Array, names: Sequence[str] | None, cause: str) -> str:
+def _in_words(marks: Marks, moves: Array, names: Sequence[str] | None, cause: str) -> str:
+    moved = np.flatnonzero(moves != np.arange(len(moves)))
     is_explained, rows = moves[marks.labels] == marks.top, np.isin(marks.labels, moved)
     support = np.bincount(marks.labels, is_explained & (marks.labels != marks.top), len(moves))
     shown = [label for label in moved[(-support[moved]).argsort(kind="stable")] if support[label]]

@@ -140,7 +140,7 @@ def rule_values(rule: nn.Module, batch: Batch) -> dict[str, Tensor]:
 class RuleStep(Step):
     name, split_weight = "rule", 1.0
 
-    def __init__(self, rule: nn.Module, has_selector: bool, is_restricted: bool) -> None:
+    def __init__(self, rule: nn.Module, has_selector: bool, is_restricted: bool = False) -> None:
         super().__init__(rule)
         self.rule: Any = rule
         self.has_selector = has_selector and not is_by_acceptance(rule)

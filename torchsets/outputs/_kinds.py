@@ -87,11 +87,13 @@ class Kind:
         """Refuse logits [B, N] that look like probabilities, unless chance explains that."""
         if self.field == "probs":
             return
-        alike = checks.in_unit_range if self.multilabel else checks.is_distribution
+        alike = checks.in_unit_range if self.multilabel else _may_be_distribution
         # The first row clears nearly all logits.
-        if checker.bad_row(lambda: alike(values[:1].float())) is None:
+        if checker.bad_row(lambda: (values[:1].amin(1) >= 0) & (values[:1].amax(1) < 1.5)) is None:
             return
-        if not by_class_rows(lambda rows: alike(rows.float()), values).all():
+        if not (
+            alike(values[:1].float()).all() and by_class_rows(lambda rows: alike(rows.float()), values).all()
+        ):
             return
         rows = values[:64].cpu().double().unique(dim=0)
         if self.multilabel:
@@ -111,6 +113,12 @@ class Kind:
                 f'Give the logits, or calibrate with outputs="{Kind("probs", self.multilabel).name}". '
                 f"{way_past('logits')}"
             )
+
+
+def _may_be_distribution(x: Tensor) -> Tensor:
+    """Which rows of `x` [B, N] are probabilities, maybe with so few decimals that their sum is far off."""
+    is_rounded = ((100 * x - (100 * x).round()).abs() < 1e-3).all(1) & ((x.sum(1) - 1).abs() <= 0.5)
+    return checks.is_distribution(x) | (is_rounded & checks.in_unit_range(x))
 
 
 def is_one_hot(labels: Tensor) -> bool:
