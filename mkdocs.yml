@@ -63,6 +63,7 @@ nav:
       - auto.md
       - heads.md
       - alarm.md
+      - checks.md
       - safeguards.md
       - results.md
       - speed.md

@@ -34,7 +34,7 @@ def on_a_folder(name: str, size: int | None, count: int) -> str:
     """The checks are timed within the fit, since the model's time varies by more than theirs."""
     spent = [0.0]
 
-    def timed(check: Callable[..., Any]) -> Callable[..., Any]:
+    def timed(check: Any) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             start, result = time.perf_counter(), check(*arguments)
             spent[0] += time.perf_counter() - start

@@ -42,6 +42,8 @@ def main(settings: Settings) -> None:
     if not recipes.is_first():
         return
     defaults: dict[str, Any] = {"model": None, "outputs": heldout.kind, "seed": settings.seed}
+    if settings.heldout is None:  # The model was trained on these very labels, however badly it fits them.
+        defaults["trust"] = ["labels"]
     taxonomy = None
     if settings.taxonomy is not None:
         taxonomy = defaults["taxonomy"] = config.taxonomy(settings.taxonomy, heldout.classes)

@@ -112,7 +112,7 @@ def main(settings: Settings) -> None:
         return
     heldout.save(folder / "heldout.npz")
     test.save(folder / "test.npz")
-    accuracy = ts.SetClassifier(None, ts.rewards.TopK(1)).evaluate(heldout).coverage
+    accuracy = ts.SetClassifier(None, ts.rewards.TopK(1), trust=["labels"]).evaluate(heldout).coverage
     print(f"Top-1 accuracy on the held-out images: {accuracy:.2%}")
     print(f"Wrote model.safetensors, heldout.npz and test.npz to {folder}")
 

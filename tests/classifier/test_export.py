@@ -221,10 +221,10 @@ def test_changed_weights_are_noticed_there_too():
     torch.export.export(classifier, (x,), strict=True)
     classifier.model[4].weight.data.mul_(2)
     other = copy.deepcopy(classifier)
-    with pytest.warns(UserWarning, match="model's weights changed"):
+    with pytest.raises(ts.NotCalibratedError, match="model's weights changed"):
         compiled(x)
     for strict in (False, True):
-        with pytest.warns(UserWarning, match="model's weights changed"):
+        with pytest.raises((ts.NotCalibratedError, RuntimeError), match="model's weights changed"):
             torch.export.export(copy.deepcopy(other), (x,), strict=strict)
 
 

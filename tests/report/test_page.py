@@ -217,7 +217,9 @@ def test_a_thousand_classes_on_a_phone(written, tmp_path):
     sound = ts.SetClassifier(None, rule, classes=names).calibrate(honest(2000, 1000))
     easy = honest(2000, 1000)
     easy.labels = easy.logits.argmax(1)
-    broken = ts.SetClassifier(None, ts.Conformal(scores.LAC(), 0.1), classes=names).calibrate(easy)
+    broken = ts.SetClassifier(
+        None, ts.Conformal(scores.LAC(), 0.1), classes=names, trust=["labels"]
+    ).calibrate(easy)
     rows = honest(3000, 1000)
     page = written({"sound": sound, "other": broken}, rows, images=torch.rand(3000, 3, 4, 4))
     framed = html.escape(f"{page}<script>{PROBE}</script>")

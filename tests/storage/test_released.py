@@ -108,3 +108,13 @@ def test_a_stored_head_still_knows_its_rows():
     assert classifier.calibrate(rows).summary.rows["rule"] == 48
     with pytest.raises(ValueError, match="was trained on"):
         classifier.calibrate(rows[:200])
+
+
+def test_copies_trust_and_a_rewards_largest_loss_are_kept():
+    folder = Path(__file__).parents[1] / "stored"
+    rows, classifier = ts.Outputs.load(folder / "copies_v1.npz"), ts.load(folder / "checks_v1.safetensors")
+    assert torch.equal(rows.copies, torch.arange(300) % 290)
+    assert (classifier.summary.copies, classifier.trust, classifier.summary.risk) == (10, ("units",), 0.8)
+    assert classifier.selector.largest_loss == pytest.approx(3, rel=1e-4)
+    (promise,) = classifier.evaluate(rows).promises
+    assert promise["measured"] == pytest.approx(124 / 290) and "seem to have calibrated" in promise["why"]

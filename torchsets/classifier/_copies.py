@@ -13,6 +13,8 @@ _LEVEL, _TOLERANCE = 1e-6, 1e-5
 _RARE = 0.05
 """A row is fine if chance gives it a twin less often than this."""
 _FEWEST_FOR_A_FACTOR = 14
+_NATURAL = 1 / 2000
+"""Independent draws from a real source repeat this often, as when one photo is on the web twice."""
 
 
 def copy_groups(marks: Marks, known: list[Array], units: Array | None, is_wide: bool) -> Array:
@@ -28,6 +30,8 @@ def copy_groups(marks: Marks, known: list[Array], units: Array | None, is_wide: 
         return groups
     same = groups if units is None else joined(len(marks), groups, numbered(equal, units))
     rows = first_rows(same)
+    if len(rows) - len(np.unique(equal[rows])) <= _NATURAL * len(rows):
+        return groups
     found = len(marks) + np.arange(len(marks))
     found[rows] = _copies_among(marks[rows], numbered(equal[rows]), is_wide)
     return joined(len(marks), groups, found)
@@ -60,8 +64,6 @@ def _equal_rows(marks: Marks) -> Array:
 def _copies_among(marks: Marks, equal: Array, is_wide: bool) -> Array:
     """Which of the groups of `equal` rows [n], or which parts of them, are copies."""
     sizes, distinct, cells = np.bincount(equal), marks[first_rows(equal)], numbered(equal, marks.labels)
-    if sizes.max() == 1:
-        return equal
     # A balanced set of rows gives each one-hot output equally often, so those say nothing.
     is_telling = (distinct.largest.shape[1] < 3) | (distinct.largest[:, 1:2] != distinct.largest[:, -1:]).any(
         1

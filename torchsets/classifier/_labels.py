@@ -38,9 +38,9 @@ def other_numbering(marks: Marks, count: int, names: Sequence[str] | None) -> st
                 f"The labels of {_name(moved[0], names)} and {_name(moved[1], names)} are probably swapped"
             )
         found.append((cause, np.where(moves != own, _best_numbering(labels, top, count), own)))
-    hits = [(x[labels] == top).sum() for _, x in found]
+    explained = [(x[labels] == top).sum() for _, x in found]
     # A usual mistake is the likelier cause, unless a numbering that was fitted to the rows does far better.
-    likely = (x for x, right in zip(found, hits, strict=True) if right >= 0.8 * max(hits))
+    likely = (x for x, right in zip(found, explained, strict=True) if right >= 0.8 * max(explained))
     return next((_in_words(marks, meant, names, cause) for cause, meant in likely), None)
 
 
@@ -75,6 +75,8 @@ def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str,
     order = np.flatnonzero((marks.margin > 0) & (marks.margin < marks.margin.max()))
     order = order[marks.margin[order].argsort(kind="stable")]
     margins, differing = marks.margin[order], (marks.labels != marks.top)[order].cumsum()
+    if np.mean((marks.labels != marks.top) & (marks.margin > 0)) > 0.002:
+        return None
     least = np.unique(margins)[:12]
     if len(order) < _FEWEST_FOR_OWN_ANSWERS or len(least) < 12 or least[2] > 0.6 * least[11]:
         return None

@@ -93,6 +93,8 @@ def _table(kind: Kind, values: Tensor, labels: Tensor, allowed: Tensor | None = 
     if allowed is not None:  # The others all stand behind an allowed class.
         ahead, count = ahead + (~allowed).sum(1), allowed.sum(1)
     rank = (0.5 + 0.5 * ahead / (count - 1)).nan_to_num(0).clamp(0, 1)
+    if allowed is not None:  # A label that is not allowed has a refusal of its own.
+        rank = rank * at_labels(allowed, labels)
     chances = (best if kind.field == "probs" else kind.probs(best))[:, :_CHANCES].nan_to_num(0)
     return torch.column_stack([top, margin, rank, signature, chances, largest])
 

@@ -60,6 +60,8 @@ def photo_groups(thumbs: Tensor) -> Array:
     in_crowd = (np.bincount(groups, others >= _CROWD) > 0) | (sizes > _NEIGHBOURS)
     if is_beyond_chance(sizes[in_crowd]):
         return groups
+    if is_beyond_chance(sizes):  # Where copies abound, they are the likelier cause of a match.
+        in_crowd = sizes > _NEIGHBOURS
     return np.where(in_crowd[groups], len(sizes) + np.arange(count), groups)
 
 
