@@ -1,6 +1,6 @@
 """How often each check of the data fires on clean rows, and how often it finds the mistake that it is for.
 
-    python benchmarks/false_alarms.py [--runs 500] [--photos FOLDER] [outputs | photos | mistakes]
+    python benchmarks/false_alarms.py [--runs 1000] [--photos FOLDER] [outputs | reuse | photos | mistakes]
 
 A check fires if it refuses the rows, or leaves any out as copies.
 """
@@ -20,8 +20,12 @@ from torch.nn import functional as F
 
 import torchsets as ts
 from torchsets._core import markup
+from torchsets._core.grouping import places
 from torchsets.classifier._classifier import chain_of
 from torchsets.classifier._learning import screened
+from torchsets.classifier._marks import Marks, mark_columns
+from torchsets.classifier._seen import SeenRows
+from torchsets.outputs._batch import Batch
 from torchsets.outputs._photo_copies import photo_groups, thumbnails
 
 SIZES = (20, 50, 100, 300, 1000)
@@ -152,6 +156,24 @@ def on_outputs(runs: int) -> markup.Table:
     return table
 
 
+def on_test_rows(runs: int) -> markup.Table:
+    """How often new rows are taken for those of the calibration. Both have the same number of each label."""
+
+    def marks(draw: Draw, rows: int, classes: int) -> Marks:
+        found = Batch.of(draw(4 * rows, classes))
+        some = torch.from_numpy(places(found.true_labels.numpy()) < rows // classes)
+        return Marks.take_from(mark_columns(found[some.nonzero()[:, 0]], None))
+
+    table = []
+    for name in ("a calibrated model", "votes of 10 trees", "saturated float16 probabilities"):
+        cases = [(CLEAN[name], rows, classes) for rows in (20, 200, 1000) for classes in (2, 10)] * (
+            runs // 4
+        )
+        hits = sum(SeenRows.of(marks(*case)).recur_in(marks(*case)) for case in cases)
+        table.append({"new test rows": name, "taken for the calibration's": f"{hits} of {len(cases)}"})
+    return table
+
+
 def fixed_camera(frames: int) -> Tensor:
     """One textured scene with sensor noise, through which a square of 3 to 12 pixels moves."""
     scene = F.interpolate(torch.rand(1, 3, 8, 8), size=64, mode="bicubic").clamp(0, 1)
@@ -239,13 +261,14 @@ def on_mistakes(runs: int) -> markup.Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["outputs", "photos", "mistakes"])
-    parser.add_argument("--runs", type=int, default=500)
+    parser.add_argument("parts", nargs="*", default=["outputs", "reuse", "photos", "mistakes"])
+    parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--photos", type=Path, help="a folder of distinct PNG photos, such as CIFAR's")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     options = parser.parse_args()
     parts = {
         "outputs": on_outputs,
+        "reuse": on_test_rows,
         "photos": partial(on_photos, folder=options.photos),
         "mistakes": on_mistakes,
     }

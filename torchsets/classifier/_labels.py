@@ -11,7 +11,6 @@ from torchsets.taxonomy._matching import listed
 
 _LEVEL = 2e-4
 """For each kind of test, were the model no better under the given numbering than under the other."""
-_FEWEST_FOR_OWN_ANSWERS = 60
 _WEAKEST_RANK = 0.4
 """A confident model is expected to put at most this fraction of the other classes above the true one."""
 
@@ -53,7 +52,8 @@ def at_chance(marks: Marks, count: int) -> str | None:
     weights = 1 / np.bincount(own)[own] / (own.max() + 1)
     rank = min(marks.rank @ weights, marks.rank.mean())
     error = max(float(marks.rank.std()), 12**-0.5) * np.linalg.norm(weights)
-    if marks.confidence.mean() < 1 / count + 0.4 or error > 0.05 or rank < _WEAKEST_RANK + 3.5 * error:
+    is_chance = error <= 0.05 and _WEAKEST_RANK + 3.5 * error <= rank <= 0.55 + 3 * error
+    if marks.confidence.mean() < 1 / count + 0.4 or not is_chance or own.max() == 0:
         return None
     return (
         f"the model is confident, but its top-1 accuracy is at chance: {(marks.labels == marks.top).sum()} "
@@ -69,27 +69,26 @@ def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str,
     Near the boundary between two classes, true labels side with the runner-up about half the time. Take
     the k rows of least margin, and a model so sharp that the odds at the k-th are e^7. The labels are
     refused if even that model would have erred on some, with odds of e^7.5. A flawless model has no rows
-    so near, however underconfident it is: its smallest margins are all about alike.
+    so near, however underconfident it is: its smallest margins are about alike, or lie in clumps.
     """
     # Saturated rows all have one margin, which says nothing of the scale.
-    order = np.flatnonzero((marks.margin > 0) & (marks.margin < marks.margin.max()))
-    order = order[marks.margin[order].argsort(kind="stable")]
-    margins, differing = marks.margin[order], (marks.labels != marks.top)[order].cumsum()
-    if np.mean((marks.labels != marks.top) & (marks.margin > 0)) > 0.002:
+    margins = np.sort(marks.margin[(marks.margin > 0) & (marks.margin < marks.margin.max())])
+    differing, least = ((marks.labels != marks.top) & (marks.margin > 0)).sum(), np.unique(margins)[:12]
+    if differing > len(marks) // 1000 or len(margins) < 60 or len(least) < 12 or least[2] > 0.6 * least[11]:
         return None
-    least = np.unique(margins)[:12]
-    if len(order) < _FEWEST_FOR_OWN_ANSWERS or len(least) < 12 or least[2] > 0.6 * least[11]:
-        return None
-    for close in np.minimum(64 * 2 ** np.arange((len(order) // 20).bit_length() - 1), int(0.7 * len(order))):
-        surprise = np.logaddexp(0, -7 * margins[:close] / margins[close - 1]).sum()
-        if surprise >= max(7.5, 0.09 * close * (close >= 128)) and differing[close - 1] <= close // 128:
+    for close in np.minimum(
+        64 * 2 ** np.arange((len(margins) // 20).bit_length() - 1), int(0.7 * len(margins))
+    ):
+        scaled = margins[:close] / margins[close - 1]
+        surprise = np.logaddexp(0, -7 * scaled).sum() - 5 * differing
+        if np.diff(scaled, prepend=0).max() <= 0.15 and surprise >= max(7.5, 0.09 * close * (close >= 128)):
             known = {*(names or ()), *map(str, np.unique(marks.top))}
             others = [name for name, x in columns.items() if np.isin(x, list(known)).mean() > 0.9]
             remedy = f"The column {listed(others)} may hold them (--label-column)" if others else "Give those"
             return (
-                f"the labels are the model's own answers: they name its top class in "
-                f"{close - differing[close - 1]} of the {close} rows where it is least sure, and "
-                f"true labels would often name the runner-up. A guarantee needs true labels. {remedy}"
+                "the labels are the model's own answers: they name its top class in "
+                f"{len(marks) - differing} of {len(marks)} rows, even where it all but ties with the "
+                f"runner-up. A guarantee needs true labels. {remedy}"
             )
     return None
 
@@ -98,7 +97,7 @@ def _wins(labels: Array, top: Array, meant: Array, level: float, other_hits: int
     """Whether the model is clearly right more often if the `labels` [n] stand for the classes `meant` [n].
 
     A sign test compares the rows won with those lost, and with those that a model would win by merely
-    favouring some classes. Most labels must gain, and at least two, since a model may well know one class
+    favouring some classes. Most labels must gain, and not one alone, since a model may well know one class
     by a neighbour's name. `other_hits` are those among as many further rows, which halve the doubt about
     how many are lost.
     """
@@ -112,7 +111,8 @@ def _wins(labels: Array, top: Array, meant: Array, level: float, other_hits: int
     )
     by_favour = float(elsewhere[meant != labels].sum())
     gains = np.bincount(own, is_explained.astype(int) - is_hit)
-    if (gains > 0).sum() < max(2, 2 * (gains < 0).sum() + 1) or wins <= 2 * max(losses, by_favour):
+    is_broad = (gains > 0).sum() > 2 * (gains < 0).sum() and gains.clip(min=0).sum() - gains.max() >= 3
+    if not is_broad or wins <= 2 * max(losses, by_favour):
         return False
     halves = 1 if other_hits is None else 2
     against = max(losses + (other_hits or 0), round(halves * by_favour))

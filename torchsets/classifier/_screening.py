@@ -140,8 +140,8 @@ def _follow_the_class(marks: Marks, groups: Array) -> bool:
 def _are_alike(marks: Marks, groups: Array) -> bool:
     """Whether two rows of one group [n] and label have far nearer outputs than two of that label alone.
 
-    Each pair is ranked among strangers. If the groups mean nothing, a quarter of the pairs are in the
-    nearest quarter. Here over half must be, and by more than chance.
+    Each pair is ranked among strangers. If the groups mean nothing, a fifth of the pairs are in the
+    nearest fifth. Here over half must be, and clearly more than 30%.
     """
     from scipy.special import bdtr  # Slow to import.
 
@@ -159,6 +159,6 @@ def _are_alike(marks: Marks, groups: Array) -> bool:
     own, rest = (np.square(marks.signature[one] - marks.signature[x]).sum(-1) for x in (twin, others))
     is_other = groups[others] != groups[one]
     nearer = ((rest < own) & is_other).sum(0) + draws[one] * (1 + ((rest == own) & is_other).sum(0))
-    is_near = nearer / (1 + is_other.sum(0)) < 0.25
+    is_near = nearer / (1 + is_other.sum(0)) < 0.2
     pairs, near = len(one), int(is_near.sum())
-    return bool(2 * near > pairs and bdtr(pairs - near, pairs, 0.75) < 1e-4)
+    return bool(2 * near > pairs and bdtr(pairs - near, pairs, 0.7) < 1e-4)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from torchsets._core.grouping import Array
+from torchsets._core.grouping import Array, numbered
 from torchsets._parts.fitted import Facts
 from torchsets._parts.sketches import near_too_often
 from torchsets.classifier._marks import Marks
@@ -18,36 +18,51 @@ class SeenRows(Facts):
     """Enough of some labelled rows to recognise all of them, or many of them among others.
 
     Attributes:
-        means: of a few smooth functions of each row.
-        labels, chances: of up to 256 rows; the largest probabilities are in units of 1e-5.
+        spread: of the top probabilities, which sets the scale of the waves.
+        means: of those waves, which are smooth functions of each row.
+        labels, chances: of up to 256 unsure rows; the largest probabilities are in units of 1e-5.
     """
 
     rows: int
+    spread: float
     means: list[float]
     labels: list[int]
     chances: list[list[int]]
 
     @classmethod
     def of(cls, marks: Marks) -> "SeenRows":
-        some = marks[np.lexsort((marks.confidence, marks.labels))[:: -(-len(marks) // _SAMPLE)]]
+        # The sample is as good as random, and the same in any order of the rows.
+        some = _unsure(marks)
+        some = some[np.sin(1e3 * some.signature[:, 1] + some.labels % 1000).argsort(kind="stable")[:_SAMPLE]]
         chances = (1e5 * some.chances).round().astype(int).tolist()
-        means = _waves(marks).mean(0).round(6).tolist()
-        return cls(rows=len(marks), means=means, labels=some.labels.tolist(), chances=chances)
+        spread = round(float(marks.confidence.std()), 6) + 0.01
+        means = _waves(marks, spread).mean(0).round(6).tolist()
+        return cls(rows=len(marks), spread=spread, means=means, labels=some.labels.tolist(), chances=chances)
 
     def recur_in(self, marks: Marks) -> bool:
         """Whether the means agree far better than those of two samples do, or too many rows have a twin."""
-        waves = _waves(marks)
-        errors = waves.std(0) / len(marks) ** 0.5
+        waves, own = _waves(marks, self.spread), numbered(marks.labels)
+        # Two samples may have just the same labels, so only what varies within a label counts.
+        centres = np.stack([np.bincount(own, x) for x in waves.T], 1) / np.bincount(own)[:, None]
+        errors = (waves - centres[own]).std(0) / len(marks) ** 0.5
         if len(marks) == self.rows and (np.abs(waves.mean(0) - self.means) < 0.3 * errors).all():
             return True
-        labels = torch.from_numpy(np.concatenate([marks.labels, self.labels]))
-        new, old = (
-            torch.from_numpy(x) for x in ((1e5 * marks.chances).round(), np.array(self.chances, np.float32))
-        )
-        return near_too_often(labels, new, old)
+        some = _unsure(marks)
+        if not (len(some) and self.labels):
+            return False
+        labels = torch.from_numpy(np.concatenate([some.labels, self.labels]))
+        new, old = (1e5 * some.chances).round(), np.array(self.chances, np.float32)
+        return near_too_often(labels, torch.from_numpy(new), torch.from_numpy(old))
 
 
-def _waves(marks: Marks) -> Array:
+def _unsure(marks: Marks) -> Marks:
+    """The rows that rounding leaves something to know by."""
+    return marks[marks.confidence < 0.98]
+
+
+def _waves(marks: Marks, spread: float) -> Array:
     """[n, 12]. They are nearly uncorrelated, and rounding a row hardly moves them."""
     number = 1 + np.arange(_WAVES)
-    return np.sin(number * (0.7 * marks.confidence[:, None] + 2.4 * (marks.labels[:, None] % 1009) + 1))
+    return np.sin(
+        number * (0.25 * marks.confidence[:, None] / spread + 2.4 * (marks.labels[:, None] % 1009) + 1)
+    )

@@ -1,6 +1,5 @@
 """`torchsets collect`, which keeps its work as it goes, so that an interrupted run can go on."""
 
-import hashlib
 import json
 import shutil
 import sys
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from torchsets import rewards
 from torchsets._core import files
+from torchsets._parts.descriptions import digest
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.cli import _inputs
 from torchsets.outputs._batch import Piece
@@ -23,8 +23,8 @@ from torchsets.outputs._model import model_names
 from torchsets.outputs._outputs import Outputs, columns_of
 from torchsets.outputs._source import Source
 
-_SECONDS = 10
-"""The most work that a killed run loses, besides its last batch."""
+_SECONDS, _FRACTION = 10, 0.05
+"""Besides its last batch, a killed run loses no more than this time, and this fraction of its work."""
 
 
 def collect(options: Namespace) -> None:
@@ -78,11 +78,11 @@ class _Work:
         if len(images) < len(self._paths):
             _inputs.say(f"Going on from an earlier run, which did {len(self._paths) - len(images)} images.")
         waiting: list[Piece] = []
-        last = time.monotonic()
+        start = last = time.monotonic()
         try:
             for piece in self._source.read(self._loader, may_be_empty=bool(done)):
                 waiting.append(piece)
-                if time.monotonic() > last + _SECONDS:
+                if time.monotonic() - last > min(_SECONDS, _FRACTION * (last - start)):
                     self._keep(waiting)
                     waiting, last = [], time.monotonic()
         finally:
@@ -96,6 +96,10 @@ class _Work:
         columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
         row_of = {key: row for row, key in enumerate(columns.pop("keys").tolist())}
         found = [at for at, path in enumerate(self._paths) if self._keys[path] in row_of]
+        if len(found) < len(self._paths) and not getattr(self._loader, "skip_bad", False):
+            raise ValueError(
+                f"some rows have vanished from {self.folder}, as when two runs share an output; run again"
+            )
         paths = [self._paths[at] for at in found]
         rows: Any = {name: x[[row_of[self._keys[path]] for path in paths]] for name, x in columns.items()}
         thumbnails = torch.from_numpy(rows.pop("thumbnails")) if "thumbnails" in rows else None
@@ -121,7 +125,9 @@ class _Work:
         ]
         arrays: Any = {name: torch.cat([x[name].cpu() for x in tables]).numpy() for name in tables[0]}
         keys = [self._keys[path] for x in pieces for path in np.asarray(x.outputs.paths).tolist()]
-        files.write_whole(self.folder / f"{keys[0]}.part", lambda file: np.savez(file, keys=keys, **arrays))
+        files.write_whole(
+            self.folder / f"{digest(keys)}.part", lambda file: np.savez(file, keys=keys, **arrays)
+        )
 
 
 def _key(job: str, path: Path) -> str:
@@ -129,6 +135,4 @@ def _key(job: str, path: Path) -> str:
         about = path.stat()
     except OSError:  # The loader says what is wrong with it, or skips it.
         return ""
-    return hashlib.sha256(
-        ascii((job, path.resolve(), about.st_size, about.st_mtime_ns)).encode()
-    ).hexdigest()[:32]
+    return digest([job, str(path.resolve()), about.st_size, about.st_mtime_ns])
