@@ -17,12 +17,14 @@ import torchsets as ts
 from timing import medians
 from torchsets.classifier._classifier import chain_of
 from torchsets.classifier._learning import screened
+from torchsets.classifier._probe import _screening
 from torchsets.outputs._photo_copies import photo_groups, thumbnails
 
 CHECKS = (
     "torchsets.outputs._source.thumbnails",
     "torchsets.outputs._batch.photo_groups",
     "torchsets.classifier._learning.screened",
+    "torchsets.classifier._probe._screening",
 )
 
 
@@ -31,7 +33,7 @@ def pictures(count: int, side: int) -> Tensor:
 
 
 def on_a_folder(name: str, size: int | None, count: int) -> str:
-    """The checks are timed within the fit, since the model's time varies by more than theirs."""
+    """With a probe. The checks are timed within the fit, since the model varies by more than they take."""
     spent = [0.0]
 
     def timed(check: Any) -> Callable[..., Any]:
@@ -45,12 +47,13 @@ def on_a_folder(name: str, size: int | None, count: int) -> str:
     model = ts.pretrained(name, size=size)
     with tempfile.TemporaryDirectory() as folder:
         for number, x in enumerate((255 * pictures(count, 32)).byte().permute(0, 2, 3, 1).numpy()):
-            (place := Path(folder, ("bee", "tiger", "tank")[number % 3])).mkdir(exist_ok=True)
+            (place := Path(folder, ("red", "green", "blue")[x.mean((0, 1)).argmax()])).mkdir(exist_ok=True)
             Image.fromarray(x).save(place / f"{number}.png")
-        for target, check in zip(CHECKS, (thumbnails, photo_groups, screened), strict=True):
+        for target, check in zip(CHECKS, (thumbnails, photo_groups, screened, _screening), strict=True):
             mock.patch(target, timed(check)).start()
-        start, classifier = time.perf_counter(), ts.SetClassifier(model, ts.Conformal(ts.scores.LAC(), 0.1))
-        classifier.fit(classifier.collect(ts.image_folder(folder, model)))
+        start, loader = time.perf_counter(), ts.image_folder(folder, model, labels="folders")
+        probed, outputs = ts.probe(model, loader)
+        ts.SetClassifier(probed, ts.Conformal(ts.scores.LAC(), 0.1)).fit(outputs)
         total = time.perf_counter() - start
         mock.patch.stopall()
     rest = total - spent[0]

@@ -206,3 +206,14 @@ def test_real_logits_with_each_row_twice(data):
     rows = ts.Outputs.load(data / "cifar100_densenet.npz")
     found = ts.auto(None, rows[torch.arange(10000) % 5000], alpha=0.1, progress=False)
     assert found.evaluate(rows[5000:]).coverage == pytest.approx(0.9, abs=0.02)
+
+
+@pytest.mark.parametrize("first", [0, 500])
+def test_unfamiliar_photos_that_a_model_takes_for_other_classes(first):
+    """It ranks the true class second, and names one wrong class for a third of each label's rows."""
+    labels = first + torch.arange(600) % 6
+    wrong = torch.where(torch.rand(600) < 0.35, labels + 100, torch.randint(1000, (600,)))
+    logits = torch.randn(600, 1000) + 5 * F.one_hot(labels, 1000) + 9 * F.one_hot(wrong, 1000)
+    assert lac().fit(ts.Outputs(logits=logits, labels=labels)).summary.coverage == 0.9
+    with pytest.raises(ValueError, match="another order"):
+        lac().fit(ts.Outputs(logits=logits.roll(7, 1), labels=labels - first))

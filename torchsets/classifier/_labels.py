@@ -25,11 +25,16 @@ def other_numbering(marks: Marks, count: int, names: Sequence[str] | None) -> st
     for proposing, testing in ((order[::2], order[1::2]), (order[1::2], order[::2])):
         proposed = _best_numbering(labels[proposing], top[proposing], count)
         hits = int((labels == top)[proposing].sum())
-        moved = _confirmed(proposed, labels[testing], top[testing], hits)
+        moved = _confirmed(proposed, marks[testing], hits)
         moves[moved] = proposed[moved]
     for one, other in _swaps(labels, top, count):
         moves[[one, other]] = other, one
-    found = [x for x in _usual_numberings(count, names) if _wins(labels, top, x[1][labels], _LEVEL / 4)]
+    least = 0.5 * _are_picked(labels, count)  # A few classes may be taken for their neighbours by chance.
+    found = [
+        (cause, meant)
+        for cause, meant in _usual_numberings(count, names)
+        if (meant[labels] == top).mean() > least and _wins(labels, top, meant[labels], _LEVEL / 4)
+    ]
     if len(moved := np.flatnonzero(moves != own)):
         cause = "The labels probably number the classes in another order, as ImageFolder's may"
         if len(moved) == 2 and moves[moves[moved[0]]] == moved[0]:
@@ -53,7 +58,12 @@ def at_chance(marks: Marks, count: int) -> str | None:
     rank = min(marks.rank @ weights, marks.rank.mean())
     error = max(float(marks.rank.std()), 12**-0.5) * np.linalg.norm(weights)
     is_chance = error <= 0.05 and _WEAKEST_RANK + 3.5 * error <= rank <= 0.55 + 3 * error
-    if marks.confidence.mean() < 1 / count + 0.4 or not is_chance or own.max() == 0:
+    if (
+        marks.confidence.mean() < 1 / count + 0.4
+        or not is_chance
+        or own.max() == 0
+        or _are_picked(marks.labels, count)
+    ):
         return None
     return (
         f"the model is confident, but its top-1 accuracy is at chance: {(marks.labels == marks.top).sum()} "
@@ -91,6 +101,12 @@ def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str,
                 f"runner-up. A guarantee needs true labels. {remedy}"
             )
     return None
+
+
+def _are_picked(labels: Array, count: int) -> bool:
+    """Whether the labels are a few of the model's own. A data set's own numbering starts at 0."""
+    distinct = len(np.unique(labels))
+    return bool(4 * distinct <= min(count, len(labels)) and labels.max() >= 2 * distinct)
 
 
 def _wins(labels: Array, top: Array, meant: Array, level: float, other_hits: int | None = None) -> bool:
@@ -148,12 +164,18 @@ def _best_numbering(labels: Array, top: Array, count: int) -> Array:
     return np.where(matched < count, matched, own)
 
 
-def _confirmed(proposed: Array, labels: Array, top: Array, other_hits: int) -> Array:
-    """The labels that `proposed` [N] moves, if these rows confirm all of it; else those of its cycles."""
+def _confirmed(proposed: Array, marks: Marks, other_hits: int) -> Array:
+    """The labels that `proposed` [N] moves, if these rows confirm all of it; else those of its cycles.
+
+    On unfamiliar photos, a weak model takes each class for some other that has no rows, but still ranks the
+    true one high. Such a numbering counts only if it explains most rows, and the labels were not picked.
+    """
+    labels, top = marks.labels, marks.top
     is_moved, is_explained = proposed != np.arange(len(proposed)), proposed[labels] == top
-    if is_explained.sum() > 3 * (labels == top).sum() and _wins(
-        labels, top, proposed[labels], _LEVEL / 2, other_hits
-    ):
+    is_better = is_explained.sum() > 3 * (labels == top).sum()
+    is_picked = _are_picked(labels, len(proposed))
+    is_plausible = not is_picked and (is_explained.mean() > 0.5 or marks.rank.mean() > _WEAKEST_RANK)
+    if is_better and is_plausible and _wins(labels, top, proposed[labels], _LEVEL / 2, other_hits):
         return np.flatnonzero(is_moved)
     cycles = components(len(proposed), np.stack([np.arange(len(proposed)), proposed]))
     is_explained &= is_moved[labels]
@@ -161,6 +183,10 @@ def _confirmed(proposed: Array, labels: Array, top: Array, other_hits: int) -> A
     passed = []
     for cycle in tested:
         rows = cycles[labels] == cycle
+        if (is_picked or is_explained[rows].mean() <= 0.5) and not np.isin(
+            proposed[labels[rows]], labels
+        ).all():
+            continue
         if _wins(labels[rows], top[rows], proposed[labels[rows]], _LEVEL / 2 / len(set(cycles[is_moved]))):
             passed.append(cycle)
     return np.flatnonzero(is_moved & np.isin(cycles, passed))

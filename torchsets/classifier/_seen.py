@@ -1,5 +1,6 @@
 """Know the rows that calibrated a classifier when they come again as test rows, even if they were rounded."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,16 +37,19 @@ class SeenRows(Facts):
         some = some[np.sin(1e3 * some.signature[:, 1] + some.labels % 1000).argsort(kind="stable")[:_SAMPLE]]
         chances = (1e5 * some.chances).round().astype(int).tolist()
         spread = round(float(marks.confidence.std()), 6) + 0.01
-        means = _waves(marks, spread).mean(0).round(6).tolist()
+        means = [round(float(wave.mean()), 6) for wave in _waves(marks, spread)]
         return cls(rows=len(marks), spread=spread, means=means, labels=some.labels.tolist(), chances=chances)
 
     def recur_in(self, marks: Marks) -> bool:
         """Whether the means agree far better than those of two samples do, or too many rows have a twin."""
-        waves, own = _waves(marks, self.spread), numbered(marks.labels)
-        # Two samples may have just the same labels, so only what varies within a label counts.
-        centres = np.stack([np.bincount(own, x) for x in waves.T], 1) / np.bincount(own)[:, None]
-        errors = (waves - centres[own]).std(0) / len(marks) ** 0.5
-        if len(marks) == self.rows and (np.abs(waves.mean(0) - self.means) < 0.3 * errors).all():
+        own = numbered(marks.labels)
+
+        def agrees(wave: Array, mean: float) -> bool:
+            # Two samples may have just the same labels, so only what varies within a label counts.
+            error = (wave - (np.bincount(own, wave) / np.bincount(own))[own]).std() / len(marks) ** 0.5
+            return bool(abs(wave.mean() - mean) < 0.3 * error)
+
+        if len(marks) == self.rows and all(map(agrees, _waves(marks, self.spread), self.means)):
             return True
         some = _unsure(marks)
         if not (len(some) and self.labels):
@@ -60,9 +64,7 @@ def _unsure(marks: Marks) -> Marks:
     return marks[marks.confidence < 0.98]
 
 
-def _waves(marks: Marks, spread: float) -> Array:
-    """[n, 12]. They are nearly uncorrelated, and rounding a row hardly moves them."""
-    number = 1 + np.arange(_WAVES)
-    return np.sin(
-        number * (0.25 * marks.confidence[:, None] / spread + 2.4 * (marks.labels[:, None] % 1009) + 1)
-    )
+def _waves(marks: Marks, spread: float) -> Iterator[Array]:
+    """Each is [n]. They are nearly uncorrelated, and rounding a row hardly moves them."""
+    phase = 0.25 * marks.confidence / spread + 2.4 * (marks.labels % 1009) + 1
+    return (np.sin(number * phase) for number in range(1, _WAVES + 1))

@@ -90,9 +90,7 @@ def summarize(
     lines = [status.headline for status in statuses.values() if status.headline]
     lines += [line for status in statuses.values() for line in status.lines]
     if copies:
-        lines.append(
-            f"Copies: {copies} of the rows repeated others, and were left out, so that each counts once."
-        )
+        lines.append(f"Copies: {copies} of the rows repeated another. Each row counts once.")
     if held:
         each = [
             f"the {name} keeps {len(x)} rows of {x.shape[1]} numbers" for name in held for x in held[name]

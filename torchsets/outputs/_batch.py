@@ -19,7 +19,7 @@ from torchsets.outputs._outputs import Outputs, values_of
 from torchsets.outputs._photo_copies import photo_groups
 from torchsets.outputs._reading import PER_ROW
 
-_THUMBNAILS = "thumbnails"
+_THUMBNAILS, _EXAMPLES = "thumbnails", "examples"
 
 
 class Batch:
@@ -177,7 +177,6 @@ class Rows:
         self._columns: dict[str, Tensor] = {}
         self._rows = 0
         self._units: list[Any] = []
-        self._examples: list[int] = []
         self.paths: list[str] = []
 
     def __len__(self) -> int:
@@ -187,7 +186,8 @@ class Rows:
         """Some columns of the rows of `piece`."""
         count = len(piece.outputs)
         self._units += piece.units
-        self._examples += piece.examples or range(-self._rows - count, -self._rows)
+        examples = np.array(piece.examples) if piece.examples else -1 - self._rows - np.arange(count)
+        batch = {**batch, _EXAMPLES: torch.from_numpy(examples)}
         self.paths += [] if piece.outputs.paths is None else piece.outputs.paths.tolist()
         if _THUMBNAILS in self._columns or (piece.thumbnails is not None and not self._rows):
             if piece.thumbnails is None:
@@ -195,7 +195,7 @@ class Rows:
             else:
                 batch = {**batch, _THUMBNAILS: piece.thumbnails}
         shapes, expected = (
-            {name: list(x.shape[1:]) for name, x in d.items() if name != _THUMBNAILS}
+            {name: list(x.shape[1:]) for name, x in d.items() if name not in (_THUMBNAILS, _EXAMPLES)}
             for d in (batch, self._columns)
         )
         if self._rows and shapes != expected:
@@ -215,11 +215,11 @@ class Rows:
             self._columns[name] = column
 
     def joined(self) -> dict[str, Tensor]:
-        """The columns, with the "units" and "copies" of `Outputs` if there are any."""
-        columns = {name: column[: self._rows].clone() for name, column in self._columns.items()}
+        """The columns, with the "units" and "copies" of `Outputs` if there are any. Call it once."""
+        columns = {name: self._columns.pop(name)[: self._rows].clone() for name in list(self._columns)}
         if self._units:
             columns["units"] = as_units(self._units, torch.empty(self._rows, 0, device="cpu"))
-        keys = [np.array(self._examples)]
+        keys = [columns.pop(_EXAMPLES).numpy()]
         if (thumbs := columns.pop(_THUMBNAILS, None)) is not None:
             keys.append(photo_groups(thumbs))
         if len(self.paths) == self._rows:

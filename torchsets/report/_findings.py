@@ -103,7 +103,9 @@ class Findings:
     def notes(self) -> list[str]:
         if self.rows.copies is not None and self.weighting.units == len(self.rows.copies.unique()):
             copies = len(self.rows) - len(self.rows.copies.unique())
-            return [f"{copies} of the {self.noun} are copies of others. Each counts once with its copies."]
+            return [
+                f"{copies} of the {self.noun} repeated another. Each counts once, together with its copies."
+            ]
         if self.weighting.units is not None:
             return [
                 "The figures are for a random row of a new unit: each of the "
