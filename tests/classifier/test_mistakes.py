@@ -217,3 +217,44 @@ def test_unfamiliar_photos_that_a_model_takes_for_other_classes(first):
     assert lac().fit(ts.Outputs(logits=logits, labels=labels)).summary.coverage == 0.9
     with pytest.raises(ValueError, match="another order"):
         lac().fit(ts.Outputs(logits=logits.roll(7, 1), labels=labels - first))
+
+
+def test_the_checks_take_any_valid_rows():
+    """Few rows, equal ones, masked classes and huge logits: each fits, or is refused by a check."""
+    random.seed(0)
+    changes = [
+        lambda x: x,
+        torch.zeros_like,
+        torch.round,
+        lambda x: x.masked_fill(x < x.median(1, keepdim=True).values, -torch.inf),
+        lambda x: 1e30 * x.double(),
+        lambda x: x[:1].expand_as(x),
+        lambda x: x.half(),
+    ]
+    fitted = 0
+    for _ in range(150):
+        rows, classes = random.choice([1, 2, 3, 17, 90]), random.choice([2, 3, 40])
+        logits, labels = population(rows, classes)
+        more = {
+            "units": torch.randint(5, (rows,)),
+            "ids": [random.choice(["", "a", str(row)]) for row in range(rows)],
+            "features": torch.zeros(rows, 3),
+        }
+        more = {name: x for name, x in more.items() if random.random() < 0.3}
+        outputs = ts.Outputs(logits=random.choice(changes)(logits), labels=labels, **more)
+        try:
+            with (
+                warnings.catch_warnings(action="error"),
+                warnings.catch_warnings(action="ignore", category=UserWarning),
+            ):
+                fitted += lac().fit(outputs).evaluate(outputs).verdict != "kept"
+        except ValueError as error:
+            assert "--trust" in str(error)
+    assert fitted > 130
+
+
+def test_a_renumbering_among_very_many_classes():
+    labels = torch.arange(40) % 4
+    logits = torch.randn(40, 100_000) + 12 * F.one_hot(labels + 90_000, 100_000)
+    with pytest.raises(ValueError, match="class 0 as class 90000"):
+        lac().fit(ts.Outputs(logits=logits, labels=labels))

@@ -76,7 +76,7 @@ def _copies_among(marks: Marks, equal: Array, is_wide: bool) -> Array:
     is_fine, repeats = twins <= _RARE, sizes > factor
     if not (2 * is_fine.sum() > len(sizes) and _is_surprising(twins[is_fine], repeats[is_fine])):
         is_fine = twins * len(sizes) <= _LEVEL
-    if not (is_wide or is_regular) and _labels_are_independent(marks, distinct, equal, is_fine):
+    if not (is_wide or is_regular) and _labels_are_independent(marks, equal, is_fine):
         is_fine[:] = False
 
     kept = is_fine.sum() / sizes[is_fine].sum() if 4 * is_fine.sum() > len(sizes) else 1
@@ -131,13 +131,15 @@ def _is_surprising(twins: Array, repeats: Array) -> bool:
     return bool(repeats.any() and gammainc(repeats.sum(), 3 * twins.sum()) < _LEVEL)
 
 
-def _labels_are_independent(marks: Marks, distinct: Marks, equal: Array, among: Array) -> bool:
+def _labels_are_independent(marks: Marks, equal: Array, among: Array) -> bool:
     """Whether the equal rows `among` some groups may be different examples, as in the leaf of a tree.
 
-    Copies share their label. Independent rows differ in it about as often as their probabilities say.
+    Copies share their label. Independent rows seldom do where the model is wrong about one of them.
     """
     sizes = np.bincount(equal)
     repeated = among & (sizes > 1)
     mixed = (np.bincount(equal[first_rows(numbered(equal, marks.labels))]) > 1)[repeated].sum()
-    expected = (1 - distinct.confidence**sizes)[repeated].sum()
-    return bool(mixed > expected / 4 or (2 * sizes[repeated].sum() > sizes[among].sum() and expected < 9))
+    wrong = (np.bincount(equal, marks.labels != marks.top) > 0)[repeated].sum() if marks.labels.any() else 0
+    # Where most rows repeat, or chance has made some equal, only many agreeing labels can show copies.
+    is_discrete = 3 * sizes[repeated].sum() > sizes[among].sum() or (sizes[~among] > 1).any()
+    return bool(mixed > wrong / 3 or (is_discrete and wrong - mixed < 8))

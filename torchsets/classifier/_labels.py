@@ -11,6 +11,8 @@ from torchsets.taxonomy._matching import listed
 
 _LEVEL = 2e-4
 """For each kind of test, were the model no better under the given numbering than under the other."""
+_FEWEST_WINS = 8
+"""No sign test here passes with fewer."""
 _WEAKEST_RANK = 0.4
 """A confident model is expected to put at most this fraction of the other classes above the true one."""
 
@@ -18,6 +20,8 @@ _WEAKEST_RANK = 0.4
 def other_numbering(marks: Marks, count: int, names: Sequence[str] | None) -> str | None:
     """In words, the renumbering of the `count` classes under which the model is clearly right more often."""
     labels, top = marks.labels, marks.top
+    if (labels != top).sum() < _FEWEST_WINS:
+        return None
     own = np.arange(count)
     moves = own.copy()
     # Half of the rows of each label propose, and the others test. The halves do not depend on the order.
@@ -152,16 +156,16 @@ def _best_numbering(labels: Array, top: Array, count: int) -> Array:
     from scipy.sparse import coo_array, csgraph  # Slow to import.
 
     cells, rows = np.unique(labels * count + top, return_counts=True)
-    given, meant, own = cells // count, cells % count, np.arange(count)
+    (given, row), (meant, column) = (np.unique(x, return_inverse=True) for x in divmod(cells, count))
     # Each label also has a column of its own, which stands for no class, so that a full matching exists.
-    gains = np.concatenate([1 + rows + 0.5 * (given == meant), np.ones(count)])
-    where = (
-        np.concatenate([given, own]).astype(np.int32),
-        np.concatenate([meant, count + own]).astype(np.int32),
-    )
-    table = coo_array((gains, where), (count, 2 * count)).tocsr()
+    own = np.arange(len(given))
+    gains = np.concatenate([1 + rows + 0.5 * (given[row] == meant[column]), np.ones(len(own))])
+    where = np.array([np.concatenate([row, own]), np.concatenate([column, len(meant) + own])], np.int32)
+    table = coo_array((gains, tuple(where))).tocsr()
     matched = csgraph.min_weight_full_bipartite_matching(table, maximize=True)[1]
-    return np.where(matched < count, matched, own)
+    moves = np.arange(count)
+    moves[given] = np.concatenate([meant, given])[matched]
+    return moves
 
 
 def _confirmed(proposed: Array, marks: Marks, other_hits: int) -> Array:
