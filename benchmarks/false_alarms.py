@@ -266,7 +266,7 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, help="a folder of distinct PNG photos, such as CIFAR's")
     parser.add_argument("--seed", type=int, default=2)
     options = parser.parse_args()
-    parts = {
+    parts: dict[str, Callable[[int], markup.Table]] = {
         "outputs": on_outputs,
         "reuse": on_test_rows,
         "photos": partial(on_photos, folder=options.photos),
@@ -274,7 +274,7 @@ def main() -> None:
     }
     for name in options.parts:
         torch.manual_seed(options.seed)
-        print(markup.as_text(parts[name](options.runs)), end="\n\n", flush=True)  # type: ignore[operator]
+        print(markup.as_text(parts[name](options.runs)), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":
