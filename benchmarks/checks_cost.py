@@ -37,8 +37,8 @@ def on_a_folder(name: str, size: int | None, count: int) -> str:
     spent = [0.0]
 
     def timed(check: Any) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            start, result = time.perf_counter(), check(*arguments)
+        def call(*arguments: Any, **options: Any) -> Any:
+            start, result = time.perf_counter(), check(*arguments, **options)
             spent[0] += time.perf_counter() - start
             return result
 
@@ -65,7 +65,7 @@ def of_outputs(rows: int, times: int) -> Callable[[], object]:
     logits = torch.randn(rows // times, 100) + 3 * F.one_hot(labels, 100)
     outputs = ts.Outputs(logits=logits.repeat(times, 1), labels=labels.repeat(times))
     chain = chain_of(ts.SetClassifier(None, ts.rewards.TopK(1)))
-    return lambda: screened(chain, outputs, [])
+    return lambda: screened(chain, outputs, labelled=True)
 
 
 def of_photos(rows: int, one_scene: bool) -> Callable[[], object]:

@@ -137,7 +137,7 @@ def fired(rows: ts.Outputs) -> str | None:
     """The check that these rows set off."""
     chain = chain_of(ts.SetClassifier(None, ts.rewards.TopK(1), outputs=rows.kind))
     try:
-        return "copies" if screened(chain, rows, [])[1].copies else None
+        return "copies" if screened(chain, rows, labelled=True)[1].copies else None
     except ValueError as error:
         return (
             "own answers" if "own answers" in str(error) else str(error).rpartition("--trust ")[2].rstrip(")")

@@ -75,7 +75,7 @@ def auto(
     scout = scouting(model, data if isinstance(data, Outputs) else None, alpha, risk, delta, options)
     chain = chain_of(scout)
     outputs = chain.outputs_of(data)
-    rows, _ = screened(chain, outputs, [chain.loss_step])
+    rows, _ = screened(chain, outputs, labelled=True)
     _, rows = allocate(rows, chain.pipeline.steps, {}, scout.seed)
     count = len(rows if rows.units is None else rows.units.unique())
     needs = {

@@ -201,10 +201,10 @@ class Chain:
         ]
         claims = [replace(claim, reused=True) for claim in claims] if batch.is_reused else claims
         found = evaluation_of(batch, weighting, self.summary(), rule, claims)
-        if batch.misnumbering and found.verdict != _verdict.BROKEN:
-            raise ValueError(batch.misnumbering)
-        for promise in found.promises if batch.misnumbering else ():
-            if promise["verdict"] == _verdict.BROKEN:
+        if batch.misnumbering:
+            if not (broken := [x for x in found.promises if x["verdict"] == _verdict.BROKEN]):
+                raise ValueError(batch.misnumbering)
+            for promise in broken:
                 promise["why"] += f" Also, {batch.misnumbering}."
         return found
 
@@ -347,10 +347,8 @@ class Chain:
         if "allowed" not in self.source.trust and self.makes_promises():
             raise ValueError(
                 "the calibration rows had no allowed=, and ruling classes out afterwards would make its "
-                "guarantees "
-                'false; calibrate with Outputs(per_row={"allowed": mask}), or with SetClassifier(allowed=…) '
-                "(fit "
-                f"--allowed). {way_past('allowed')}"
+                'guarantees false; calibrate with Outputs(per_row={"allowed": mask}), or with '
+                f"SetClassifier(allowed=…) (fit --allowed). {way_past('allowed')}"
             )
 
     def has_thresholds(self) -> bool:
@@ -370,9 +368,9 @@ class Chain:
     def calibrated_origin(self) -> Origin | None:
         """That of the outputs which the thresholds are for."""
         facts = self.facts
-        return (
-            facts and (facts.origin or (Origin(weights=facts.weights) if facts.weights else None))
-        ) or self.origin()
+        if facts and (facts.origin or facts.weights):
+            return facts.origin or Origin(weights=facts.weights)
+        return self.origin()
 
     def origin(self) -> Origin | None:
         """That of the outputs which the model gives now."""

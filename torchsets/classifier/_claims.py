@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchsets._core.grouping import Array
 from torchsets._core.units import Weighting
 from torchsets._parts.fitted import facts_of
 from torchsets.calibration import Conformal, WeightedConformal, _macro, _multilabel
 from torchsets.calibration._ranks import rank
 from torchsets.calibration._split import true_scores
-from torchsets.classifier._verdict import Array, Claim, worth
+from torchsets.classifier._verdict import Claim, worth
 from torchsets.metrics._sets import covered, missed_fractions
 from torchsets.outputs._batch import Batch
 from torchsets.selection import Selector, Unknown

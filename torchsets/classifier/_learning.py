@@ -39,7 +39,7 @@ def learn(
         if not isinstance(data, Outputs) and len(steps) == 1 and steps[0].streams and not saw_rows:
             (seen, screening), is_fresh = _fit_in_passing(chain, steps[0], data, weights, seed), True
         else:
-            rows, screening = screened(chain, chain.outputs_of(data), steps)
+            rows, screening = screened(chain, chain.outputs_of(data), any(x.needs_labels for x in steps))
             splits, unseen = allocate(rows, chain.pipeline.steps, weights, seed) if steps else ({}, rows)
             is_fresh = len(unseen) > 0 and (bool(steps) or not saw_rows)
             chain.pipeline.fit(splits)
@@ -67,10 +67,11 @@ def learn(
     chain.set_facts(facts)
 
 
-def screened(chain: Chain, outputs: Outputs, steps: list[Step]) -> tuple[Batch, Screening]:
-    """The rows that `steps` may learn from, once they have passed the checks, with each copy once."""
-    chain.require_same_model(outputs.origin, chain.origin())
-    rows = chain.rows(outputs, any(step.needs_labels for step in steps))
+def screened(chain: Chain, outputs: Outputs, labelled: bool) -> tuple[Batch, Screening]:
+    """The rows to learn from, once they have passed the checks, with each copy once."""
+    if outputs.origin is not None:
+        chain.require_same_model(outputs.origin, chain.origin())
+    rows = chain.rows(outputs, labelled)
     screening = chain.screening(rows, outputs)
     screening.require_fit_to_learn_from()
     return screening.without_copies(rows), screening

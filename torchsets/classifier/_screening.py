@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -94,13 +95,14 @@ class Screening:
         """The refusal of labels that do not mean what the model's classes do."""
         if not self._checks_labels():
             return None
-        marks, count = self._independent_marks(), self._like.class_count
+        marks, count = self._independent_marks, self._like.class_count
         found = _labels.other_numbering(marks, count, self._like.names) or _labels.at_chance(marks, count)
         return found and f"{found}. {way_past('labels')}"
 
     def require_true_labels(self) -> None:
-        marks, names = self._independent_marks(), self._like.names
-        if self._checks_labels() and (found := _labels.own_answers(marks, names, self._columns)):
+        if not self._checks_labels():
+            return
+        if found := _labels.own_answers(self._independent_marks, self._like.names, self._columns):
             raise ValueError(f"{found}. {way_past('labels')}")
 
     def require_fit_to_learn_from(self) -> None:
@@ -112,6 +114,7 @@ class Screening:
     def _checks_labels(self) -> bool:
         return self.has_labels and not self._like.kind.multilabel and "labels" not in self._trust
 
+    @cached_property
     def _independent_marks(self) -> Marks:
         if self.units is None:
             return self.marks

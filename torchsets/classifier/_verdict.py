@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchsets._core import intervals
+from torchsets._core.grouping import Array
 from torchsets.taxonomy._matching import listed
 
-Array = NDArray[Any]
 KEPT, BROKEN, TOO_FEW, NO_PROMISE = "kept", "broken", "too few rows", "no promise"
 HEADINGS = {
     KEPT: "Kept",

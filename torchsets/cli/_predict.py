@@ -14,14 +14,14 @@ import torch
 from torchsets._core.markup import printable
 from torchsets._core.progress import bar
 from torchsets.classifier._allowed import ALLOWED, allowed_labels, allowed_setting
-from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.classifier._classifier import SetClassifier
 from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
 from torchsets.outputs._kinds import Kind
 from torchsets.outputs._model import model_names, synonyms_of
 from torchsets.outputs._outputs import Outputs, texts_of, values_of
-from torchsets.selection._losses import AnswerError
+from torchsets.rewards import Reward
 from torchsets.taxonomy._names import taxonomies_in
 from torchsets.taxonomy._taxonomy import Taxonomy, distinct_names, leaf_names
 
@@ -44,14 +44,7 @@ def predict(options: Namespace) -> None:
         classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs[0], labelled=False)
         allowed = allowed_rows(options, classifier, values_of(outputs).shape[1])
         parts, total = _in_parts(classifier(outputs, **allowed(len(outputs))), outputs), len(outputs)
-    taxonomy, loss = _taxonomy(options, classifier), chain_of(classifier).loss_step.loss
-    # The selector vouches for the top class, which such a rule's set may lack.
-    is_of_top_class = (
-        classifier.selector is not None and classifier.loss == "top1" and not isinstance(loss, AnswerError)
-    )
-    with_answer = is_of_top_class and not (
-        leads_with_top_class(classifier.rule) or Kind.named(classifier.outputs).multilabel
-    )
+    taxonomy, with_answer = _taxonomy(options, classifier), _may_omit_the_answer(classifier)
     write = _csv_writer() if options.format == "csv" else lambda line: print(as_json(line))
     with bar((), "", not sys.stdout.isatty(), total=total, unit=" rows") as progress:
         start = 0
@@ -77,6 +70,13 @@ def allowed_rows(
     wanted, own = (x and allowed_labels(x, names, classes, synonyms_of(model)) for x in settings)
     mask = torch.isin(torch.arange(classes, device="cpu"), torch.tensor(wanted, device="cpu"))
     return lambda rows: {} if wanted == own else {ALLOWED: mask.expand(rows, -1)}
+
+
+def _may_omit_the_answer(c: SetClassifier) -> bool:
+    """Whether the selector vouches for the top class, and the set may lack it."""
+    if c.selector is None or c.loss != "top1" or Kind.named(c.outputs).multilabel:
+        return False
+    return not (isinstance(c.rule, Reward) or leads_with_top_class(c.rule))
 
 
 def _taxonomy(options: Namespace, classifier: SetClassifier) -> Taxonomy | None:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from torchsets._core.grouping import Array
 from torchsets._parts.fitted import facts_of
 from torchsets.calibration import Conformal, OnlineConformal
 from torchsets.classifier import _claims
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.monitoring._watches import Family, Rows, beta_bound, slack, within_groups
-from torchsets.monitoring._wealth import Array
 from torchsets.rewards import TopK
 from torchsets.selection import Selector
 

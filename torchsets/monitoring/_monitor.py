@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchsets._core import checks, files, markup
 from torchsets._core.draws import shuffled
 from torchsets._core.errors import warn
-from torchsets._core.grouping import first_rows
+from torchsets._core.grouping import Array, first_rows
 from torchsets._core.units import as_units, first_of_each_unit
 from torchsets._parts.descriptions import digest
 from torchsets.classifier._classifier import SetClassifier, chain_of
@@ -26,7 +26,7 @@ from torchsets.monitoring._sampling import Sampling
 from torchsets.monitoring._seen import Seen
 from torchsets.monitoring._stream import Stream
 from torchsets.monitoring._watches import Family, Rows
-from torchsets.monitoring._wealth import BLOCK, Array
+from torchsets.monitoring._wealth import BLOCK
 from torchsets.outputs import Outputs
 from torchsets.outputs._outputs import in_the_order_of, values_of
 
@@ -111,19 +111,14 @@ class Monitor:
             was_counted |= (places < len(seen)) | seen.fed_before(x, b"rows", self.rows[0])
             was_labelled |= np.r_[seen.columns["labelled"], was_labelled][places]
             was_labelled |= seen.fed_before(x, b"labels", self.rows[1])
-            # Of a row that is here twice, the first with a label counts.
-            order = np.argsort(~has_label, kind="stable")
-            order = np.sort(order[np.unique(places[order], return_index=True)[1]])
+            order = _once_each(order, places, has_label)
         unit_of = np.arange(count)
         if units is not None:
             unit_of = as_units(units, prediction.mask).numpy(force=True)
-            was_counted, was_labelled = (
-                np.isin(unit_of, unit_of[was]) for was in (was_counted, was_labelled)
-            )
+            was_counted, was_labelled = _with_their_groups(unit_of, was_counted, was_labelled)
         if is_stored and (copies := chain.copies_in(x)) is not None:
-            was_counted, was_labelled = (np.isin(copies, copies[was]) for was in (was_counted, was_labelled))
-            order = order[np.argsort(~has_label[order], kind="stable")]
-            order = np.sort(order[first_rows(copies[order])])
+            was_counted, was_labelled = _with_their_groups(copies, was_counted, was_labelled)
+            order = _once_each(order, copies, has_label)
         new_label = has_label & ~was_labelled
         order = order[(~was_counted | new_label)[order]]
         if units is not None or (is_stored and x.paths is not None) or _is_sorted(rows, order):
@@ -312,6 +307,17 @@ def _not_a_sample(doubt: str) -> str:
         f"{doubt}, so they look like no random sample, and many of them do not count towards the coverage of "
         "all rows. Label rows drawn at random, whatever was predicted for them"
     )
+
+
+def _once_each(index: Array, groups: Array, has_label: Array) -> Array:
+    """Of the rows at `index`, one for each of the `groups` [B]: its first with a label, or else its first."""
+    index = index[np.argsort(~has_label[index], kind="stable")]
+    return np.sort(index[first_rows(groups[index])])
+
+
+def _with_their_groups(groups: Array, *masks: Array) -> list[Array]:
+    """Each of the `masks` [B], with every row that shares one of the `groups` [B] with a marked one."""
+    return [np.isin(groups, groups[mask]) for mask in masks]
 
 
 def _is_sorted(rows: Rows, index: Array) -> bool:

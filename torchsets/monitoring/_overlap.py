@@ -9,7 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from torchsets.monitoring._wealth import Array
+from torchsets._core import grouping
+from torchsets._core.grouping import Array
 
 _CHANCE = 1e-4
 
@@ -39,8 +40,7 @@ def overlap(records: Mapping[str, Array], digests: Array, labelled: Array, is_pr
     if _holds_all(new[rows], old[latest], rates):
         latest = latest[np.lexsort([~records["labelled"][latest], old[latest]])]
         rows = rows[np.lexsort([~labelled[rows], new[rows]])]
-        ranks = np.arange(len(latest)) - np.searchsorted(old[latest], old[latest])
-        found[rows[np.searchsorted(new[rows], old[latest]) + ranks]] = latest
+        found[rows[np.searchsorted(new[rows], old[latest]) + grouping.places(old[latest])]] = latest
 
     # Any other overlap shows in outputs that came only once.
     place_of = np.zeros(len(totals), int)

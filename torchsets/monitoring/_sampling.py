@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from torchsets.monitoring._wealth import Array
+from torchsets._core.grouping import Array
 
 _STANDARD_ERRORS, _CHANCE = 4.5, 1e-6
 _MOST_EXCESS = 1.5

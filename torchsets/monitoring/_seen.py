@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from torchsets._core.grouping import Array
 from torchsets.monitoring._overlap import overlap
-from torchsets.monitoring._wealth import Array
 from torchsets.outputs._images import is_image
 from torchsets.outputs._outputs import Outputs, values_of
 

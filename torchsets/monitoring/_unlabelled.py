@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from torchsets._core.grouping import Array
 from torchsets._parts.fitted import facts_of
 from torchsets.calibration import OnlineConformal
 from torchsets.calibration._ranks import rank
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._drift import Profile
 from torchsets.monitoring._watches import Family, Rows, beta_bound, histogram, of_all_rows, slack
-from torchsets.monitoring._wealth import Array
 
 
 def families(c: SetClassifier) -> Iterator[Family | str]:

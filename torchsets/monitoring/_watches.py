@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from torchsets._core.grouping import Array
 from torchsets.classifier._prediction import Prediction
-from torchsets.monitoring._wealth import Array
 
 
 @dataclass

@@ -6,12 +6,9 @@ those factors have a mean of at most 1, and the stakes sum to 1. So by Ville's i
 the bets ever reaches 1/δ with probability at most δ. A fractional hit counts in part, which only lowers M.
 """
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from torchsets._core.grouping import Array
 
 BLOCK = 25
 _ODDS_RATIOS = np.array([1.3, 2.0, 4.0, 20.0])[:, None]

@@ -109,8 +109,8 @@ class Kind:
             raise ValueError(
                 f"these logits look like probabilities: {sign}. They would go through a second "
                 f"{'sigmoid' if self.multilabel else 'softmax'}, and a threshold for logits does not hold "
-                "for them. "
-                f'Give the logits, or calibrate with outputs="{Kind("probs", self.multilabel).name}". '
+                "for them. Give the logits, or calibrate with "
+                f'outputs="{Kind("probs", self.multilabel).name}". '
                 f"{way_past('logits')}"
             )
 
