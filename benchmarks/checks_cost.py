@@ -18,11 +18,11 @@ from timing import medians
 from torchsets.classifier._classifier import chain_of
 from torchsets.classifier._learning import screened
 from torchsets.classifier._probe import _screening
-from torchsets.outputs._photo_copies import photo_groups, thumbnails
+from torchsets.data._photo_copies import photo_groups, thumbnails
 
 CHECKS = (
-    "torchsets.outputs._source.thumbnails",
-    "torchsets.outputs._batch.photo_groups",
+    "torchsets.data._source.thumbnails",
+    "torchsets.data._batch.photo_groups",
     "torchsets.classifier._learning.screened",
     "torchsets.classifier._probe._screening",
 )

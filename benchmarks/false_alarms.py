@@ -25,8 +25,8 @@ from torchsets.classifier._classifier import chain_of
 from torchsets.classifier._learning import screened
 from torchsets.classifier._marks import Marks, mark_columns
 from torchsets.classifier._seen import SeenRows
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._photo_copies import photo_groups, thumbnails
+from torchsets.data._batch import Batch
+from torchsets.data._photo_copies import photo_groups, thumbnails
 
 SIZES = (20, 50, 100, 300, 1000)
 Draw = Callable[[int, int], ts.Outputs]

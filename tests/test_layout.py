@@ -16,7 +16,7 @@ LAYERS = [
     {"rewards", "scores"},
     {"metrics", "stages"},
     {"calibration", "selection"},
-    {"heads", "multilabel", "outputs"},
+    {"heads", "multilabel", "data"},
     {"classifier"},
     {"config", "plots", "monitoring", "torchmetrics"},
     {"storage", "report", "recipes"},

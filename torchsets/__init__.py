@@ -37,10 +37,10 @@ from torchsets.classifier._plan import Plan, plan
 from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._probe import probe
 from torchsets.classifier._summary import Summary
+from torchsets.data import Outputs
+from torchsets.data._folders import image_folder
+from torchsets.data._pretrained import pretrained
 from torchsets.monitoring import Monitor
-from torchsets.outputs import Outputs
-from torchsets.outputs._folders import image_folder
-from torchsets.outputs._pretrained import pretrained
 from torchsets.selection import Evidence, Selector, SeleResult, SeleTrainer, Unknown, sele_loss
 from torchsets.storage import load, save
 from torchsets.taxonomy import Taxonomy

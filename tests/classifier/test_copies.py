@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, RandomSampler, TensorDat
 import torchsets as ts
 from samples import distorted, draw, honest, votes
 from torchsets._core import grouping
-from torchsets.outputs._photo_copies import photo_groups, thumbnails
+from torchsets.data._photo_copies import photo_groups, thumbnails
 
 
 def lac(model=None, **options):

@@ -14,7 +14,7 @@ from cli.test_folders import MODEL, photos  # noqa: F401
 from cli.test_tables import lines
 from samples import draw, honest
 from torchsets.cli import _collect
-from torchsets.outputs import _folders
+from torchsets.data import _folders
 
 NAMES = ["cat", "dog", "fox", "owl"]
 

@@ -27,7 +27,7 @@ import train
 import triage
 from samples import honest
 from torchsets import cli, config, recipes
-from torchsets.outputs._folders import Images
+from torchsets.data._folders import Images
 
 ROOT = Path(__file__).parents[2]
 PAIRS = {

@@ -12,7 +12,7 @@ from torchsets._core.units import first_of_each_unit, number_units
 from torchsets._parts.record import TrainingRecord
 from torchsets._parts.sketches import Order, sketches, unused_rows
 from torchsets.classifier._step import Step
-from torchsets.outputs._batch import Batch
+from torchsets.data._batch import Batch
 
 
 def split_weights(split: Any, steps: Sequence[Step]) -> dict[str, float]:

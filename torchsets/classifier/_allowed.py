@@ -15,7 +15,7 @@ from torchsets._core.devices import on_device_of, tracing
 from torchsets._core.errors import RowError, warn
 from torchsets.calibration._split import SplitConformal
 from torchsets.classifier._step import Status, Step, described
-from torchsets.outputs._batch import Batch
+from torchsets.data._batch import Batch
 from torchsets.rewards._cost_matrix import CostMatrix, cheapest_allowed
 from torchsets.scores._score import scores_of
 from torchsets.taxonomy._matching import Synonyms, labels_of, listed

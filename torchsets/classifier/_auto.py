@@ -16,8 +16,8 @@ from torchsets.classifier._chain import Data
 from torchsets.classifier._choice import ChoiceFacts
 from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of
 from torchsets.classifier._learning import screened
-from torchsets.outputs import Outputs
-from torchsets.outputs._kinds import Kind
+from torchsets.data import Outputs
+from torchsets.data._kinds import Kind
 from torchsets.selection import Selector
 from torchsets.views import titled
 

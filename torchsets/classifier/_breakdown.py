@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchsets._core import intervals
+from torchsets.data._batch import Batch
 from torchsets.metrics._sets import class_coverage, class_rows, covered, weighted_over_classes
-from torchsets.outputs._batch import Batch
 
 
 def of_sides(batch: Batch, weights: Tensor) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from torchsets._parts.part import title
 from torchsets.calibration._ranks import rank
 from torchsets.classifier._chain import Chain
 from torchsets.classifier._selection_steps import evidence_of
+from torchsets.data._batch import Batch
+from torchsets.data._kinds import Kind
 from torchsets.metrics import aurc
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._kinds import Kind
 from torchsets.selection import SeleTrainer
 from torchsets.stages._examples import Examples
 from torchsets.stages._learned import Learned, cross_fitted

@@ -27,12 +27,12 @@ from torchsets.classifier._seen import SeenRows
 from torchsets.classifier._selection_steps import LossStep
 from torchsets.classifier._step import Step
 from torchsets.classifier._summary import Summary, summarize
-from torchsets.outputs import Outputs
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._origin import Origin, origin_of
-from torchsets.outputs._outputs import in_the_order_of, values_of
-from torchsets.outputs._source import Source
+from torchsets.data import Outputs
+from torchsets.data._batch import Batch
+from torchsets.data._kinds import Kind
+from torchsets.data._origin import Origin, origin_of
+from torchsets.data._outputs import in_the_order_of, values_of
+from torchsets.data._source import Source
 from torchsets.taxonomy._names import Names, as_names, check_order, first_fitting
 
 Data = Outputs | Iterable[Any]

@@ -7,7 +7,7 @@ from typing import Any
 from torchsets._parts.fitted import Facts, Fitted, facts_of
 from torchsets._parts.record import TrainingRecord
 from torchsets.classifier._step import Status, Step
-from torchsets.outputs._batch import Batch
+from torchsets.data._batch import Batch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,8 +15,8 @@ from torchsets.calibration import Conformal, WeightedConformal, _macro, _multila
 from torchsets.calibration._ranks import rank
 from torchsets.calibration._split import true_scores
 from torchsets.classifier._verdict import Claim, worth
+from torchsets.data._batch import Batch
 from torchsets.metrics._sets import covered, missed_fractions
-from torchsets.outputs._batch import Batch
 from torchsets.selection import Selector, Unknown
 from torchsets.selection._certificate import rows_needed
 from torchsets.selection._losses import Loss

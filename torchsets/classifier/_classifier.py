@@ -31,11 +31,11 @@ from torchsets.classifier._selection_steps import check_true_risk
 from torchsets.classifier._stage_steps import stages_setting
 from torchsets.classifier._summary import Summary
 from torchsets.classifier._unknown_step import unknown_setting
-from torchsets.outputs import Outputs
-from torchsets.outputs._features import Layers, find_layer, layer_names
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._model import View, warn_if_multilabel
-from torchsets.outputs._source import Unpack
+from torchsets.data import Outputs
+from torchsets.data._features import Layers, find_layer, layer_names
+from torchsets.data._kinds import Kind
+from torchsets.data._model import View, warn_if_multilabel
+from torchsets.data._source import Unpack
 from torchsets.selection import Selector, SeleTrainer, Unknown
 from torchsets.selection._losses import LossSetting, loss_setting
 from torchsets.stages import Stage

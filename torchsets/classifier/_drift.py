@@ -15,7 +15,7 @@ from torchsets._core.chunks import by_class_rows
 from torchsets._core.units import one_of_each_unit
 from torchsets._parts.fitted import Facts
 from torchsets.classifier._summary import Figures, Summary
-from torchsets.outputs._batch import Batch
+from torchsets.data._batch import Batch
 from torchsets.taxonomy._matching import listed
 
 _STANDARD_ERRORS, _CLASSES_CHANCE = 3, 0.002

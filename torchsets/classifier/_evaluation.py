@@ -14,9 +14,9 @@ from torchsets._core.units import Weighting
 from torchsets.calibration import Conformal
 from torchsets.classifier import _breakdown, _verdict
 from torchsets.classifier._summary import Figures, Summary
+from torchsets.data._batch import Batch
 from torchsets.metrics._probabilities import calibration_error, row_figures
 from torchsets.metrics._sets import covered, missed_fractions
-from torchsets.outputs._batch import Batch
 
 
 @dataclass(frozen=True, repr=False)

@@ -22,9 +22,9 @@ from torchsets.classifier._marks import Marks
 from torchsets.classifier._screening import Identity, Screening
 from torchsets.classifier._seen import SeenRows
 from torchsets.classifier._step import Step
-from torchsets.outputs import Outputs
-from torchsets.outputs._batch import Batch, Rows
-from torchsets.outputs._distributed import adopt_first
+from torchsets.data import Outputs
+from torchsets.data._batch import Batch, Rows
+from torchsets.data._distributed import adopt_first
 
 
 @torch.no_grad()

@@ -13,8 +13,8 @@ from torchsets._core.chunks import in_cache
 from torchsets._core.grouping import Array
 from torchsets._core.modules import without_autocast
 from torchsets._parts.sketches import label_codes
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._kinds import Kind
+from torchsets.data._batch import Batch
+from torchsets.data._kinds import Kind
 
 _LARGEST, _SPREAD, _PROJECTIONS, _CHANCES = 12, 32, 4, 4
 _PREFIX = "mark."

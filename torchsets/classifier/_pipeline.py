@@ -15,7 +15,7 @@ from torchsets._parts.descriptions import difference
 from torchsets._parts.fitted import Calibrated, ThresholdFacts, facts_of, set_facts
 from torchsets._parts.part import loops
 from torchsets.classifier._step import Fingerprint, Step
-from torchsets.outputs._batch import Batch
+from torchsets.data._batch import Batch
 
 
 @dataclass(frozen=True)

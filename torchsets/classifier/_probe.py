@@ -20,13 +20,13 @@ from torchsets._parts.sketches import Order, sketches
 from torchsets.classifier._allocation import deal
 from torchsets.classifier._marks import Marks, mark_columns
 from torchsets.classifier._screening import Identity, Screening
-from torchsets.outputs import Outputs
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._loaders import dataset_names, split_batch
-from torchsets.outputs._model import View, moved, run_once
-from torchsets.outputs._origin import origin_of
-from torchsets.outputs._source import Source
+from torchsets.data import Outputs
+from torchsets.data._batch import Batch
+from torchsets.data._kinds import Kind
+from torchsets.data._loaders import dataset_names, split_batch
+from torchsets.data._model import View, moved, run_once
+from torchsets.data._origin import origin_of
+from torchsets.data._source import Source
 
 _LOGITS = Kind("logits", False)
 

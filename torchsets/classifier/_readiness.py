@@ -11,8 +11,8 @@ from torchsets._core.errors import NotCalibratedError
 from torchsets._core.modules import within_wrappers
 from torchsets._core.trust import way_past
 from torchsets.classifier._pipeline import Pipeline, Stale
-from torchsets.outputs._origin import Origin, origin_of
-from torchsets.outputs._source import Source
+from torchsets.data._origin import Origin, origin_of
+from torchsets.data._source import Source
 
 _BY_ID: "weakref.WeakValueDictionary[int, Readiness]" = weakref.WeakValueDictionary()
 

@@ -14,8 +14,8 @@ from torchsets._core.trust import Trust, way_past
 from torchsets.classifier import _labels
 from torchsets.classifier._copies import copy_groups, one_of_each
 from torchsets.classifier._marks import Marks
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._outputs import Outputs, texts_of
+from torchsets.data._batch import Batch
+from torchsets.data._outputs import Outputs, texts_of
 
 _WIDE, _FEWEST_UNITS = 16, 10
 

@@ -21,9 +21,9 @@ from torchsets.calibration._weighted import WeightedConformal
 from torchsets.classifier import _claims
 from torchsets.classifier._step import Status, Step, described, layers_digest, threshold_status
 from torchsets.classifier._verdict import Claim
+from torchsets.data._batch import Batch
+from torchsets.data._source import Source
 from torchsets.heads import Head, PlugIn
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._source import Source
 from torchsets.rewards import TopK
 from torchsets.rewards._flat import Flat
 from torchsets.selection import Evidence, Selector, SeleTrainer

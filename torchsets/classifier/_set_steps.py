@@ -32,8 +32,8 @@ from torchsets.classifier._allowed import clear_the_rest
 from torchsets.classifier._probe import probe_of
 from torchsets.classifier._step import Status, Step, described, threshold_status
 from torchsets.classifier._verdict import Claim
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._source import Source
+from torchsets.data._batch import Batch
+from torchsets.data._source import Source
 from torchsets.scores import Score
 
 

@@ -13,9 +13,9 @@ from torchsets._parts.fitted import facts_of, set_facts
 from torchsets._parts.part import is_built_in, title
 from torchsets._parts.record import TrainingRecord
 from torchsets.classifier._step import Status, Step, described, layers_digest
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._source import Source
+from torchsets.data._batch import Batch
+from torchsets.data._kinds import Kind
+from torchsets.data._source import Source
 from torchsets.stages import Affine, Stage
 from torchsets.stages._stage import StageFacts, learns, numbers_of, record_of_stage, takes
 

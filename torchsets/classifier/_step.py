@@ -12,9 +12,9 @@ from torchsets._parts.fingerprints import Watch, threshold_digest
 from torchsets._parts.fitted import Calibrated, facts_of, promise_of
 from torchsets._parts.record import TrainingRecord
 from torchsets.classifier._verdict import Claim
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._features import layer_names
-from torchsets.outputs._source import Source
+from torchsets.data._batch import Batch
+from torchsets.data._features import layer_names
+from torchsets.data._source import Source
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from torchsets._parts.part import title
 from torchsets.classifier import _claims
 from torchsets.classifier._step import Status, Step, layers_digest, threshold_status
 from torchsets.classifier._verdict import Claim
-from torchsets.outputs._batch import Batch
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._source import Source
+from torchsets.data._batch import Batch
+from torchsets.data._kinds import Kind
+from torchsets.data._source import Source
 from torchsets.selection._unknown import Unknown
 
 

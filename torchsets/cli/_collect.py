@@ -18,10 +18,10 @@ from torchsets._core import files
 from torchsets._parts.descriptions import digest
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.cli import _inputs
-from torchsets.outputs._batch import Piece
-from torchsets.outputs._model import model_names
-from torchsets.outputs._outputs import Outputs, columns_of
-from torchsets.outputs._source import Source
+from torchsets.data._batch import Piece
+from torchsets.data._model import model_names
+from torchsets.data._outputs import Outputs, columns_of
+from torchsets.data._source import Source
 
 _SECONDS, _FRACTION = 10, 0.05
 """Besides its last batch, a killed run loses no more than this time, and this fraction of its work."""

@@ -9,7 +9,7 @@ from torchsets.classifier._verdict import BROKEN, NO_PROMISE
 from torchsets.cli import _inputs
 from torchsets.cli._monitor import ALARM
 from torchsets.cli._predict import allowed_rows, as_json
-from torchsets.outputs._outputs import values_of
+from torchsets.data._outputs import values_of
 from torchsets.report._classes import by_predicted_class
 from torchsets.report._findings import Findings
 from torchsets.report._page import write_findings

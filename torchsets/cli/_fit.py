@@ -17,9 +17,9 @@ from torchsets.classifier._probe import probe
 from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
 from torchsets.cli._new_mix import for_new_mix
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._model import model_names, synonyms_of
-from torchsets.outputs._outputs import Outputs, values_of
+from torchsets.data._kinds import Kind
+from torchsets.data._model import model_names, synonyms_of
+from torchsets.data._outputs import Outputs, values_of
 from torchsets.taxonomy import Taxonomy
 
 _RECIPE_KEYS = ("run", "source", "heldout", "test", "device")

@@ -14,14 +14,14 @@ from torchsets import config, storage, views
 from torchsets._core import checks, files, markup
 from torchsets._core.devices import named_device
 from torchsets.classifier._classifier import SetClassifier
-from torchsets.outputs import _reading
-from torchsets.outputs._folders import image_folder
-from torchsets.outputs._images import is_image
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._model import model_names, synonyms_of
-from torchsets.outputs._outputs import Outputs, from_table, in_the_order_of
-from torchsets.outputs._pretrained import pretrained
-from torchsets.outputs._tables import OTHERS, Columns, is_table
+from torchsets.data import _reading
+from torchsets.data._folders import image_folder
+from torchsets.data._images import is_image
+from torchsets.data._kinds import Kind
+from torchsets.data._model import model_names, synonyms_of
+from torchsets.data._outputs import Outputs, from_table, in_the_order_of
+from torchsets.data._pretrained import pretrained
+from torchsets.data._tables import OTHERS, Columns, is_table
 from torchsets.storage._predictor import load_with_its_model
 from torchsets.taxonomy import Taxonomy
 from torchsets.taxonomy._matching import Synonyms, as_label, label_order, labels_of

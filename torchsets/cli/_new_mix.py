@@ -13,8 +13,8 @@ from torchsets._parts.part import settings_of
 from torchsets.calibration import Conformal, WeightedConformal, estimate_priors
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.cli import _inputs
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._outputs import Outputs
+from torchsets.data._kinds import Kind
+from torchsets.data._outputs import Outputs
 
 _KEPT = ("features", "classes", "taxonomy", "seed", "progress", "trust")
 

@@ -18,9 +18,9 @@ from torchsets.classifier._classifier import SetClassifier
 from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._model import model_names, synonyms_of
-from torchsets.outputs._outputs import Outputs, texts_of, values_of
+from torchsets.data._kinds import Kind
+from torchsets.data._model import model_names, synonyms_of
+from torchsets.data._outputs import Outputs, texts_of, values_of
 from torchsets.rewards import Reward
 from torchsets.taxonomy._names import taxonomies_in
 from torchsets.taxonomy._taxonomy import Taxonomy, distinct_names, leaf_names

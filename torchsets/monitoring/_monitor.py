@@ -20,6 +20,8 @@ from torchsets._core.units import as_units, first_of_each_unit
 from torchsets._parts.descriptions import digest
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._prediction import Prediction
+from torchsets.data import Outputs
+from torchsets.data._outputs import in_the_order_of, values_of
 from torchsets.metrics._sets import covered, missed_fractions
 from torchsets.monitoring import _labelled, _unlabelled
 from torchsets.monitoring._sampling import Sampling
@@ -27,8 +29,6 @@ from torchsets.monitoring._seen import Seen
 from torchsets.monitoring._stream import Stream
 from torchsets.monitoring._watches import Family, Rows
 from torchsets.monitoring._wealth import BLOCK
-from torchsets.outputs import Outputs
-from torchsets.outputs._outputs import in_the_order_of, values_of
 
 _FORMAT, _VERSION = "torchsets monitor", 2
 _SEEN, _LISTED = "seen.", 10

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from torchsets._core.grouping import Array
+from torchsets.data._images import is_image
+from torchsets.data._outputs import Outputs, values_of
 from torchsets.monitoring._overlap import overlap
-from torchsets.outputs._images import is_image
-from torchsets.outputs._outputs import Outputs, values_of
 
 _NAMES = ("photo", "id", "path")
 _TOLERANCE = 0.01

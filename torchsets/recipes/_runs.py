@@ -10,8 +10,8 @@ from safetensors import safe_open
 from torchsets import config, rewards
 from torchsets._core.devices import named_device
 from torchsets.classifier import SetClassifier
-from torchsets.outputs import Outputs
-from torchsets.outputs._pretrained import pretrained
+from torchsets.data import Outputs
+from torchsets.data._pretrained import pretrained
 from torchsets.recipes._splits import Data, Splits
 
 

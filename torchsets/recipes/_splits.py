@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from torchsets._core.draws import shuffled
-from torchsets.outputs._folders import image_folder
+from torchsets.data._folders import image_folder
 from torchsets.recipes._launch import is_first
 
 _DOWNLOADS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion_mnist": "FashionMNIST"}

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchsets._core.units import Weighting
+from torchsets.data._batch import Batch
 from torchsets.metrics._sets import covered
-from torchsets.outputs._batch import Batch
 
 
 @dataclass(frozen=True)

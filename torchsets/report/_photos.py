@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, SequentialSampler, default_collate
 
 from torchsets._core import checks, files
-from torchsets.outputs._images import UnreadableImageError, as_shown, is_image, read_image
-from torchsets.outputs._loaders import is_indexed, iterates_plainly
+from torchsets.data._images import UnreadableImageError, as_shown, is_image, read_image
+from torchsets.data._loaders import is_indexed, iterates_plainly
 
 _SIDE = 160
 _BROWSERS_SHOW = {".apng", ".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png", ".webp"}

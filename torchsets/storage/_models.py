@@ -13,9 +13,9 @@ from torchsets._parts.fingerprints import weights_digest
 from torchsets._parts.fitted import facts_of
 from torchsets.classifier import SetClassifier
 from torchsets.classifier._probe import Probe, probe_of, with_probe
-from torchsets.outputs._model import model_names
-from torchsets.outputs._origin import Origin, origin_of
-from torchsets.outputs._pretrained import at_revision
+from torchsets.data._model import model_names
+from torchsets.data._origin import Origin, origin_of
+from torchsets.data._pretrained import at_revision
 
 
 def model_record(c: SetClassifier, path: Name) -> tuple[dict[str, Any], dict[str, Tensor]]:

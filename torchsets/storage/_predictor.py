@@ -23,7 +23,7 @@ from torchsets._parts.fitted import Calibrated, facts_of, read_record, set_facts
 from torchsets.classifier._chain import ChainFacts
 from torchsets.classifier._choice import holds_choice
 from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of, parts_of
-from torchsets.outputs._origin import Origin
+from torchsets.data._origin import Origin
 from torchsets.stages import Stage
 from torchsets.storage import _arguments, _models
 from torchsets.taxonomy._names import first_fitting

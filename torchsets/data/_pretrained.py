@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from torchsets._core import checks, extras, files
-from torchsets.outputs._origin import Origin, Preprocess
+from torchsets.data._origin import Origin, Preprocess
 
 _PROCESSOR_SETTINGS = "size", "crop_size", "crop_pct", "resample", "rescale_factor", "image_mean", "image_std"
 

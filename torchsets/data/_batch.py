@@ -13,11 +13,11 @@ from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.devices import to_device
 from torchsets._core.grouping import joined
 from torchsets._core.units import as_units
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._origin import Origin
-from torchsets.outputs._outputs import Outputs, values_of
-from torchsets.outputs._photo_copies import photo_groups
-from torchsets.outputs._reading import PER_ROW
+from torchsets.data._kinds import Kind
+from torchsets.data._origin import Origin
+from torchsets.data._outputs import Outputs, values_of
+from torchsets.data._photo_copies import photo_groups
+from torchsets.data._reading import PER_ROW
 
 _THUMBNAILS, _EXAMPLES = "thumbnails", "examples"
 

@@ -14,11 +14,11 @@ from torchsets._core import checks, files
 from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.chunks import check_rows
 from torchsets._core.units import as_units
-from torchsets.outputs._frames import is_frame, numbered, of_frame
-from torchsets.outputs._kinds import Kind, is_one_hot
-from torchsets.outputs._origin import Origin
-from torchsets.outputs._reading import FORMAT, NAMES, PER_ROW, TENSORS, TEXTS, arguments_in, table_arrays
-from torchsets.outputs._tables import OTHERS, Columns, is_table
+from torchsets.data._frames import is_frame, numbered, of_frame
+from torchsets.data._kinds import Kind, is_one_hot
+from torchsets.data._origin import Origin
+from torchsets.data._reading import FORMAT, NAMES, PER_ROW, TENSORS, TEXTS, arguments_in, table_arrays
+from torchsets.data._tables import OTHERS, Columns, is_table
 from torchsets.taxonomy._matching import listed
 from torchsets.taxonomy._names import as_names, places_of
 

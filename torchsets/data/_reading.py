@@ -12,9 +12,9 @@ from torch import Tensor
 from torchsets._core import checks, files
 from torchsets._core.chunks import by_class_rows
 from torchsets._core.errors import warn
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._origin import Origin
-from torchsets.outputs._tables import Columns, read_table
+from torchsets.data._kinds import Kind
+from torchsets.data._origin import Origin
+from torchsets.data._tables import Columns, read_table
 from torchsets.taxonomy._matching import as_label, listed
 from torchsets.taxonomy._names import places_of
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from torchsets._core import checks
-from torchsets.outputs._loaders import is_indexed, iterates_plainly, with_batches
+from torchsets.data._loaders import is_indexed, iterates_plainly, with_batches
 
 _T = TypeVar("_T")
 _Parts = Callable[[Any], tuple[Any, ...]]

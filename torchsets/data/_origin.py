@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torchsets._core.files import Name, relative_path
 from torchsets._core.modules import within_wrappers
 from torchsets._parts.fitted import Facts
-from torchsets.outputs._images import as_shown, within_aspect_limit
+from torchsets.data._images import as_shown, within_aspect_limit
 
 _VALUES, _TRIALS = 48, 8
 _TOLERANCE = 0.02

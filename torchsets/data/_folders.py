@@ -14,9 +14,9 @@ from torchsets._core import checks
 from torchsets._core.errors import warn
 from torchsets._core.files import Name
 from torchsets._core.modules import device_of, within_wrappers
-from torchsets.outputs._images import UnreadableImageError, fault_of, images_in, is_image, read_image
-from torchsets.outputs._loaders import BatchWithPaths
-from torchsets.outputs._model import model_names, synonyms_of
+from torchsets.data._images import UnreadableImageError, fault_of, images_in, is_image, read_image
+from torchsets.data._loaders import BatchWithPaths
+from torchsets.data._model import model_names, synonyms_of
 from torchsets.taxonomy._matching import labels_of, listed
 
 _MOST_WORKERS = 8

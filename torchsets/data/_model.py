@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torchsets._core.devices import to_device
 from torchsets._core.errors import warn
 from torchsets._core.modules import within_wrappers
-from torchsets.outputs._features import Features
-from torchsets.outputs._kinds import Kind
+from torchsets.data._features import Features
+from torchsets.data._kinds import Kind
 from torchsets.taxonomy._matching import Synonyms
 from torchsets.taxonomy._names import Names, as_names
 

@@ -11,12 +11,12 @@ import timm
 import torch
 import torchvision
 import transformers
+from outputs.test_models import hugging_face
 from PIL import Image
 
 import datafiles
 import torchsets as ts
-from outputs.test_models import hugging_face
-from torchsets.outputs import _images
+from torchsets.data import _images
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import timm
 import torch
+from outputs.test_models import dataset, everything, hugging_face, small
 from torch import nn
 from torch.utils import data
 from torch.utils.data import ConcatDataset, DataLoader, Subset
@@ -12,7 +13,6 @@ from torchvision.transforms import ToTensor
 
 import datafiles
 import torchsets as ts
-from outputs.test_models import dataset, everything, hugging_face, small
 
 TOP = ts.rewards.TopK(1)
 

@@ -15,14 +15,14 @@ from torchsets._core.modules import device_of, evaluating
 from torchsets._core.progress import bar
 from torchsets._core.trust import Trust
 from torchsets._parts.fingerprints import weights_digest
-from torchsets.outputs import _distributed, _loaders
-from torchsets.outputs._batch import Batch, Piece, Rows
-from torchsets.outputs._features import Features
-from torchsets.outputs._frames import is_frame
-from torchsets.outputs._kinds import Kind
-from torchsets.outputs._model import View, moved, run_once
-from torchsets.outputs._origin import Origin, origin_of
-from torchsets.outputs._outputs import (
+from torchsets.data import _distributed, _loaders
+from torchsets.data._batch import Batch, Piece, Rows
+from torchsets.data._features import Features
+from torchsets.data._frames import is_frame
+from torchsets.data._kinds import Kind
+from torchsets.data._model import View, moved, run_once
+from torchsets.data._origin import Origin, origin_of
+from torchsets.data._outputs import (
     Outputs,
     as_features,
     as_view_logits,
@@ -30,7 +30,7 @@ from torchsets.outputs._outputs import (
     texts_of,
     with_columns,
 )
-from torchsets.outputs._photo_copies import thumbnails
+from torchsets.data._photo_copies import thumbnails
 from torchsets.taxonomy._names import Names, check_order, first_fitting
 
 Unpack = Callable[[Any], tuple[Any, ...]]
