@@ -39,9 +39,10 @@ def run(*command, **options):
 def installed(tmp_path_factory):
     """An environment with the wheel. It borrows this one's dependencies, and cannot import the extras."""
     folder = tmp_path_factory.mktemp("install")
-    shutil.copytree(
-        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "data", "runs", "build", "*.egg-info")
-    )
+    for name in ("torchsets", "recipes", "configs", "tests"):
+        shutil.copytree(ROOT / name, folder / "source" / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder / "source")
     pip = [sys.executable, "-m", "pip"]
     run(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "./source", cwd=folder, check=True)
     run(sys.executable, "-m", "venv", "--without-pip", folder / "env", check=True)
@@ -72,8 +73,8 @@ def test_the_library_and_the_commands_work_without_extras(installed, monkeypatch
     result = run(python, "-c", "import torchsets as ts; print(ts.__file__); ts.plots.set_sizes([[1, 0]])")
     assert result.stdout.startswith(str(installed / "env")) and "pip install matplotlib" in result.stderr
     assert "pip install torchmetrics" in run(python, "-c", "import torchsets.torchmetrics").stderr
-    Path("rows.csv").touch()
-    assert "pip install polars" in run(command, "predict", "p", "rows.csv").stderr
+    Path("rows.csv").write_text("1.5,0,0,0,0,0\n")
+    assert json.loads(run(command, "predict", "p", "rows.csv").stdout)["classes"][0] == 0
     assert "pip install timm" in run(command, "fit", ".", "--model", "timm:resnet18", "-o", "q").stderr
     result = run(python, "source/recipes/demo.py")
     assert result.stderr.count("\n") == 1 and "pip install" in result.stderr

@@ -149,7 +149,7 @@ def spoiled(x, value):
     [
         (lambda z, y: {"logits": z, "labels": y + 1}, "must lie in 0..5"),
         (lambda z, y: {"logits": z, "labels": y[:-1]}, "shape [400]"),
-        (lambda z, y: {"logits": z, "labels": y.numpy().astype(str)}, "got strings"),
+        (lambda z, y: {"logits": z, "labels": np.char.add("k", y.numpy().astype(str))}, "with --classes"),
         (lambda z, y: {"logits": z, "labels": y.float()}, "must be integers"),
         (lambda z, y: {"logits": z}, "--labels"),
         (lambda z, y: {"logits": z[:0], "labels": y[:0]}, "no rows"),

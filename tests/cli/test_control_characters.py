@@ -68,12 +68,12 @@ def test_mistakes(name, escaped, refused):
     refused(f"evaluate p new.npz '{name}'", escaped)
 
 
-def test_a_warning_about_a_column(run):
+def test_the_line_about_the_columns(run):
+    rows = honest(60)
     with open("t.csv", "w", newline="", encoding="utf-8") as file:  # noqa: PTH123
-        probs = honest(60).logits.softmax(1).tolist()
-        csv.writer(file).writerows([[*"uvwxyz", "label", NAMES[0]], *([*p, "u", "note"] for p in probs)])
-    ts.save(ts.SetClassifier(None, ts.rewards.TopK(1), outputs="probs"), "top")
-    run("predict top t.csv")
+        cells = zip(rows.logits.softmax(1).tolist(), rows.labels.tolist(), strict=True)
+        csv.writer(file).writerows([[*"uvwxyz", "label", NAMES[0]], *([*p, y, "note"] for p, y in cells)])
+    run("fit t.csv -o q")
     assert is_safe(run.output.err) and ESCAPED[0] in run.output.err
 
 
@@ -86,7 +86,8 @@ def test_predictions_keep_their_names_except_on_a_terminal(run, monkeypatch):
     for is_terminal, names in [(False, NAMES), (True, ESCAPED)]:
         monkeypatch.setattr(sys.stdout, "isatty", lambda is_terminal=is_terminal: is_terminal)
         rows = csv.DictReader(io.StringIO(run("predict p sure.npz --format csv"), newline=""))
-        assert [(row["id"], row["names"]) for row in rows] == [(x, x) for x in names]
+        found = [(row["id"], row["names"].strip('"')) for row in rows]
+        assert found == [(x, x) for x in names]
 
 
 def test_a_summary_with_a_line_for_each_class(run):

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 import datafiles
 import torchsets as ts
 from cli.test_tables import lines
-from outputs.test_models import hugging_face
+from data.test_models import hugging_face
 
 MODEL = "--model timm:test_resnet --checkpoint w.safetensors --size 16 --workers 0"
 

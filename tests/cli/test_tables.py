@@ -60,7 +60,10 @@ VARIANTS = {
     "labels as numbers": text(
         [ROWS[0], *([*row[:-1], f"{y}.0"] for row, y in zip(ROWS[1:], LABELS, strict=True))]
     ),
-    "a row of units": text([ROWS[0], ["-"] * 6, *ROWS[1:]]),
+    "a row of group names": text([["about", *["model"] * 4, "about"], *ROWS]),
+    "mixed line ends": text(ROWS[:9]) + text(ROWS[9:], lineterminator="\r\n"),
+    "a quoted cell after a space": text(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "numpy's mark before the header": "# " + text(),
     "a line break in a cell": text([ROWS[0], [*ROWS[1][:-1], ROWS[1][-1] + "\n"], *ROWS[2:]]),
     "no last newline": text().rstrip(),
 }
@@ -123,14 +126,16 @@ def with_column(name, cell, logits=False):
 
 
 BAD = {
-    "row 0 of the scores has 'n/a' in the column '007'": changed(1, 1, "n/a"),
-    "row 39 of the scores has nothing in the column 'NA'": changed(40, 2, ""),
+    "row 0 has 'n/a' in the column '007'": changed(1, 1, "n/a"),
+    "row 39 has nothing in the column 'NA'": changed(40, 2, ""),
     "row 4 has no label": changed(5, 5, ""),
     "'owl' fits no class": changed(5, 5, "owl"),
-    "row 2 of the scores has nothing": text([*ROWS[:3], ROWS[3][:3], *ROWS[4:]]),
-    "as many cells in each row": text([*ROWS[:3], [*ROWS[3], "1"], *ROWS[4:]]),
+    "row 2 has nothing": text([*ROWS[:3], ROWS[3][:3], *ROWS[4:]]),
+    "row 2 has more than the 6 cells": text([*ROWS[:3], [*ROWS[3], "1"], *ROWS[4:]]),
     "columns age hold numbers": with_column("age", lambda at: f"{at}.5"),
-    "columns confidence hold numbers": with_column("confidence", lambda at: f"0.{at + 50}"),
+    "row 0 has '-'": text([ROWS[0], ["-"] * 5 + ["NA"], *ROWS[1:]]),
+    "row 3000 has more than": text([ROWS[0], *ROWS[1:] * 75, [*ROWS[3], "1"]]),
+    "columns margin hold numbers": with_column("margin", lambda at: f"0.{at + 50}"),
     "columns fold hold numbers": with_column("fold", lambda at: str(at % 5), logits=True),
     "sums to 100, as percentages": text([NAMES, *(map(repr, row) for row in (100 * PROBS).tolist())]),
     "has no labels": text([row[:-1] for row in ROWS]),
@@ -150,7 +155,7 @@ def test_options_for_columns_and_other_mistakes(run, refused):
     Path("a.csv").write_text(with_column("fold", lambda at: str(at % 5)).replace("label", "truth"), "utf-8")
     assert "on 40 rows" in run("fit a.csv -o p --label-column truth --ignore-column fold")
     assert lines(run("predict p a.csv --id-column fold"))[6]["id"] == "1"
-    refused("fit a.csv -o p --label-column y", "0 columns named 'y'")
+    refused("fit a.csv -o p --label-column y", "no column 'y' for --label-column")
     Path("b.csv").write_text(text().replace("NA", "owl"), "utf-8")
     refused("predict p b.csv", "it has the columns owl, but the classes are NA")
     Path("b.csv").write_bytes(text().encode("cp1252"))

@@ -11,11 +11,11 @@ import timm
 import torch
 import torchvision
 import transformers
-from outputs.test_models import hugging_face
 from PIL import Image
 
 import datafiles
 import torchsets as ts
+from data.test_models import hugging_face
 from torchsets.data import _images
 
 pytestmark = pytest.mark.usefixtures("in_tmp")

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import timm
 import torch
-from outputs.test_models import dataset, everything, hugging_face, small
 from torch import nn
 from torch.utils import data
 from torch.utils.data import ConcatDataset, DataLoader, Subset
@@ -13,6 +12,7 @@ from torchvision.transforms import ToTensor
 
 import datafiles
 import torchsets as ts
+from data.test_models import dataset, everything, hugging_face, small
 
 TOP = ts.rewards.TopK(1)
 

@@ -13,12 +13,12 @@ import timm
 import torch
 import torchvision
 import transformers
-from outputs.test_models import hugging_face
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torchvision.transforms import v2
 
 import torchsets as ts
+from data.test_models import hugging_face
 from torchsets.data._origin import Origin, origin_of
 
 pytestmark = pytest.mark.usefixtures("in_tmp")

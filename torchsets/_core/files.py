@@ -126,7 +126,9 @@ def read_npz(path: Name) -> dict[str, Any]:
 def read_arrays(path: Name) -> dict[str, Any]:
     """The arrays in a file of the type that its suffix names. One without a name is under ""."""
     suffix = Path(path).suffix.lower()
-    if suffix == ".npz":
+    with Path(path).open("rb") as file:
+        is_saved = re.match(_KINDS["outputs"][1], file.read(1024), re.DOTALL)
+    if suffix == ".npz" or is_saved:  # `Outputs.save` takes any name.
         return read_npz(path)
     if suffix == ".npy":
         with _reading(path, "an .npy file of numbers", "numpy.save") as file:
@@ -136,8 +138,8 @@ def read_arrays(path: Name) -> dict[str, Any]:
         raise ValueError(f"{path} {_OBJECTS}")
     if suffix not in (".safetensors", ".pt", ".pth"):
         raise ValueError(
-            f"{path} must be an .npz, .npy, .pt, .safetensors, .csv, .tsv or .parquet file; convert it, as "
-            "with numpy.save"
+            f"{path} must be an .npz, .npy, .pt, .safetensors, .csv, .tsv, .parquet or .json file; convert "
+            "it, as with numpy.save, or save it as CSV"
         )
     return read_tensors(path)
 

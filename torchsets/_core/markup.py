@@ -1,4 +1,4 @@
-"""Text that is safe for a terminal, and tables: aligned for a terminal, and as HTML for a notebook."""
+"""Text that is safe for a terminal or a spreadsheet, and tables as aligned text or as HTML."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +8,17 @@ Table = Sequence[Mapping[str, str]]
 """Its rows, each with the same headings."""
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)'* *[=+\-@\t\r\n]")
+
+
+def for_spreadsheet(text: str) -> str:
+    """With an apostrophe in front if a spreadsheet would run it. A negative number needs none."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def from_spreadsheet(text: str) -> str:
+    """The inverse of `for_spreadsheet`."""
+    return text[1:] if text[:1] == "'" and _FORMULA.match(text, 1) else text
 
 
 def printable(text: str) -> str:

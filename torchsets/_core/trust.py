@@ -5,6 +5,7 @@ from typing import Any
 
 WORDS = {
     "allowed": "classes that are ruled out after the calibration are never the true one",
+    "columns": "each column of numbers that has no other role is a class",
     "copies": "rows that look like copies are independent",
     "labels": "the labels are true, and number the classes as the model does",
     "logits": "outputs that look like probabilities are logits",

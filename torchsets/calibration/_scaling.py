@@ -79,12 +79,14 @@ class Scaling(Fitted[TemperatureFacts]):
 
             return float(by_class_rows(slopes, logits, labels).sum())
 
-        bound, temperature = math.log(_LIMIT), 1.0
-        if slope(-bound) > 0 > slope(bound):
-            temperature = math.exp(brentq(slope, -bound, bound, xtol=1e-8))
+        # Cosines differ by hundredths, and need a temperature that is as much smaller.
+        spread = float(logits[:1000].nan_to_num(0, 0, 0).std(1).mean()) if logits.shape[1] > 1 else 1
+        lowest, temperature = min(1, spread or 1) / _LIMIT, 1.0
+        if slope(math.log(lowest)) > 0 > slope(math.log(_LIMIT)):
+            temperature = math.exp(brentq(slope, math.log(lowest), math.log(_LIMIT), xtol=1e-8))
         else:
             warn(
-                f"no temperature from {1 / _LIMIT} to {_LIMIT} is best for its {len(labels)} rows, as when "
+                f"no temperature from {lowest:.2g} to {_LIMIT} is best for its {len(labels)} rows, as when "
                 "the model makes no error on them, so it stays 1; give more rows"
             )
         self._facts = TemperatureFacts(temperature=temperature, rows=len(labels))

@@ -17,7 +17,9 @@ from torchsets.classifier._choice import ChoiceFacts
 from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of
 from torchsets.classifier._learning import screened
 from torchsets.data import Outputs
+from torchsets.data._forms import SIMILARITIES, TOP_CLASS
 from torchsets.data._kinds import Kind
+from torchsets.data._tables import is_frame
 from torchsets.selection import Selector
 from torchsets.views import titled
 
@@ -72,6 +74,9 @@ def auto(
         >>> summary.coverage, summary.rows["choice"], summary.rows["rule"]
         (0.9, 1400, 1600)
     """
+    if model is None and is_frame(data):
+        known = {name: options[name] for name in ("classes", "outputs", "trust") if name in options}
+        data = Outputs.load(data, **known)
     scout = scouting(model, data if isinstance(data, Outputs) else None, alpha, risk, delta, options)
     chain = chain_of(scout)
     outputs = chain.outputs_of(data)
@@ -83,13 +88,19 @@ def auto(
         for name, x in {"rule": alpha and _MISSES / alpha, "selector": risk and _ERRORS / risk}.items()
         if x
     }
-    learning = learning_rows(count, sum(needs.values()), risk is None)
+    learning = 0 if scout.head is None else learning_rows(count, sum(needs.values()), risk is None)
     sizes = {name: x / sum(needs.values()) * (count - learning) for name, x in needs.items()}
     if not learning:
+        sizes |= {"temperature": count / 5} if outputs.form == SIMILARITIES else {}
         classifier = _classifier(scout, Winner(), alpha, risk, delta, sizes)
-        line = f"Nothing was learned or chosen: the thresholds need all {count} independent rows."
+        cause = (
+            f"the thresholds need all {count} independent rows"
+            if scout.head
+            else "the rows have one score each"
+        )
+        line = f"Nothing was learned or chosen: {cause}."
         set_facts(add_choice(classifier), ChoiceFacts(rows=0, lines=[line]))
-        return classifier.calibrate(outputs)
+        return classifier.fit(outputs)
 
     weights = {"choice": learning, "thresholds": count - learning}
     own = deal(Order(rows.labels, sketches_of(rows)), rows.units, weights, scout.seed)["choice"]
@@ -146,7 +157,9 @@ def scouting(
     options = defaults | options
     if Kind.named(options.get("outputs", "logits")).multilabel:
         raise ValueError("auto is for one true class a row; build a SetClassifier with multilabel.Conformal")
-    head = heads.Stacked().requires_grad_(False)
+    head = (
+        None if outputs is not None and outputs.form == TOP_CLASS else heads.Stacked().requires_grad_(False)
+    )
     return SetClassifier(model, rewards.TopK(1), head=head, loss="top1", **options)
 
 
@@ -168,5 +181,6 @@ def _classifier(
         loss=None if risk is None else "top1",
         stages=None if winner.stage is None else [winner.stage],
         split=split,
+        temperature="fit" if "temperature" in split else 1.0,
         **options,
     )

@@ -29,10 +29,14 @@ from torchsets.classifier._step import Step
 from torchsets.classifier._summary import Summary, summarize
 from torchsets.data import Outputs
 from torchsets.data._batch import Batch
+from torchsets.data._forms import TOP_CLASS, require_same_form
 from torchsets.data._kinds import Kind
 from torchsets.data._origin import Origin, origin_of
-from torchsets.data._outputs import in_the_order_of, values_of
+from torchsets.data._outputs import in_the_order_of, outputs_from, values_of
+from torchsets.data._roles import Given
 from torchsets.data._source import Source
+from torchsets.data._tables import is_frame
+from torchsets.rewards import TopK
 from torchsets.taxonomy._names import Names, as_names, check_order, first_fitting
 
 Data = Outputs | Iterable[Any]
@@ -55,6 +59,7 @@ class ChainFacts(Facts):
         finds_channels: False in older files, whose features were pooled along fixed axes.
         copies: how many rows were left out, as copies of others.
         seen: `SeenRows` as JSON.
+        form: of the rows' scores, as in `Outputs`.
     """
 
     names: Names | None
@@ -67,6 +72,7 @@ class ChainFacts(Facts):
     finds_channels: bool = False
     copies: int = 0
     seen: dict[str, Any] | None = None
+    form: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {key: x.to_json() if isinstance(x, Facts) else x for key, x in super().to_json().items()}
@@ -136,12 +142,12 @@ class Chain:
         return self.prediction(batch)
 
     def _predicted(self, x: Any, per_row: Mapping[str, Any], checker: Checker) -> Batch:
-        x = self.source.as_outputs(x)
+        x = self.as_outputs(x)
         stored = isinstance(x, Outputs)
         batch = self._batch_of(x) if stored else self.source.run(x, checker)
         batch.checker = checker
         self._admit(batch, per_row, sniff=stored)
-        self._require_as_calibrated(batch)
+        self._require_as_calibrated(batch, stored)
         batch.labels = batch.units = None
         return self.pipeline.run(batch, _PREDICTED)
 
@@ -166,7 +172,7 @@ class Chain:
             batch.labels = None
         if batch.labels is not None:
             self._screen_test_rows(batch, outputs)
-        batch.model_figures = model_figures(batch)
+        batch.model_figures = None if batch.form == TOP_CLASS else model_figures(batch)
         return self.pipeline.run(
             batch, (*_PREDICTED, "risk", "losses", "labels", "units", "copies", "allowed", "model_figures")
         )
@@ -249,8 +255,24 @@ class Chain:
 
     # The door
 
+    def as_outputs(self, x: Any) -> Any:
+        """A DataFrame as `Outputs`, if it is not for a model; and those of a table in the classes' order."""
+        if isinstance(x, Outputs):
+            return in_the_order_of(x, self._known_names(values_of(x).shape[1]))
+        if self.source.model is None and is_frame(x):
+            return outputs_from(
+                x, Given(classes=self._known_names(0), kind=self.source.kind, trust=self.source.trust)
+            )
+        return x
+
+    def _known_names(self, count: int) -> Names | None:
+        """Best those of `count` classes. A table may have more columns, or list fewer classes."""
+        return (
+            self.names(count) or self.source.names["`classes`"] or (self.facts.names if self.facts else None)
+        )
+
     def outputs_of(self, data: Data) -> Outputs:
-        data = self.source.as_outputs(data)
+        data = self.as_outputs(data)
         return data if isinstance(data, Outputs) else self.source.collect(data)
 
     def marks(self, batch: Batch, features: Tensor | None) -> dict[str, Tensor]:
@@ -283,11 +305,26 @@ class Chain:
         return batch
 
     def _batch_of(self, outputs: Outputs) -> Batch:
-        batch = Batch.of(in_the_order_of(outputs, self.names(values_of(outputs).shape[1])))
+        batch = Batch.of(outputs := self.as_outputs(outputs))
+        batch.form = outputs.form
+        if batch.form == TOP_CLASS and not self._reads_top_class():
+            raise ValueError(
+                "these rows have only the top class and its confidence, and sets, stages and heads need the "
+                "scores of the other classes too. Save those, or certify the top class alone, with fit "
+                "--risk and no --alpha: ts.auto(None, rows, risk=…)"
+            )
         if outputs._is_one_hot and self.source.kind.multilabel and batch.labels is not None:
             batch.labels = nn.functional.one_hot(batch.labels, batch.class_count).bool()
             batch.kind = Kind(batch.kind.field, True)
         return batch
+
+    def _reads_top_class(self) -> bool:
+        """Whether each answer and decision depends on nothing but the top class and its probability."""
+        active = {step.name: step.module for step in self.pipeline.steps if step.active}
+        is_top_1 = type(rule := active["rule"]) is TopK and rule.k == 1
+        is_plain = self.loss_step.is_rule or isinstance(self.loss_step.setting, str)
+        others = active.keys() - {"model", "allowed classes", "probabilities", "rule", "loss", "selector"}
+        return is_top_1 and is_plain and not others and self._allowed_step.setting is None
 
     def _admit(self, batch: Batch, per_row: Mapping[str, Any], sniff: bool) -> None:
         """Refuse outputs that this classifier would not have made, and drop what it does not read."""
@@ -328,13 +365,15 @@ class Chain:
         if "view_logits" not in self._reads:
             batch.view_logits = None
 
-    def _require_as_calibrated(self, batch: Batch) -> None:
+    def _require_as_calibrated(self, batch: Batch, is_stored: bool = True) -> None:
         facts = self.facts
         if batch.origin is not None and self.has_thresholds():
             self.require_same_model(batch.origin, self.calibrated_origin())
         if facts is None or facts.classes is None:
             return
         checks.same_classes(batch.class_count, facts.classes, "the calibration")
+        if batch.form != facts.form and is_stored and "model" not in self.source.trust:
+            require_same_form(batch.form, facts.form, batch.values, self._reads_top_class())
         if batch.classes is not None:
             check_order({"the calibration": facts.names, "the outputs": batch.classes})
         if (given := sorted(batch.per_row)) == facts.per_row:

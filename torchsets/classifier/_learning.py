@@ -32,7 +32,7 @@ def learn(
     chain: Chain, data: Data, steps: list[Step], split: Mapping[str, float], seed: int, parts: nn.Module
 ) -> None:
     """Change all of `steps` or, on any failure, none. `parts` holds their modules."""
-    data = chain.source.as_outputs(data)
+    data = chain.as_outputs(data)
     weights, from_loader = {step.name: split[step.name] for step in steps}, not isinstance(data, Outputs)
     saw_rows = any(step.record is not None and len(step.record.used) for step in chain.pipeline.steps)
     with all_or_nothing(parts):
@@ -57,6 +57,7 @@ def learn(
         names=seen.classes,
         weights=chain.model_weights(),
         origin=origin,
+        form=seen.form,
         profile=profile,
         finds_channels=chain.facts is None or chain.facts.finds_channels,
         copies=screening.copies,

@@ -17,6 +17,7 @@ from torchsets.classifier._probe import probe
 from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
 from torchsets.cli._new_mix import for_new_mix
+from torchsets.data._forms import SIMILARITIES
 from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
 from torchsets.data._outputs import Outputs, values_of
@@ -52,11 +53,16 @@ def fit(options: Namespace) -> None:
         classifier, outputs = _from_images(options, own, taxonomy, kind or Kind.named("logits"))
     else:
         _inputs.refuse_options(options, _FOR_IMAGES, "is for a folder of images")
-        outputs = _inputs.read_outputs(options, options.heldout, kind, taxonomy.names if taxonomy else None)
+        names, trust = (
+            taxonomy.names if taxonomy else None,
+            (*trust_setting(given.get("trust")), *options.trust),
+        )
+        outputs = _inputs.read_outputs(options, options.heldout, kind, names, True, trust)
         kind = kind or Kind(outputs.kind, outputs.multilabel)
         if taxonomy is not None and outputs.classes not in (None, tuple(taxonomy.names)):
             taxonomy = _in_order(taxonomy, outputs, outputs.classes or ())
         classifier = _build(options, own, kind, None, taxonomy, outputs)
+    roles = outputs._reading.roles
     needs_labels = (
         options.auto
         or options.priors_from
@@ -65,7 +71,7 @@ def fit(options: Namespace) -> None:
     if outputs.labels is None and needs_labels:
         raise ValueError(
             f"{options.heldout} has no labels; add an array named labels or a column named label, or give "
-            "--label-column NAME or --labels FILE"
+            f"--label-column NAME or --labels FILE{roles and f'. It was read as {roles}'}"
         )
     if options.priors_from is not None:
         classifier = for_new_mix(options, classifier, outputs)
@@ -83,6 +89,8 @@ def fit(options: Namespace) -> None:
             raise ValueError(f"{warning}. No predictor was written") from None
     storage.save(classifier, options.output)
     print(classifier.summary)
+    if roles:
+        _inputs.say(f"Read {options.heldout}: {roles}.")
     rows = f"{len(outputs)} rows of {classifier.outputs} for {values_of(outputs).shape[1]} classes"
     _inputs.say(f"Wrote {options.output}, from {rows}")
 
@@ -150,6 +158,8 @@ def _build(
         taxonomy = config.taxonomy(blocks, names)
     defaults: dict[str, Any] = {"model": model, "outputs": kind.name, "progress": sys.stderr.isatty()}
     defaults["views"] = _inputs.views_for(options) or views.titled(outputs.views if outputs else None)
+    if outputs is not None and outputs.form == SIMILARITIES and not options.auto:
+        settings.setdefault("temperature", "fit" if outputs.labels is not None else 1.0)
     if taxonomy is not None:
         if outputs is not None:
             checks.same_classes(values_of(outputs).shape[1], len(taxonomy), options.classes or "the taxonomy")

@@ -13,15 +13,15 @@ from torch.utils.data import DataLoader
 from torchsets import config, storage, views
 from torchsets._core import checks, files, markup
 from torchsets._core.devices import named_device
+from torchsets._core.trust import Trust
 from torchsets.classifier._classifier import SetClassifier
-from torchsets.data import _reading
 from torchsets.data._folders import image_folder
 from torchsets.data._images import is_image
 from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
-from torchsets.data._outputs import Outputs, from_table, in_the_order_of
+from torchsets.data._outputs import Outputs, outputs_from
 from torchsets.data._pretrained import pretrained
-from torchsets.data._tables import OTHERS, Columns, is_table
+from torchsets.data._roles import Given
 from torchsets.storage._predictor import load_with_its_model
 from torchsets.taxonomy import Taxonomy
 from torchsets.taxonomy._matching import Synonyms, as_label, label_order, labels_of
@@ -166,71 +166,32 @@ def predictor_and_outputs(options: Namespace) -> tuple[SetClassifier, Outputs]:
 def predictor_for_outputs(options: Namespace, path: str, labelled: bool) -> tuple[SetClassifier, Outputs]:
     refuse_options(options, ["model", "checkpoint", "map", "skip_bad"], "is for images")
     classifier = storage.load(options.predictor, stored_outputs=True, progress=False, trust=options.trust)
-    outputs = read_outputs(options, path, Kind.named(classifier.outputs), classifier.classes, labelled)
-    return classifier, outputs
+    kind, trust = Kind.named(classifier.outputs), classifier.trust
+    return classifier, read_outputs(options, path, kind, classifier.classes, labelled, trust)
 
 
 def read_outputs(
-    options: Namespace, path: str, kind: Kind | None, classes: Sequence[str] | None, labelled: bool = True
+    options: Namespace,
+    path: str,
+    kind: Kind | None,
+    classes: Sequence[str] | None,
+    labelled: bool,
+    trust: Trust,
 ) -> Outputs:
     """`kind` is what the outputs should be, and `classes` are their names, where those are known."""
-    unit = options.unit_column if labelled or options.command == "monitor" else None
-    of_labels = {}
-    if labelled and options.labels is not None:
-        of_labels = _reading.read_labels(options.labels, options.label_column, unit)
-    # Where the labels' own file has the units, it is the one whose columns the options name.
-    label, unit = (None, None) if "units" in of_labels else (options.label_column, unit)
-    if is_table(path):
-        refuse_options(options, ["scores"], "is for files of arrays")
-        roles = label, options.id_column, options.ignore_column
-        arrays = _reading.table_arrays(path, Columns(*roles, classes or (), unit), kind, labelled)
-    else:
-        arrays = _arrays(options, path, kind, label, unit)
-    others = arrays.pop(OTHERS, {})
-    if not labelled:
-        arrays.pop("labels", None)
-    if "ids" in arrays and list(of_labels.get("ids", arrays["ids"])) != list(arrays["ids"]):
-        raise ValueError(
-            f"{options.labels} has other ids than {path}, or another order; list the same rows in both"
-        )
-    arrays |= of_labels
-    if kind is not None:
-        arrays["multilabel"] = kind.multilabel or arrays.get("multilabel", False)
-    try:
-        if classes and is_table(path):
-            _reading.name_columns(arrays, classes)
-        elif classes and "classes" not in arrays and _reading.are_names(arrays.get("labels")):
-            arrays["classes"] = classes
-        outputs = Outputs(**_reading.arguments_in(arrays, "the file"))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path}: {error}") from error
-    outputs.origin = outputs.origin and outputs.origin.read_from(path)
-    if kind is not None and outputs.kind != kind.field:
-        raise ValueError(
-            f"{path} holds {outputs.kind}, but the predictor takes {kind.field}; fit one on {outputs.kind}, "
-            f"or give it {kind.field}, in an array of that name"
-        )
-    return in_the_order_of(from_table(outputs, others), classes) if is_table(path) else outputs
-
-
-def _arrays(
-    options: Namespace, path: str, kind: Kind | None, label: str | None, unit: str | None
-) -> dict[str, Any]:
-    arrays = files.read_arrays(path)
-    named = {"--scores": options.scores, "--label-column": label, "--unit-column": unit}
-    for option, name in named.items():
-        if name is not None and name not in arrays:
-            raise ValueError(f"{path} has no array {name!r} for {option}, only {list(arrays)}")
-    if label is not None:
-        arrays["labels"] = arrays.pop(label)
-    if unit is not None:
-        arrays["units"] = arrays.pop(unit)
-    others = [name for name in arrays if name not in ("labels", "units")]
-    is_lone = len(others) == 1 and (len(arrays) == 1 or label or options.command == "predict")
-    if (name := options.scores or (others[0] if is_lone else None)) in ("logits", "probs"):
-        arrays.pop("probs" if name == "logits" else "logits", None)
-    elif name is not None:
-        values = checks.tensor(path, arrays.pop(name))
-        arrays = {key: x for key, x in arrays.items() if key not in ("logits", "probs")}
-        arrays[_reading.field_of(values, kind)] = values
-    return arrays
+    given = Given(
+        label=options.label_column,
+        id=options.id_column,
+        unit=options.unit_column if labelled or options.command == "monitor" else None,
+        prediction=options.prediction_column,
+        scores=options.scores,
+        ignore=options.ignore_column,
+        labels=options.labels if labelled else None,
+        labelled=labelled,
+        some_labelled=options.command == "monitor",
+        label_order=options.label_order if labelled else None,
+        classes=classes,
+        kind=kind,
+        trust=trust,
+    )
+    return outputs_from(path, given)

@@ -38,7 +38,7 @@ def monitor(options: Namespace) -> None:
         else:
             watcher = Monitor(classifier, 0.05 if options.delta is None else options.delta)
         before = watcher.rows
-        watcher.update(outputs, late=options.late).save(options.state)
+        watcher.update(outputs, outputs._some_labels, late=options.late).save(options.state)
     if not (counted := watcher.rows != before):
         warn(f"{options.outputs} was fed before, so its rows are not counted again")
     rows, labelled = watcher.rows

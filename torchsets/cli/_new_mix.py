@@ -41,7 +41,7 @@ def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetCl
         new = c.collect(_inputs.images_for(options, [options.priors_from], c.model, None))
     else:
         new = _inputs.read_outputs(
-            options, options.priors_from, Kind.named(c.outputs), heldout.classes, False
+            options, options.priors_from, Kind.named(c.outputs), heldout.classes, False, c.trust
         )
     same = {name: getattr(c, name) for name in ("outputs", "views", "allowed", "classes", "trust")}
     scaled = SetClassifier(None, rewards.TopK(1), temperature="fit", **same).fit(heldout)

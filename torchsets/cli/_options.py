@@ -8,7 +8,8 @@ from torchsets._core.trust import WORDS
 
 _INPUTS = """\
 A folder of images has a folder for each class, named as the model names it.
-A table (.csv, .tsv, .parquet) has a column for each class, and one named label.
+A table (.csv, .tsv, .parquet, .json) has a column for each class, and one named
+label. Lists of top classes, or one class and its confidence, work too.
 A file of outputs is an .npz, .safetensors or .pt (a dict of tensors) that holds
 `logits` or `probs`, of shape [rows, classes], and `labels`, numbered from 0.
 An .npy, or a lone tensor, holds just the logits or probabilities."""
@@ -152,7 +153,12 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--skip-bad", _ALL, "leave out images that cannot be read, and count them", _FLAG),
     ],
     "labels, tables and arrays": [
-        ("--labels", "fit evaluate monitor", "the labels, where they are in a file of their own", _FILE),
+        (
+            "--labels",
+            "fit evaluate monitor",
+            "the labels in a file of their own, joined by id if it has one",
+            _FILE,
+        ),
         (
             "--unlabelled",
             "evaluate collect monitor",
@@ -167,7 +173,14 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             "a column that is no class; may be repeated",
             _NAME | {"action": "append", "default": []},
         ),
-        ("--scores", _LOADING, "the array that has the logits or probabilities", _NAME),
+        ("--scores", _LOADING, "the array or column that has the scores, or their columns' prefix", _NAME),
+        ("--prediction-column", _LOADING, "the class that a line's one score is for", _NAME),
+        (
+            "--label-order",
+            "fit evaluate monitor",
+            "whether labels that are numbers count the columns of scores, or the classes",
+            {"choices": ["columns", "classes"]},
+        ),
     ],
     "checks of the data": [
         (

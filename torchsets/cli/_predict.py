@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchsets._core.markup import printable
+from torchsets._core.markup import for_spreadsheet, printable
 from torchsets._core.progress import bar
 from torchsets.classifier._allowed import ALLOWED, allowed_labels, allowed_setting
 from torchsets.classifier._classifier import SetClassifier
@@ -131,7 +131,7 @@ def as_json(figures: Mapping[str, Any]) -> str:
 
 
 def _csv_writer() -> Callable[[Mapping[str, Any]], None]:
-    """Lists are joined by "|". Text that a spreadsheet would take for a formula gets an apostrophe.
+    """Lists are joined by "|", with CSV's quotes. Text that a spreadsheet would run gets an apostrophe.
 
     Control characters are escaped for a terminal, and kept for a file or a pipe.
     """
@@ -140,21 +140,19 @@ def _csv_writer() -> Callable[[Mapping[str, Any]], None]:
     is_terminal = sys.stdout.isatty()
 
     def cell(value: Any) -> Any:
-        text = "|".join(map(str, value)) if isinstance(value, list) else value
-        is_formula = isinstance(text, str) and text.lstrip(" ").startswith(
-            ("=", "+", "-", "@", "\t", "\r", "\n")
-        )
-        text = f"'{text}" if is_formula else text
+        text = _line(value, "|") if isinstance(value, list) else value
+        text = for_spreadsheet(text) if isinstance(text, str) else text
         return printable(text) if is_terminal and isinstance(text, str) else text
-
-    def write_row(cells: Iterable[Any]) -> None:
-        # Only with its default ending does the writer quote both a carriage return and a line feed.
-        csv.writer(row := io.StringIO()).writerow(cells)
-        print(row.getvalue().removesuffix("\r\n"))
 
     def write(line: Mapping[str, Any]) -> None:
         if line["row"] == 0:
-            write_row(line)
-        write_row(map(cell, line.values()))
+            print(_line(line, ","))
+        print(_line(map(cell, line.values()), ","))
 
     return write
+
+
+def _line(cells: Iterable[Any], separator: str) -> str:
+    # Only with its default ending does the writer quote both a carriage return and a line feed.
+    csv.writer(line := io.StringIO(), delimiter=separator).writerow(cells)
+    return line.getvalue().removesuffix("\r\n")

@@ -49,6 +49,7 @@ class Batch:
     classes: tuple[str, ...] | None = None
     views: tuple[str, ...] | None = None
     origin: Origin | None = None
+    form: str | None = None
     names: tuple[str, ...] | None = None
     allowed: Tensor | None = None
     allowed_labels: list[int] | None = None

@@ -1,8 +1,10 @@
 """One pass of a model, kept."""
 
 import json
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,26 +13,30 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchsets._core import checks, files
+from torchsets._core.arithmetic import top_class
 from torchsets._core.checker import AT_ONCE, Checker
 from torchsets._core.chunks import check_rows
+from torchsets._core.trust import trust_setting
 from torchsets._core.units import as_units
-from torchsets.data._frames import is_frame, numbered, of_frame
+from torchsets.data import _forms, _wide
 from torchsets.data._kinds import Kind, is_one_hot
+from torchsets.data._labels import as_labels, in_class_order
 from torchsets.data._origin import Origin
-from torchsets.data._reading import FORMAT, NAMES, PER_ROW, TENSORS, TEXTS, arguments_in, table_arrays
-from torchsets.data._tables import OTHERS, Columns, is_table
-from torchsets.taxonomy._matching import listed
-from torchsets.taxonomy._names import as_names, places_of
+from torchsets.data._reading import FORMAT, NAMES, PER_ROW, TENSORS, TEXTS, Reading, arguments_in, read
+from torchsets.data._roles import Given
+from torchsets.data._tables import is_frame
+from torchsets.taxonomy._matching import labels_of, listed
+from torchsets.taxonomy._names import as_names
 
-_NOTES = ("origin", "_from_table", "_labels_by_name", "_is_one_hot")
+_NOTES = ("origin", "form", "_reading", "_is_one_hot")
 
 
 class Outputs:
     """A model's outputs on n rows. Tensors, arrays and lists all work; `outputs[rows]` selects rows.
 
     Attributes:
-        logits: [n, N], averaged over views, before temperature. Give either this or `probs`. The columns of a
-            DataFrame name the classes, and are matched to a classifier's by name.
+        logits: [n, N], averaged over views, before temperature. Give either this or `probs`. A DataFrame is
+            read as by `load`.
         probs: [n, N], for a model that ends in a softmax.
         labels: [n], the true classes, from 0 or by their names in `classes`; or multi-hot, [n, N].
         features: [n, D], what a head reads; further dimensions are flattened.
@@ -44,6 +50,8 @@ class Outputs:
         ids, paths: [n], text by which to know each row, and the file that it came from.
         copies: [n], a number that is the same for the versions of one example, as `collect` finds them.
         origin: the model that made them, as `collect` notes it. `origin.weights` is a digest of its weights.
+        form: None for whole rows of logits or probabilities. Else what `load` made them from, such as
+            "similarities" or "top 5". A classifier takes only the form that it was calibrated on.
 
     Examples:
         >>> ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0]], labels=[0, 1]).save("rows.npz")
@@ -51,7 +59,9 @@ class Outputs:
         tensor([0, 1])
     """
 
-    _from_table = _labels_by_name = _is_one_hot = False
+    _reading, _is_one_hot = Reading(), False
+    _some_labels: Tensor | None = None
+    """[n], with −1 for a row that has none, if a log was read in which only some rows have labels yet."""
     _other_columns: Mapping[str, NDArray[Any]] = {}
     """The text of those columns of a table that are neither scores nor labels."""
 
@@ -72,22 +82,32 @@ class Outputs:
         paths: Any = None,
         origin: Origin | None = None,
         copies: Any = None,
+        form: str | None = None,
     ) -> None:
         if (logits is None) == (probs is None):
             raise ValueError("Outputs needs exactly one of logits and probs")
+        self.classes, self.views, self.origin, self.form = as_names(classes), as_names(views), origin, form
         if is_frame(frame := probs if logits is None else logits):
-            values, labels, classes = of_frame(frame, labels, classes)
-            (logits, probs), self._from_table = (None, values) if logits is None else (values, None), True
-        self.classes, self.views, self.origin = as_names(classes), as_names(views), origin
-        labels, self._labels_by_name = numbered(labels, self.classes)
+            kind = Kind("probs" if logits is None else "logits", bool(multilabel))
+            order = None if classes is None else "classes"
+            given = Given(
+                labels=labels, classes=self.classes, label_order=order, kind=kind, trust=("logits",)
+            )
+            found: Any = outputs_from(frame, given)
+            logits, probs, labels, self.classes = found.logits, found.probs, found.labels, found.classes
+            own = ((ids, found.ids), (paths, found.paths), (features, found.features), (units, found.units))
+            ids, paths, features, units = (other if x is None else x for x, other in own)
+            self.form, self._reading, self._other_columns = found.form, found._reading, found._other_columns
+            self._is_one_hot = found._is_one_hot
+        elif labels is not None and self.classes is not None:
+            labels = as_labels(labels, self.classes, Given())[0]
         self.logits = None if logits is None else checks.tensor("logits", logits).detach()
         self.probs = None if probs is None else checks.tensor("probs", probs).detach()
         values = values_of(self)
-        if multilabel is None:
-            multilabel = labels is not None and checks.is_multi_hot(labels, values)
-            self._is_one_hot = multilabel and is_one_hot(checks.multi_hot(labels, values))
-            multilabel = multilabel and not self._is_one_hot
-        self.multilabel = checks.flag("multilabel", multilabel)
+        if multilabel is None and labels is not None and checks.is_multi_hot(labels, values):
+            self._is_one_hot = is_one_hot(checks.multi_hot(labels, values))
+            multilabel = not self._is_one_hot
+        self.multilabel = multilabel is not None and checks.flag("multilabel", multilabel)
         kind = Kind(self.kind, self.multilabel)
         kind.check_values(values)
 
@@ -142,6 +162,8 @@ class Outputs:
         }
         arrays |= {name: np.array(names) for name in NAMES if (names := getattr(self, name)) is not None}
         arrays |= texts_of(self) | ({"multilabel": True} if self.multilabel else {})
+        if self.form is not None:
+            arrays["score_form"] = self.form
         if self.origin is not None:
             arrays["model_origin"] = json.dumps(self.origin.stored_in(path).to_json())
         files.write_whole(path, lambda file: np.savez(file, format_version=FORMAT, **arrays))
@@ -149,26 +171,77 @@ class Outputs:
     @classmethod
     def load(
         cls,
-        path: str | os.PathLike[str],
+        path: Any,
         *,
         label_column: str | None = None,
         id_column: str | None = None,
         ignore_columns: Sequence[str] = (),
         unit_column: str | None = None,
+        prediction_column: str | None = None,
+        scores: str | None = None,
+        labels: Any = None,
+        label_order: str | None = None,
+        classes: Sequence[str] | None = None,
+        outputs: str | None = None,
+        trust: Iterable[str] = (),
     ) -> "Outputs":
-        """Read what `save` wrote, an .npz with arrays named as the attributes, or a table. No code is run.
+        """Read what `save` wrote, a file of arrays, a table or a DataFrame, as the command line does.
 
-        The header of a .csv, .tsv or .parquet file names the classes, and its column `label` has the truth.
-        Scores that all lie in [0, 1] are probabilities, and others logits. Rows with the same value in
-        `unit_column` belong together.
+        Columns get their roles from their names, as the manual's page on tables shows. Where two readings are
+        possible, a refusal names the argument for each. No code is run.
+
+        Args:
+            path: an .npz, .npy, .pt, .safetensors, .csv, .tsv, .parquet or .json file, or a DataFrame.
+            label_column, id_column: the column or array with the true class, and with each row's id.
+            ignore_columns: columns to leave out.
+            unit_column: rows with the same value there belong together.
+            prediction_column: the column with the class that a row's one score is for.
+            scores: the array or column with the scores, or the prefix of their columns.
+            labels: a file or DataFrame of labels, which is joined by id if both have one; or the labels.
+            label_order: whether labels that are numbers count the "columns" of scores or the "classes".
+            classes: their names in label order. Columns are matched to them by name.
+            outputs: what the scores are, as for `SetClassifier`. By default their values tell.
+            trust: as for `SetClassifier`. "columns" and "logits" concern reading.
         """
-        if not is_table(path):
-            outputs = cls(**arguments_in(files.read_npz(path), path))
-            outputs.origin = outputs.origin and outputs.origin.read_from(path)
-            return outputs
-        arrays = table_arrays(path, Columns(label_column, id_column, ignore_columns, unit=unit_column), None)
-        others = arrays.pop(OTHERS)
-        return from_table(cls(**arrays), others)
+        if label_order not in (None, "columns", "classes"):
+            raise ValueError(f'label_order must be "columns" or "classes", got {label_order!r}')
+        given = Given(
+            label=label_column,
+            id=id_column,
+            ignore=[ignore_columns] if isinstance(ignore_columns, str) else ignore_columns,
+            unit=unit_column,
+            prediction=prediction_column,
+            scores=scores,
+            labels=labels,
+            label_order=label_order,
+            classes=as_names(classes),
+            kind=None if outputs is None else Kind.named(outputs),
+            trust=trust_setting(trust),
+        )
+        return outputs_from(path, given, cls)
+
+
+def outputs_from(source: Any, given: Given, made_as: type[Outputs] = Outputs) -> Outputs:
+    """The one way in for a file or a DataFrame."""
+    found, name = read(source, given), "the DataFrame" if is_frame(source) else source
+    if given.kind is not None and given.kind.multilabel:
+        found.arguments["multilabel"] = True
+    try:
+        outputs = made_as(**found.arguments)
+    except (ValueError, TypeError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from error
+    if given.kind is not None and outputs.kind != given.kind.field:
+        raise ValueError(
+            f"{name} holds {outputs.kind}, but the predictor takes {given.kind.field}; fit one on "
+            f"{outputs.kind}, "
+            f'with outputs="{Kind(outputs.kind, given.kind.multilabel).name}", or give it {given.kind.field}'
+        )
+    outputs._reading, outputs._other_columns, outputs._some_labels = (
+        found.reading,
+        found.others,
+        found.some_labels,
+    )
+    return outputs
 
 
 def values_of(outputs: Outputs) -> Tensor:
@@ -186,40 +259,56 @@ def texts_of(outputs: Outputs) -> dict[str, NDArray[Any]]:
     return {name: x for name in TEXTS if (x := getattr(outputs, name)) is not None}
 
 
-def with_columns(outputs: Outputs, columns: Mapping[str, Any], texts: Mapping[str, Any]) -> Outputs:
-    """Outputs of the same kind, with other rows."""
-    names = {"classes": outputs.classes, "views": outputs.views, "multilabel": outputs.multilabel}
+def with_columns(
+    outputs: Outputs,
+    columns: Mapping[str, Any],
+    texts: Mapping[str, Any],
+    classes: Sequence[str] | None = None,
+) -> Outputs:
+    """Outputs of the same kind, with other rows or `classes`."""
+    names = {"classes": classes or outputs.classes, "views": outputs.views, "multilabel": outputs.multilabel}
     other = type(outputs)(**arguments_in({**columns, **names}, "Outputs"), **texts)
     vars(other).update({name: getattr(outputs, name) for name in _NOTES})
     return other
 
 
-def from_table(outputs: Outputs, other_columns: Mapping[str, NDArray[Any]]) -> Outputs:
-    """Note that the names of its classes are a header, and so say more than the order does."""
-    outputs._from_table, outputs._other_columns = True, other_columns
-    return outputs
-
-
 def in_the_order_of(outputs: Outputs, classes: Sequence[str] | None) -> Outputs:
-    """Outputs from a table or DataFrame with their columns matched to `classes` by name; others as given."""
-    order = outputs.classes and classes and outputs._from_table and places_of(classes, outputs.classes)
-    if not order or order == sorted(order):
+    """Outputs from a table with their classes matched by name to a classifier's; others as they are."""
+    reading, own, columns = outputs._reading, outputs.classes, columns_of(outputs)
+    if not (classes and own and (reading.header or reading.list_length is not None)) or own == tuple(classes):
         return outputs
-    columns = columns_of(outputs)
-    for name in {outputs.kind, "view_logits", PER_ROW + "allowed"} & columns.keys():
-        columns[name] = columns[name][..., order]
-    if (labels := outputs.labels) is not None:
-        columns["labels"] = (
-            labels[:, order] if outputs.multilabel else labels.new_tensor(order).argsort()[labels]
-        )
-        if not (outputs.multilabel or outputs._labels_by_name or outputs._is_one_hot):
-            raise ValueError(
-                "the columns are not in the order of the classes, so labels that are numbers could count "
-                "either, and the wrong reading would give wrong names; give the labels by name, or put the "
-                f"columns in the order {listed(classes or ())}"
+    labels, form, label_order = outputs.labels, outputs.form, reading.label_order
+    if reading.header:
+        given = Given(classes=classes)
+        order = _wide.columns_of_classes(reading.header, given) or _wide.columns_of_classes(own, given)
+        if order is None and _wide.are_placeholders(classes):
+            return outputs
+        if order is None:
+            raise _wide.not_the_classes(own, classes)
+        for name in {outputs.kind, "view_logits", PER_ROW + "allowed"} & columns.keys():
+            columns[name] = columns[name][..., order]
+        if labels is not None:
+            columns["labels"] = in_class_order(
+                labels, order, "columns" if outputs._is_one_hot else label_order, classes
             )
-    matched = with_columns(outputs, columns, texts_of(outputs))
-    matched.classes, matched._other_columns = as_names(classes), outputs._other_columns
+    else:
+        remedy = f"The classes are {listed(classes)}"
+        places = torch.tensor([*labels_of(own, classes, "the listed classes", remedy).values()], device="cpu")
+        values = columns[outputs.kind]
+        if form == _forms.TOP_CLASS:
+            values = values.where(top_class(values), math.nan)
+        columns[outputs.kind] = values.new_full((len(values), len(classes)), math.nan).index_copy(
+            1, places, values
+        )
+        if form is not None or len(own) < len(classes):
+            columns[outputs.kind], form = _forms.filled(
+                columns[outputs.kind], reading.list_length or 0, outputs.kind
+            )
+        if labels is not None and label_order != "classes":
+            columns["labels"] = places[labels]
+    matched = with_columns(outputs, columns, texts_of(outputs), classes)
+    matched.form, matched._other_columns = form, outputs._other_columns
+    matched._reading = replace(reading, header=None, list_length=None)
     return matched
 
 

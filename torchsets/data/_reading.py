@@ -1,28 +1,75 @@
-"""From a file of outputs, of any type, to the arguments of `Outputs`."""
+"""The one reader: from any file or DataFrame to the arguments of `Outputs`."""
 
-import csv
 import json
-from collections.abc import Sequence
-from pathlib import Path
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from torchsets._core import checks, files
-from torchsets._core.chunks import by_class_rows
 from torchsets._core.errors import warn
-from torchsets.data._kinds import Kind
+from torchsets.data import _forms, _wide
+from torchsets.data._labels import LabelTable, as_labels, in_class_order, read_labels
+from torchsets.data._lists import as_matrix
 from torchsets.data._origin import Origin
-from torchsets.data._tables import Columns, read_table
-from torchsets.taxonomy._matching import as_label, listed
-from torchsets.taxonomy._names import places_of
+from torchsets.data._roles import Given
+from torchsets.data._shapes import Scores, Table
+from torchsets.data._tables import is_frame, is_table, read_table
+from torchsets.taxonomy._matching import listed
+from torchsets.taxonomy._names import as_names
 
 FORMAT = 1
 TENSORS = ("logits", "probs", "labels", "features", "view_logits", "units", "copies")
 NAMES = ("classes", "views")
 TEXTS = ("ids", "paths")
 PER_ROW = "per_row."
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How some outputs were read, for those who match them to a classifier's classes later.
+
+    Attributes:
+        roles: what was understood, in one line.
+        header: the names of the classes' columns, if they came from a table that has one for each.
+        list_length: if they came from lists, how many classes each has, or 0 if that varies.
+        label_order: what the labels count: the "columns" here, or a classifier's "classes". None if unknown.
+    """
+
+    roles: str = ""
+    header: Sequence[str] | None = None
+    list_length: int | None = None
+    label_order: str | None = None
+
+
+@dataclass
+class Found:
+    """The `arguments` of `Outputs`, and what else is known.
+
+    Attributes:
+        others: the text of those columns that may yet prove to be units or labels.
+        some_labels: [n], with −1 for a row without one, where that was allowed and some rows have none.
+    """
+
+    arguments: dict[str, Any]
+    reading: Reading = Reading()
+    others: Mapping[str, Any] = field(default_factory=dict)
+    some_labels: Tensor | None = None
+
+
+def read(source: Any, given: Given) -> Found:
+    """A refusal begins with the name of the file."""
+    is_apart = isinstance(given.labels, str | os.PathLike) or is_frame(given.labels)
+    apart = read_labels(given.labels, given) if is_apart and given.labelled else None
+    if not is_table(source):
+        return _of_arrays(source, given, apart)
+    try:
+        return _of_table(source, given, apart)
+    except ValueError as error:
+        raise ValueError(str(error) if is_frame(source) else f"{source}: {error}") from error
 
 
 def arguments_in(arrays: dict[str, Any], path: object) -> dict[str, Any]:
@@ -41,6 +88,8 @@ def arguments_in(arrays: dict[str, Any], path: object) -> dict[str, Any]:
     known |= {name: arrays.pop(name) for name in TEXTS if name in arrays and np.shape(arrays[name]) == rows}
     if "model_origin" in arrays:
         known["origin"] = Origin.from_json(json.loads(str(arrays.pop("model_origin"))))
+    if (form := arrays.pop("score_form", None)) is not None:
+        known["form"] = str(form)
     multilabel = bool(arrays.pop("multilabel")) if "multilabel" in arrays else None
     per_row = {key.removeprefix(PER_ROW): arrays.pop(key) for key in [*arrays] if key.startswith(PER_ROW)}
     if arrays:
@@ -48,126 +97,150 @@ def arguments_in(arrays: dict[str, Any], path: object) -> dict[str, Any]:
     return known | {"per_row": per_row, "multilabel": multilabel}
 
 
-def table_arrays(
-    path: files.Name, given: Columns, kind: Kind | None, labelled: bool = True
-) -> dict[str, Any]:
-    """A table under the names of `Outputs`. `kind` is what the scores should be, if that is known."""
-    try:
-        arrays = read_table(path, given)
-        if "labels" in arrays and (not labelled or (blank := arrays["labels"] == "").all()):
-            del arrays["labels"]
-        elif "labels" in arrays and blank.any():
-            raise ValueError(f"row {blank.argmax()} has no label; drop the rows without one")
-        values = checks.floats("the scores", arrays.pop(""))
-        if kind is None or not kind.multilabel:
-            _refuse_other_numbers(values, arrays.get("classes"), given.classes)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-    field = "probs" if _mostly(checks.in_unit_range, values) else "logits"
-    if kind is not None and (kind.multilabel or kind.field == "probs"):
-        field = kind.field
-    return {field: values, **arrays} | ({"labels": _numbered(arrays)} if "labels" in arrays else {})
+def _of_arrays(path: files.Name, given: Given, apart: LabelTable | None) -> Found:
+    arrays = files.read_arrays(path)
+    _require_named(given, list(arrays), apart, f"{path} has no array")
+    for key, name in {"labels": given.label, "units": given.unit, "ids": given.id}.items():
+        if name in arrays:
+            arrays[key] = arrays[name] if key == "units" and name == given.id else arrays.pop(name)
+    for name in given.ignore:
+        arrays.pop(name, None)
+    rest = [name for name in arrays if name not in ("labels", "units")]
+    is_lone = len(rest) == 1 and rest[0] not in ("format_version", "features")
+    is_lone &= len(arrays) == 1 or given.label is not None or not given.labelled
+    if (name := given.scores or (rest[0] if is_lone else None)) in ("logits", "probs"):
+        arrays.pop("probs" if name == "logits" else "logits", None)
+    elif name is not None:
+        values = checks.tensor(str(path), arrays.pop(name))
+        arrays = {key: x for key, x in arrays.items() if key not in ("logits", "probs")}
+        kind, arrays["score_form"] = _forms.of_array(values, given.kind)
+        arrays[kind] = values
+    found = Found(arguments_in(arrays, path))
+    arguments, said = found.arguments, []
+    if origin := arguments.get("origin"):
+        arguments["origin"] = origin.read_from(path)
+    labels = arguments.pop("labels", None) if given.labels is None else given.labels
+    if apart is not None:
+        keys = {name: arguments[name].astype(str) for name in TEXTS if name in arguments}
+        count = len(arguments["logits" if "logits" in arguments else "probs"])
+        labels, said = (
+            _joined(apart, keys, count, str(path), given, found),
+            [f"{apart.source}: {apart.roles or 'labels'}"],
+        )
+    if given.labelled and labels is not None:
+        if "classes" not in arguments and given.classes and _is_text(labels):
+            arguments["classes"] = given.classes
+        try:
+            _set_labels(found, as_labels(labels, as_names(arguments.get("classes")), given)[0], given)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from error
+    found.reading = Reading("; ".join(said))
+    return found
 
 
-def name_columns(arrays: dict[str, Any], classes: Sequence[str]) -> None:
-    """Give the columns of a table the names in `classes`, where its header is missing or has their labels."""
-    header = list(arrays.get("classes", classes))
-    checks.same_classes(
-        arrays["probs" if "probs" in arrays else "logits"].shape[1], len(classes), "the list of classes"
+def _of_table(source: Any, given: Given, apart: LabelTable | None) -> Found:
+    columns = read_table(source, given.has_role)
+    table = Table(columns, given)
+    _require_named(replace(given, scores=None), table.roles, apart, "it has no column")
+    texts = {"ids": table.text_of(table.ids), "paths": table.text_of(table.paths)}
+    texts["units"] = table.text_of(table.units, "its unit")
+    found = Found({name: x for name, x in texts.items() if x is not None})
+    labels = table.label_cells() if given.labels is None else given.labels
+    if apart is not None:
+        keys = {x.name: table.text_of(x) for x in (table.ids, table.paths) if x}
+        if shared := table.roles.named(apart.id_name or None):
+            keys = {shared.name: table.text_of(shared)}
+        labels = _joined(apart, keys, len(table.first_lines), "the scores", given, found)
+    if not given.labelled or (_is_text(labels) and not any(np.ravel(labels))):
+        labels = None
+    distinct = (
+        [] if labels is None or np.ndim(labels) != 1 else np.unique(np.asarray(labels).astype(str)).tolist()
     )
-    if places_of(classes, header) is not None:
-        arrays["classes"] = header
-    elif (labels := places_of(header, [str(label) for label in range(len(classes))])) is not None:
-        arrays["classes"] = [classes[label] for label in labels]
+    scores = table.scores([x for x in distinct if x])
+    counts, label_order = None, given.label_order
+    if labels is not None:
+        labels, label_order = _labels_for(scores, labels, given)
+        if (
+            labels.ndim == 1
+            and len(labels) == len(scores.values)
+            and 0 <= int(labels.max()) < scores.values.shape[1]
+        ):
+            counts = np.bincount(labels[labels >= 0].long().cpu(), minlength=scores.values.shape[1])
+        _set_labels(found, labels, given)
+    is_multilabel = given.kind.multilabel if given.kind else False
+    is_multilabel |= labels is not None and labels.ndim == 2 and bool((labels.sum(1) != 1).any())
+    if scores.header is not None and "columns" not in given.trust and not is_multilabel:
+        if not scores.are_sure and len(given.classes or ()) != len(scores.header):
+            _wide.require_only_classes(scores.values, scores.header, counts)
+        if all(not name or any(map(str.isdecimal, name)) for name in scores.header):
+            _wide.refuse_ranks(scores.values, scores.header, counts)
+    kind, values, form = _forms.of_table(scores.values, scores.list_length, given, is_multilabel)
+    found.arguments |= {kind: values, "classes": scores.classes, "form": form}
+    if table.features is not None:
+        found.arguments["features"] = as_matrix(table.features)[table.first_lines]
+    found.others = table.other_columns() | dict(found.others)
+    names = f" ({listed(scores.classes)})" if scores.classes else ""
+    said = [
+        f"{_forms.title(kind, form)} for {max(2, values.shape[1])} classes{names}",
+        table.roles.description(),
+    ]
+    said += [f"in {apart.source}, {apart.roles or 'labels'}"] if apart else []
+    header = scores.header if scores.header and any(scores.header) else None
+    found.reading = Reading("; ".join(filter(None, said)), header, scores.list_length, label_order)
+    return found
+
+
+def _labels_for(scores: Scores, labels: Any, given: Given) -> tuple[Tensor, str | None]:
+    """The labels as numbers for the columns of `scores`, and what they would count in any other order."""
+    if _is_text(labels) and scores.header and scores.classes:  # They may have the prefix that was dropped.
+        whole = dict(zip(scores.header, scores.classes, strict=True))
+        if all(x in whole for x in set(np.ravel(labels)) - {""}) and len(whole) == len(scores.header):
+            labels = np.array([whole.get(x, x) for x in labels], dtype=object)
+    numbers, are_names = as_labels(labels, scores.classes, given)
+    if are_names or scores.order is None:
+        return numbers, "columns" if are_names else given.label_order
+    return in_class_order(numbers, scores.order, given.label_order, scores.classes or ()), "columns"
+
+
+def _set_labels(found: Found, labels: Tensor, given: Given) -> None:
+    if given.some_labelled and bool((labels == -1).any()):
+        found.some_labels = labels
     else:
+        found.arguments["labels"] = labels
+
+
+def _joined(
+    apart: LabelTable, keys: Mapping[str, Any], count: int, what: str, given: Given, found: Found
+) -> Any:
+    """The labels of `count` rows, by the first of their `keys` or else in order. `found` gets the rest."""
+    if apart.ids is not None and keys:
+        apart = apart.joined_to(next(iter(keys.values())), what, not given.some_labelled)
+    elif len(apart.labels) != count:
         raise ValueError(
-            f"it has the columns {listed([name for name in header if name not in classes] or header)}, but "
-            f"the classes are {listed([name for name in classes if name not in header] or classes)}; spell "
-            "both alike, and keep columns of one name in their places"
+            f"{apart.source} has {len(apart.labels)} labels for the {count} rows of {what}; list one for "
+            "each row, in their order, or give both a column named id"
         )
+    elif apart.ids is not None:
+        found.arguments["ids"] = apart.ids
+    if apart.units is not None:
+        found.arguments["units"] = apart.units
+    found.others = apart.others
+    return apart.labels
 
 
-def are_names(labels: Any) -> bool:
-    return isinstance(labels, np.ndarray) and labels.dtype.kind in "US"
+def _require_named(given: Given, own: Any, apart: LabelTable | None, lack: str) -> None:
+    """Each option must name something in the input or beside its labels."""
+    named = [("--label-column", given.label if given.labelled else None), ("--id-column", given.id)]
+    named += [
+        ("--unit-column", given.unit),
+        ("--prediction-column", given.prediction),
+        ("--scores", given.scores),
+    ]
+    beside = [name.casefold() for name in apart.names] if apart else []
+    for option, name in (*named, *(("--ignore-column", name) for name in given.ignore)):
+        if name is not None and name not in own and name.casefold() not in beside:
+            raise ValueError(f"{lack} {name!r} for {option}, only {listed(list(own))}")
 
 
-def read_labels(path: files.Name, label: str | None, unit: str | None) -> dict[str, Any]:
-    """The "labels" in an array, or in text with one on each line.
-
-    If the file has an array or a column named `unit`, that gives the "units". Such a table may have "ids".
-    """
-    if Path(path).suffix.lower() not in (".txt", ".csv", ".tsv"):
-        found = files.read_arrays(path)
-        if "labels" not in found and len(found) != 1:
-            raise ValueError(f"{path} has no array named labels, only {list(found)}")
-        units = {"units": found[unit]} if unit in found else {}
-        return {"labels": found.get("labels", next(iter(found.values())))} | units
-    lines = files.read_text(path).strip().splitlines() or [""]
-    rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True)
-    header = [cell.strip().lower() for cell in next(rows, [])]
-    if unit is None or unit.lower() not in header:
-        lines = [line.strip().strip('"') for line in lines]
-        return {"labels": _numbered({"labels": lines[header in (["label"], ["labels"]) :]})}
-    cells = [[cell.strip() for cell in row] for row in rows if any(row)]
-    names = {"labels": (label or "label").lower(), "units": unit.lower(), "ids": "id"}
-    places = {key: header.index(name) for key, name in names.items() if name in header}
-    if "labels" not in places or not all(len(row) == len(header) and row[places["units"]] for row in cells):
-        raise ValueError(
-            f"{path} needs a column named {label or 'label'}, and a label and a unit in each row"
-        )
-    found = {key: np.array([row[at] for row in cells]) for key, at in places.items()}
-    return found | {"labels": _numbered(found)}
-
-
-def field_of(values: Tensor, kind: Kind | None) -> str:
-    """Whether an array without a name holds "logits" or "probs"."""
-    if kind is not None and (kind.multilabel or kind.field == "probs"):
-        return kind.field
-    return (
-        "probs"
-        if values.ndim == 2 and values.numel() and _mostly(checks.is_distribution, values)
-        else "logits"
-    )
-
-
-def _mostly(check: Any, values: Tensor) -> bool:
-    """The majority decides, so that a damaged row is refused, and does not turn the rest to logits."""
-    return bool(2 * by_class_rows(lambda rows: check(rows.float()), values).sum() > len(values))
-
-
-def _numbered(arrays: dict[str, Any]) -> Any:
-    """Labels that are text, as numbers if that is all that they can be."""
-    distinct, place = np.unique(np.asarray(arrays["labels"], dtype=str), return_inverse=True)
-    numbers = [as_label(text) for text in distinct]
-    is_plain = None not in numbers and not any(
-        len(text) > 1 and text[0] == "0" and text[1].isdecimal() for text in distinct
-    )
-    return (
-        np.array(numbers, dtype=np.int64)[place] if is_plain and "classes" not in arrays else distinct[place]
-    )
-
-
-def _refuse_other_numbers(values: Tensor, header: list[str] | None, classes: Sequence[str]) -> None:
-    """Refuse what would pass for logits: a column that is no class, and percentages."""
-    x = values[:: 1 + len(values) // 1000]
-    if _mostly(checks.is_distribution, x):
-        return
-    sums, beyond = x.sum(1), ((x < 0) | (x > 1)).double().mean(0) > 0.1
-    whole = (x == x.round()).all(0) & (x != x[0]).any(0) & x.isfinite().all(0)
-    if len(x) > 1 and (x >= 0).all() and sums[0] > 2 and ((sums - sums[0]).abs() <= 0.01 * sums[0]).all():
-        raise ValueError(f"each row sums to {sums[0]:.3g}, as percentages or counts do; divide them by that")
-    if header is not None and set(header) == set(classes):
-        return
-    if _mostly(checks.in_unit_range, x):  # Which one column keeps the rows from summing to 1?
-        odd = (sums[:, None] - x - 1).abs().amax(0) < 0.002
-        odd &= odd.sum() == 1
-    elif (~beyond).sum() > 1 and _mostly(checks.is_distribution, x[:, ~beyond]):
-        odd = beyond
-    else:
-        odd = whole & (len(x) > 2 and not whole.all())
-    if odd.any():
-        names = [header[at] if header else str(at + 1) for at in odd.nonzero()[:, 0]]
-        raise ValueError(
-            f"the columns {listed(names)} hold numbers that are unlike the scores; say what each is with "
-            "--label-column, --id-column or --ignore-column, or name the classes with --classes"
-        )
+def _is_text(labels: Any) -> bool:
+    return labels is not None and not isinstance(labels, Tensor) and np.asarray(labels).dtype.kind in "USO"

@@ -18,7 +18,6 @@ from torchsets._parts.fingerprints import weights_digest
 from torchsets.data import _distributed, _loaders
 from torchsets.data._batch import Batch, Piece, Rows
 from torchsets.data._features import Features
-from torchsets.data._frames import is_frame
 from torchsets.data._kinds import Kind
 from torchsets.data._model import View, moved, run_once
 from torchsets.data._origin import Origin, origin_of
@@ -64,11 +63,6 @@ class Source:
 
     def has_peers(self) -> bool:
         return self.distributed and _distributed.has_peers()
-
-    def as_outputs(self, x: Any) -> Any:
-        """A DataFrame as `Outputs`, if it is not for a model. Anything else as it is."""
-        is_outputs = self.model is None and is_frame(x)
-        return Outputs(**{self.kind.field: x}, multilabel=self.kind.multilabel) if is_outputs else x
 
     def run(self, x: Any, checker: Checker) -> Batch:
         """The checked outputs for one input, on the model's device."""

@@ -1,255 +1,380 @@
-"""Tables of scores as people export them: find the header, and tell the classes from the other columns."""
+"""Any table as a list of named columns: CSV, parquet, JSON or a DataFrame. No column has a role yet."""
 
-import csv
-import itertools
+import glob
+import json
+import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from torchsets._core import checks, extras
-from torchsets._core.errors import warn
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchsets._core import checks
 from torchsets._core.files import Name
-from torchsets.taxonomy._matching import listed
+from torchsets._core.markup import from_spreadsheet
 
-OTHERS, _FILLED = "other columns", "is filled"
-_SUFFIXES = (".csv", ".tsv", ".parquet")
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 2**26
-_NUMBER = re.compile(r"[-+−]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?)", re.IGNORECASE)
-_PATH = re.compile(r"(file|image|img)?[ _]?path", re.IGNORECASE)
-_ID = re.compile(r"(.*[ _])?(id|uuid)|(file|image|img)[ _]?(name)?|row|name", re.IGNORECASE)
-_INDEX = re.compile(r"|#|index|idx|unnamed: [0-9]+|__index_level_[0-9]+__", re.IGNORECASE)
+_TEXT, _JSON = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz"), (".json", ".jsonl", ".ndjson")
+MAX_CELLS = 2**29
+_SAMPLE = 200
+"""How many cells of a column tell whether it holds numbers."""
+_NUMBER = re.compile(r"[-+−]?(([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?|inf(inity)?|nan)", re.IGNORECASE)
+_VISIBLE = re.compile(r"\S")
+_CUT_AT_DECIMAL_COMMAS = re.compile(
+    r"[^,]*,[0-9]+([eE][-+]?[0-9]+)?(?P<separator>[;\t|]) ?"
+    r"[-−]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?((?P=separator).*)?"
+)
+"""A row such as 0,25;0,75, where the commas would give more cells than the separator does."""
+_AS_TEXT = {
+    "header": False,
+    "all_varchar": True,
+    "null_padding": True,  # Titles and blank rows have fewer cells. Without it, DuckDB may skip rows of data.
+    "parallel": False,  # Needed for line breaks within cells.
+    "strict_mode": False,  # For mixed line ends.
+    "quotechar": '"',
+    "escapechar": '"',
+    "comment": "",
+    "sample_size": 2048,
+    "hive_partitioning": False,
+}
+
+_Rows = list[tuple[int, list[str]]]
+"""Those of the first rows of a CSV file that are not blank, each with its place."""
+HasRole = Callable[[str], bool]
+"""Whether a name is that of labels, ids or the like, and not that of a class."""
 
 
-@dataclass(frozen=True)
-class Columns:
-    """What the user says of the columns. `classes` are those that a predictor or class file knows."""
+@dataclass(eq=False)
+class Column:
+    """`cells` [n] are numbers, or objects such as text and lists. `written` gives one as the file has it."""
 
-    label: str | None = None
-    id: str | None = None
-    ignore: Sequence[str] = ()
-    classes: Sequence[str] = ()
-    unit: str | None = None
+    name: str
+    cells: NDArray[Any]
+    written: Callable[[int], Any] | None = None
 
+    @cached_property
+    def sample(self) -> list[Any]:
+        """The first cells that are not blank."""
+        first = [x for x in self.cells[:_SAMPLE].tolist() if not _is_blank(x)]
+        return first or [x for x in self.cells.tolist() if not _is_blank(x)][:_SAMPLE]
 
-def is_table(path: Name) -> bool:
-    return Path(path).suffix.lower() in _SUFFIXES
-
-
-def read_table(path: Name, given: Columns) -> dict[str, Any]:
-    """The scores [n, N] under "", and any "classes", "labels", "ids", "paths" and "units" as text.
-
-    Under `OTHERS` stand the columns that may yet be units or labels, by their names.
-    """
-    extras.require("tables", "polars")
-    import polars as pl
-
-    try:
-        is_text = Path(path).suffix.lower() != ".parquet"
-        with Path(path).open("rb"):  # For the usual message where it is missing.
-            frame, header, sample = _text(path, given) if is_text else _parquet(path)
-        scores, roles, others = _roles(header, sample, given)
-        texts = roles | {f"{OTHERS} {at}": at for at in others}
-        names, schema = frame.collect_schema().names(), frame.collect_schema().dtypes()
-        cells = [pl.col(name).cast(pl.String).str.strip_chars().fill_null("") for name in names]
-        numbers = [
-            cells[at]
-            .str.replace(",", ".", literal=True)
-            .str.replace("−", "-", literal=True)
-            .cast(float, strict=False)
-            if schema[at] == pl.String
-            else pl.col(names[at])
-            for at in scores
-        ]
-        # Blank rows are dropped afterwards. As a filter, that costs memory in the square of the columns.
-        is_filled = (
-            pl.concat_str(names, ignore_nulls=True).str.strip_chars() != "" if is_text else pl.lit(True)
+    @cached_property
+    def is_nested(self) -> bool:
+        return self.cells.dtype == object and any(
+            isinstance(x, list | dict | np.ndarray) for x in self.sample
         )
-        wanted = {key: cells[at] for key, at in texts.items()} | {_FILLED: is_filled}
-        table = frame.select(*numbers, **wanted).collect(engine="streaming")
-        filled = table.drop_in_place(_FILLED)
-        table = table.filter(filled)
-        checks.some_rows("the table", len(table))
-        if gaps := [
-            (int(x.is_null().arg_max() or 0), at)
-            for at, x in zip(scores, table, strict=False)
-            if x.has_nulls()
-        ]:
-            row, at = min(gaps)
-            cell = frame.select(cells[at]).slice(filled.arg_true()[row], 1).collect().item()
-            raise ValueError(
-                f"row {row} of the scores has {repr(cell) if cell else 'nothing'} in the column "
-                f"{header[at] or at + 1!r}, where a number belongs; mend or drop that row"
-            )
-    except (pl.exceptions.PolarsError, csv.Error) as error:
-        cause = str(error).strip().split("\n")[0]
-        raise ValueError(
-            f"it is not a whole table in UTF-8 with as many cells in each row ({cause:.200})"
-        ) from error
-    except UnicodeDecodeError as error:
-        raise ValueError(f'it is not UTF-8 text; save it as "CSV UTF-8" ({error})') from error
-    found: dict[str, Any] = {key: table[key].to_numpy() for key in roles}
-    found[OTHERS] = {header[at]: table[f"{OTHERS} {at}"].to_numpy() for at in others}
-    if "units" in found and (blank := found["units"] == "").any():
-        raise ValueError(
-            f"row {blank.argmax()} has nothing in the column {given.unit!r}; give each row its unit"
+
+    @cached_property
+    def is_numeric(self) -> bool:
+        if self.cells.dtype.kind in "iuf":
+            return bool(self.cells[0] == self.cells[0] or self.sample)
+        return not self.is_nested and 2 * sum(_is_number(as_text(x)) for x in self.sample) > len(self.sample)
+
+    @property
+    def has_fractions(self) -> bool:
+        """Whether it holds measurements, which labels and ids are not."""
+        return self.is_numeric and bool(
+            (self.numbers != np.round(self.numbers))[np.isfinite(self.numbers)].any()
         )
-    if len(scores) == 1:  # A column of lists.
-        return found | {"": checks.tensor(header[scores[0]], table[:, 0].to_list())}
-    values = table.drop(*texts).to_numpy(order="c", writable=True)
-    return found | {"": values} | ({"classes": [header[at] for at in scores]} if any(header) else {})
+
+    @cached_property
+    def text(self) -> NDArray[Any]:
+        """[n], with "" for a blank cell."""
+        return objects([as_text(x) for x in self.cells.tolist()])
+
+    @cached_property
+    def numbers(self) -> NDArray[Any]:
+        """[n], with NaN for a cell that is no number."""
+        if self.cells.dtype.kind in "iuf":
+            return self.cells
+        return np.array([as_number(x) for x in self.cells.tolist()], dtype=np.float64)
+
+    def refusal(self, row: int, wanted: str) -> ValueError:
+        found = as_text(self.cells[row] if self.written is None else self.written(row))
+        return ValueError(
+            f"row {row} has {repr(found[:80]) if found else 'nothing'} in the column {self.name!r}, where "
+            f"{wanted} belongs; mend or drop that row"
+        )
+
+    def filled_text(self, wanted: str) -> NDArray[Any]:
+        if (blank := self.text == "").any():
+            raise self.refusal(int(blank.argmax()), wanted)
+        return self.text
 
 
-def _text(path: Name, given: Columns) -> tuple[Any, list[str], list[list[str]]]:
-    """The rows after the header as a lazy frame of text, the header, and the first of those rows."""
-    import polars as pl
+def is_frame(x: object) -> bool:
+    """Whether it is a DataFrame, of pandas or polars."""
+    return not isinstance(x, Tensor) and hasattr(type(x), "columns") and hasattr(type(x), "to_numpy")
 
-    with Path(path).open(encoding="utf-8-sig", newline="") as file:
-        lines = list(itertools.islice(iter(lambda: file.readline(_SAMPLE_CHARACTERS), ""), _SAMPLE_LINES))
 
-    def split(separator: str) -> list[tuple[int, list[str]]]:
-        """The rows that are not blank, each with the number of lines before it."""
-        reader, rows, before = csv.reader(lines, delimiter=separator, skipinitialspace=True), [], 0
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                rows.append((before, cells))
-            before = reader.line_num
-        return rows
+def is_table(source: Any) -> bool:
+    return is_frame(source) or str(source).lower().endswith((*_TEXT, *_JSON, ".parquet"))
 
-    def count_numbers(separator: str) -> int:
+
+def connect() -> Any:
+    """A DuckDB connection that downloads nothing, prints nothing and writes no file."""
+    import duckdb  # Slow to import.
+
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    connection = duckdb.connect(config={**offline, "temp_directory": ""})
+    return connection.execute("set enable_progress_bar = false")
+
+
+def literal(path: Name) -> str:
+    """A file's name for DuckDB, which would take a * in it for a pattern."""
+    Path(path).open("rb").close()  # For the usual message where it is missing.
+    return glob.escape(str(Path(path).resolve()))
+
+
+def read_table(source: Any, has_role: HasRole) -> list[Column]:
+    """The columns of a DataFrame, or of a file of the type that its suffix names. Each has a row or more."""
+    if is_frame(source):
+        columns = _of_frame(source)
+    elif str(source).lower().endswith(_JSON):
+        columns = _of_json(source, has_role)
+    else:
+        import duckdb
+
         try:
-            return sum(_is_number(cell) for _, row in split(separator)[-5:] for cell in row)
-        except csv.Error:  # With the wrong one, a long row is a single cell that is too long.
-            return 0
-
-    separator = max("\t;,|", key=count_numbers)
-    rows = split(separator)
-    checks.some_rows("the table", len(rows))
-    width = statistics.mode(len(row) for _, row in reversed(rows))
-    checks.class_count(width)
-    start, header = _header([row for _, row in rows], width, given)
-    frame = pl.scan_csv(
-        Path(path),
-        has_header=False,
-        separator=separator,
-        skip_lines=rows[start][0] if start < len(rows) else len(lines),
-        schema={f"column_{at + 1}": pl.String for at in range(width)},
-        eol_char="\r" if lines[0].endswith("\r") else "\n",
-        glob=False,
-    )
-    return frame, header, [row + [""] * (width - len(row)) for _, row in rows[start:]]
+            columns = (
+                _of_text(source, has_role) if str(source).lower().endswith(_TEXT) else _of_parquet(source)
+            )
+        except duckdb.Error as error:
+            cause = str(error).strip().split("\n")[0]
+            if "utf-8" in str(error).lower() and "unicode" in str(error).lower():
+                raise ValueError('it is not UTF-8 text; save it as "CSV UTF-8"') from error
+            raise ValueError(f"it is not a whole table, in UTF-8 if it is text ({cause:.200})") from error
+    checks.some_rows("the table", len(columns[0].cells) if columns else 0)
+    return [x for column in columns for x in _flattened(column) if x.name or x.sample]
 
 
-def _header(rows: list[list[str]], width: int, given: Columns) -> tuple[int, list[str]]:
-    """Which of the rows is the first with scores, and the names of the columns. Titles have fewer cells."""
-    last = next(row for row in reversed(rows) if len(row) == width)
-    numeric = [at for at, cell in enumerate(last) if _is_number(cell)]
-
-    def is_full(row: list[str]) -> bool:
-        return len(row) == width and sum(bool(row[at]) for at in numeric) >= max(
-            len(numeric) - 1, min(2, len(numeric))
-        )
-
-    def names_a_role(row: list[str]) -> bool:
-        return any(cell.lower() in ("label", "id", (given.label or "id").lower()) for cell in row)
-
-    def is_words(row: list[str]) -> bool:
-        is_data = any(_is_fraction(row[at]) for at in numeric)
-        return names_a_role(row) or (
-            not is_data and 2 * sum(not _is_number(row[at]) for at in numeric) > len(numeric)
-        )
-
-    full = [at for at, row in enumerate(rows) if is_full(row)]
-    words = list(itertools.takewhile(lambda at: is_words(rows[at]), full))
-    first = [rows[full[0]][at] for at in numeric]
-    if words or (not any(map(_is_fraction, first)) and len(set(first)) == len(first)):
-        # A row of units may follow the header. Its cells repeat.
-        header = max(words or full[:1], key=lambda at: (names_a_role(rows[at]), len(set(rows[at])), at))
-        return (words or full[:1])[-1] + 1, rows[header]
-    # No header, as from numpy.savetxt. A row before this one is a title, unless it has numbers.
-    if any(sum(map(_is_fraction, row)) > 1 or len(row) >= width - 1 > 1 for row in rows[: full[0]]):
-        raise ValueError(
-            f"its first rows do not have the {width} cells of the others; name each column in one row"
-        )
-    return full[0], [""] * width
+def objects(items: Sequence[Any]) -> NDArray[Any]:
+    """[n], even if the items are lists."""
+    return np.fromiter(items, dtype=object, count=len(items))
 
 
-def _parquet(path: Name) -> tuple[Any, list[str], list[list[str]]]:
-    import polars as pl
-
-    frame = pl.scan_parquet(Path(path), glob=False)
-    head = frame.head(_SAMPLE_LINES).collect()
-    sample = [
-        ["[]" if isinstance(x, list) else "" if x is None else str(x) for x in row] for row in head.rows()
-    ]
-    return frame, [name.strip() for name in head.columns], sample
-
-
-def _roles(
-    header: list[str], sample: list[list[str]], given: Columns
-) -> tuple[list[int], dict[str, int], list[int]]:
-    """The columns of scores; that of the "labels", "ids", "paths" and "units"; and the others."""
-    checks.some_rows("the table", len(sample))
-    columns = [[row[at] for row in sample if row[at]] for at in range(len(header))]
-    free = [at for at, name in enumerate(header) if name or columns[at]]
-
-    def take(name: str, required: bool) -> int | None:
-        found = [at for at in free if header[at] == name] or [
-            at for at in free if header[at].lower() == name.lower()
-        ]
-        if len(found) > 1 or (required and not found):
-            raise ValueError(f"it has {len(found)} columns named {name!r}; its columns are {listed(header)}")
-        return free.pop(free.index(found[0])) if found else None
-
-    roles = {"labels": take(given.label or "label", given.label is not None)}
-    roles["ids"] = None if given.id is None else take(given.id, True)
-    if given.unit is not None:
-        roles["units"] = roles["ids"] if given.unit == given.id else take(given.unit, True)
-    for name in given.ignore:
-        take(name, True)
-    known, named = set(given.classes), any(header)
-    is_complete = bool(known) and known <= {header[at] for at in free}
-
-    def is_score(at: int) -> bool:
-        if is_complete:
-            return header[at] in known
-        if 2 * sum(_is_number(cell) or cell.lower() == "nan" for cell in columns[at]) < len(columns[at]):
-            return False
-        is_key = named and any(pattern.fullmatch(header[at]) for pattern in (_ID, _INDEX, _PATH))
-        return not is_key or any(map(_is_fraction, columns[at]))
-
-    lists = [at for at in free if set(columns[at]) == {"[]"}]
-    scores = lists if len(lists) == 1 else [at for at in free if is_score(at)]
-    if len(scores) < 2 and len(lists) != 1:
-        raise ValueError(
-            f"it needs a column of numbers for each of two or more classes, and has {len(scores)} among "
-            f"{listed(header)}; separate the cells by commas, semicolons or tabs"
-        )
-    others = [at for at in free if at not in scores]
-    roles["paths"] = next((at for at in others if _PATH.fullmatch(header[at])), None)
-    distinct = [
-        at for at in others if len(set(columns[at])) == len(sample) and not _is_fraction(columns[at][0])
-    ]
-    keys = [at for at in others if _ID.fullmatch(header[at])] + [at for at in others if at in distinct][::-1]
-    if roles["ids"] is None:
-        roles["ids"] = next((at for at in keys if at != roles["paths"]), None)
-    if unused := [
-        header[at] for at in others if at not in roles.values() and not _INDEX.fullmatch(header[at])
-    ]:
-        warn(
-            f"ignoring the columns {listed(unused)}; --label-column, --id-column and --unit-column give a "
-            "role"
-        )
-    plain = [at for at in others if header[at] and at not in lists]
-    return scores, {key: at for key, at in roles.items() if at is not None}, plain
+def as_text(cell: Any) -> str:
+    """A cell as a CSV file would have it, so that the id 7 is the same in every kind of table."""
+    if isinstance(cell, str):
+        return cell.strip()
+    if _is_blank(cell):
+        return ""
+    if isinstance(cell, bytes | bytearray):
+        return cell.decode() if cell.isascii() and cell.decode().isprintable() else cell.hex()
+    return str(int(cell) if isinstance(cell, float | np.floating) and float(cell).is_integer() else cell)
 
 
-def _is_number(cell: str) -> bool:
-    return _NUMBER.fullmatch(cell) is not None
+def as_number(cell: Any) -> float:
+    with suppress(ValueError, TypeError):
+        return float(cell.replace(",", ".").replace("−", "-") if isinstance(cell, str) else cell)
+    return math.nan
 
 
-def _is_fraction(cell: str) -> bool:
+def _is_blank(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float | np.floating) and math.isnan(cell))
+
+
+def _is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
+def _is_fraction(text: str) -> bool:
     """A number that is neither a name nor an id."""
-    return _is_number(cell) and not cell.isdecimal()
+    return _is_number(text) and not text.isdecimal() and text.lower() != "nan"
+
+
+def _flattened(column: Column) -> Iterator[Column]:
+    """Each field of a column of objects becomes a column, unless the objects map classes to scores."""
+    first = column.sample[0] if column.cells.dtype == object and column.sample else None
+    if not isinstance(first, dict) or all(isinstance(x, int | float) for x in first.values()):
+        yield column
+    else:
+        for field in _of_records([x if isinstance(x, dict) else {} for x in column.cells]):
+            yield from _flattened(field)
+
+
+# CSV
+
+
+def _of_text(path: Name, has_role: HasRole) -> list[Column]:
+    """DuckDB finds the separator and splits the cells. They stay text, so that 007 stays a name."""
+    read = partial(connect().read_csv, literal(path), **_AS_TEXT)
+    rows = _first_rows(grid := read())
+    if cut := _CUT_AT_DECIMAL_COMMAS.fullmatch(",".join(rows[-1][1]).rstrip(",")):
+        read = partial(read, sep=cut["separator"])
+        rows = _first_rows(grid := read())
+    header, start = _header(rows, has_role)
+    is_numeric = [
+        not has_role(name) and 2 * sum(map(_is_number, cells)) > sum(map(bool, cells))
+        for name, *cells in zip(header, *(cells for at, cells in rows if at >= start), strict=False)
+    ]
+    # A spare column shows rows with too many cells, which DuckDB would cut short.
+    grid = read(names=[*grid.columns, "spare"])
+    names, spare = grid.columns[: len(header)], grid.columns[len(header) :]
+    # DuckDB converts the numbers, since a Python string for each would take ten times the memory.
+    wanted = [
+        f"try_cast(replace(replace({name}, ',', '.'), '−', '-') as double) as {name}" if numeric else name
+        for name, numeric in zip(names, is_numeric, strict=True)
+    ]
+    query = f"{_any_filled(names)} as is_filled, {_any_filled(spare)} as is_long, {', '.join(wanted)}"
+    is_filled, is_long, *found = map(_unmasked, grid.select(query).fetchnumpy().values())
+    places = start + np.flatnonzero((is_filled | is_long)[start:])
+    if is_long[places].any():
+        raise ValueError(
+            f"row {is_long[places].argmax()} has more than the {len(header)} cells of the first; name each "
+            "column, and put quotes around a cell that holds the separator"
+        )
+    kept = slice(start, None) if len(places) == len(is_filled) - start else places
+
+    def written(at: int, row: int) -> Any:
+        return grid.limit(1, int(places[row])).fetchall()[0][at]
+
+    return [
+        Column(name, cells[kept], partial(written, at))
+        if is_numeric[at]
+        else Column(name, objects([x and from_spreadsheet(x.strip()) for x in cells[kept]]))
+        for at, (name, cells) in enumerate(zip(header, found, strict=True))
+    ]
+
+
+def _any_filled(names: Sequence[str]) -> str:
+    return "coalesce(" + ", ".join(f"nullif(trim({name}), '')" for name in names) + ") is not null"
+
+
+def _first_rows(grid: Any) -> _Rows:
+    checks.class_count(len(grid.columns))
+    rows = enumerate([(cell or "").strip() for cell in row] for row in grid.limit(_SAMPLE).fetchall())
+    filled = [(at, cells) for at, cells in rows if any(cells)]
+    checks.some_rows("the table", len(filled))
+    return filled
+
+
+def _header(rows: _Rows, has_role: HasRole) -> tuple[list[str], int]:
+    """The names of the columns, or blanks if there are none, and the place of the first row of data.
+
+    Titles have fewer cells than the rows of data. Of those that have as many, the first is the header if it
+    reads as one. A second one takes its place if only that names a role, as below a row of group names.
+    """
+
+    def extent(cells: list[str]) -> int:
+        return max(at + 1 for at, cell in enumerate(cells) if cell)
+
+    def roles(cells: list[str]) -> int:
+        return sum(map(has_role, filter(None, cells)))
+
+    width = statistics.mode(extent(cells) for _, cells in reversed(rows))
+    filled = statistics.mode(sum(map(bool, cells)) for _, cells in reversed(rows))
+    full = [(at, x) for at, x in rows if extent(x) >= width and sum(map(bool, x)) >= filled - 1]
+    (place, first), *rest = full
+    if rest and not roles(first) and roles(rest[0][1]) and not any(map(_is_fraction, rest[0][1])):
+        (place, first), *rest = rest
+    for _, title in (row for row in rows if row[0] < place):
+        if sum(map(_is_fraction, title)) > 1 or (
+            place == full[0][0] and all(title[: width - 1]) and width > 3
+        ):
+            raise ValueError(f"its first rows do not have the {width} cells of the others; name each column")
+    below = [set(cells) for cells in zip(*(cells for _, cells in rest), strict=True)] or [set()] * len(first)
+    recurs = [bool(cell) and cell in cells for cell, cells in zip(first, below, strict=True)]
+    if any(has_role(cell) and not again for cell, again in zip(first, recurs, strict=True) if cell):
+        is_header = not any(map(_is_fraction, first)) or bool({"id", "label"} & set(map(str.lower, first)))
+    elif scores := [x for x, cells in zip(first, below, strict=True) if any(map(_is_fraction, cells))]:
+        is_header = not any(map(_is_fraction, scores)) and len(set(filter(_is_number, scores))) == sum(
+            map(_is_number, scores)
+        )
+    else:
+        is_header = not any(map(_is_fraction, first)) and not any(recurs)
+    if not is_header:
+        return [""] * max(extent(cells) for _, cells in full), place
+    checks.some_rows("the table", len(rest))
+    names = [from_spreadsheet(name) for name in first[: extent(first)]]
+    return [re.sub(r"^# +", "", names[0]), *names[1:]], place + 1  # numpy.savetxt writes that in front.
+
+
+# Tables whose cells have types
+
+
+def _of_parquet(path: Name) -> list[Column]:
+    table = connect().read_parquet(literal(path), hive_partitioning=False)
+    found = table.fetchnumpy().values()
+    return [Column(name.strip(), _unmasked(x)) for name, x in zip(table.columns, found, strict=True)]
+
+
+def _unmasked(cells: Any) -> NDArray[Any]:
+    """With NaN or None where a cell is missing."""
+    if not np.ma.isMaskedArray(cells):
+        return cells
+    plain = cells.data if cells.dtype.kind == "f" else cells.data.astype(object)
+    plain[np.ma.getmaskarray(cells)] = math.nan if cells.dtype.kind == "f" else None
+    return plain
+
+
+def _of_frame(frame: Any) -> list[Column]:
+    """The index of a pandas frame is a column too, as in its CSV file."""
+    if not hasattr(frame, "index"):
+        named = [(series.name, series) for series in frame]
+    else:
+        levels = map(frame.index.get_level_values, range(frame.index.nlevels))
+        named = [("" if level.name is None else level.name, level) for level in levels] + list(frame.items())
+
+    def cells(series: Any) -> NDArray[Any]:
+        if (array := series.to_numpy()).ndim == 1 and array.dtype.kind in "iufb":
+            return array
+        is_missing = series.isna() if hasattr(series, "isna") else series.is_null()
+        return objects([None if gap else x for x, gap in zip(series.to_list(), is_missing, strict=True)])
+
+    return [Column(re.sub(r"^# +", "", str(name).strip()), cells(series)) for name, series in named]
+
+
+def _of_json(path: Name, has_role: HasRole) -> list[Column]:
+    """From a list of rows, a row on each line, rows under one key or under their ids, or whole columns."""
+    try:
+        text, documents, end = Path(path).read_text("utf-8-sig"), [], 0
+        while start := _VISIBLE.search(text, end):
+            document, end = json.JSONDecoder().raw_decode(text, start.start())
+            documents.append(document)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON, or JSON Lines, in UTF-8 ({error})") from error
+    data = documents[0] if len(documents) == 1 else documents
+    while isinstance(data, dict):
+        inner = {key: x for key, x in data.items() if isinstance(x, list | dict)}
+        tables = [x for x in inner.values() if x and isinstance(x, list) and isinstance(x[0], dict | list)]
+        is_even = len(inner) == len(data) > 1 and len({(type(x), len(x)) for x in inner.values()}) == 1
+        if any(has_role(key) for key in data.keys() - inner.keys()) or not inner:
+            data = [data]
+        elif is_even and any(map(has_role, data)):
+            return [
+                Column(key, objects([*x.values()] if isinstance(x, dict) else x)) for key, x in data.items()
+            ]
+        elif len(tables) == 1 or len(inner) == 1:
+            data = tables[0] if tables else next(iter(inner.values()))
+        elif len(inner) == len(data):
+            data = [{"id": key, "scores": x} for key, x in data.items()]
+        else:
+            raise ValueError(
+                f"it has {len(tables)} lists of rows under the keys {list(inner)[:10]}; keep one"
+            )
+    if not isinstance(data, list):
+        raise ValueError(f"it holds {data!r:.40}, where a list of rows belongs")
+    return _of_records([row if isinstance(row, dict) else {"scores": row} for row in data])
+
+
+def _of_records(records: Sequence[Mapping[str, Any]]) -> list[Column]:
+    names = dict.fromkeys(name for record in records for name in record)
+    require_room(len(records), len(names))
+    return [Column(str(name).strip(), objects([record.get(name) for record in records])) for name in names]
+
+
+def require_room(rows: int, columns: int) -> None:
+    """For a table that is filled out from lists, and so may be far larger than its file."""
+    if rows * columns > MAX_CELLS:
+        raise ValueError(
+            f"{rows} rows of {columns} columns are above the limit of {MAX_CELLS} cells; divide the file"
+        )

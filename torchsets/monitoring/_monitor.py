@@ -21,7 +21,6 @@ from torchsets._parts.descriptions import digest
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.classifier._prediction import Prediction
 from torchsets.data import Outputs
-from torchsets.data._outputs import in_the_order_of, values_of
 from torchsets.metrics._sets import covered, missed_fractions
 from torchsets.monitoring import _labelled, _unlabelled
 from torchsets.monitoring._sampling import Sampling
@@ -87,11 +86,10 @@ class Monitor:
         chain = chain_of(self.classifier)
         if chain.facts is not self._facts and chain.thresholds() != self._thresholds:
             raise ValueError("the classifier was calibrated again since this monitor began; start a new one")
-        x, units = chain.source.as_outputs(x), per_row.pop("units", None)
+        x, units = chain.as_outputs(x), per_row.pop("units", None)
         is_loader = isinstance(x, DataLoader)
         x = self.classifier.collect(x) if is_loader else x
         if is_stored := isinstance(x, Outputs):
-            x = in_the_order_of(x, chain.names(values_of(x).shape[1]))
             labels, units = (x.labels if labels is None else labels), (x.units if units is None else units)
         prediction = x if isinstance(x, Prediction) else self.classifier(x, **per_row)
         given = {**(x.per_row if is_stored else {}), **per_row}

@@ -24,11 +24,11 @@ def labels_of(
     names = list(dict.fromkeys(names))
     numbers = {name: as_label(name) for name in names}
     # Classes named 1…10 and the labels 0…9 must not be read partly one way, and partly the other.
-    by_number = not any(numbers[name] is not None and _folded(name) in fitting for name in names)
+    by_number = not any(numbers[name] is not None and folded(name) in fitting for name in names)
     found, faults = {}, []
     for name in names:
-        labels = sorted(fitting.get(_folded(name), ()))
-        if len(labels) > 1 and all(_folded(classes[label]) == _folded(name) for label in labels):
+        labels = sorted(fitting.get(folded(name), ()))
+        if len(labels) > 1 and all(folded(classes[label]) == folded(name) for label in labels):
             labels = [label for label in labels if classes[label] == name.strip()] or labels
         if not labels and by_number and (number := numbers[name]) is not None and number < len(classes):
             labels = [number]
@@ -50,7 +50,7 @@ def label_order(names: Sequence[str], classes: Sequence[str], synonyms: Synonyms
     """
     fitting = _index(classes, synonyms)
     fits = [
-        set.intersection(*[x for key in _forms(name) if (x := fitting.get(_folded(key)))] or [set()])
+        set.intersection(*[x for key in _forms(name) if (x := fitting.get(folded(key)))] or [set()])
         for name in names
     ]
     known = {min(labels): place for place, labels in enumerate(fits) if len(labels) == 1}
@@ -80,7 +80,7 @@ def _index(classes: Sequence[str], synonyms: Synonyms | None) -> dict[str, set[i
     fitting = defaultdict(set)
     for label, name in enumerate(classes):
         for key in [name] if synonyms is None else [*_forms(name), *(synonyms[label] if synonyms else ())]:
-            fitting[_folded(key)].add(label)
+            fitting[folded(key)].add(label)
     return dict(fitting)
 
 
@@ -94,5 +94,6 @@ def _forms(name: str) -> list[str]:
     ]
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
+    """The same for all ways to type a name."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

@@ -52,18 +52,6 @@ def first_fitting(count: int, *candidates: Sequence[str] | None) -> Names | None
     return found
 
 
-def places_of(names: Sequence[str], among: Sequence[str]) -> list[int] | None:
-    """Where each of `names` stands `among` the same names. None if they differ, or if it is ambiguous."""
-    if list(names) == list(among):
-        return list(range(len(names)))
-    place = {name: at for at, name in enumerate(among)}
-    return (
-        [place[name] for name in names]
-        if sorted(names) == sorted(place) and len(place) == len(among)
-        else None
-    )
-
-
 def check_order(sources: Mapping[str, Names | None]) -> None:
     """Refuse two lists that give a name different labels, where one list holds all the names of the other."""
     known = sorted(((source, names) for source, names in sources.items() if names), key=lambda x: len(x[1]))

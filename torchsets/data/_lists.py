@@ -1,0 +1,242 @@
+"""Tables that list some classes for each row: a line for each id and class, lists in cells, or ranks."""
+
+import ast
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchsets._core.grouping import first_rows, numbered
+from torchsets.data._roles import CLASS, CLASSES, CONFIDENCE, PREDICTION, SCORES, Given, Roles
+from torchsets.data._tables import Column, as_number, as_text, objects, require_room
+from torchsets.taxonomy._matching import as_label, folded, labels_of, listed
+
+_RANKED = re.compile(r"(?:top|rank)?[-_. ]?(\D*?)[-_. ]?([0-9]+)[-_. ]?(\D*)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Lists:
+    """m entries: row `rows[i]` gives the class `names[i]` the score `scores[i]`. There are `count` rows."""
+
+    rows: NDArray[Any]
+    names: NDArray[Any]
+    scores: NDArray[Any]
+    count: int
+
+    @property
+    def length(self) -> int:
+        """How many classes each row lists, or 0 if that varies."""
+        lengths = np.bincount(self.rows, minlength=self.count)
+        return int(lengths[0]) if (lengths == lengths[0]).all() else 0
+
+    def classes(self, labels: Sequence[str]) -> list[str]:
+        """Those that are listed or are `labels`: in the order that all rows share, or else sorted."""
+        own = list({folded(name): name for name in reversed(dict.fromkeys(self.names))}.values())
+        own = list(dict.fromkeys(self.names)) if self.length > 1 else own
+        numbers = [as_label(name) for name in (*own, *labels)]
+        if None not in numbers and (last := max(x or 0 for x in numbers)) < 20 * len(own):
+            return list(map(str, range(max(2, last + 1))))
+        if self.length == len(own) > 1 and (self.names.reshape(self.count, -1) == objects(own)).all():
+            return own
+        spelled = set(map(folded, own))
+        more = {folded(label): label for label in labels if folded(label) not in spelled}
+        if more and len(more) == len(labels):
+            raise ValueError(
+                f"its labels, such as {labels[0]!r}, are none of its classes, such as {own[0]!r}; spell both "
+                "alike, or list the classes in label order with --classes (classes=)"
+            )
+        if more and self.length == len(own) > 1:
+            more = {}  # All classes are listed, so those labels are misspelt.
+        return sorted([*own, *more.values()])
+
+    def matrix(self, classes: Sequence[str]) -> Tensor:
+        """[n, N], with NaN for a class that a row does not list."""
+        require_room(self.count, len(classes))
+        remedy = f"The classes are {listed(classes)}; name all that can occur when you fit, with --classes"
+        label_of = labels_of(self.names, classes, "the classes that it lists", remedy)
+        columns = np.array([label_of[name] for name in self.names], dtype=np.int64)
+        values = np.full((self.count, len(classes)), np.nan)
+        values[self.rows, columns] = self.scores
+        if (differs := values[self.rows, columns] != self.scores).any():
+            at = differs.argmax()
+            raise ValueError(f"row {self.rows[at]} has two scores for the class {self.names[at]!r}; keep one")
+        return torch.from_numpy(values)
+
+
+def numbers_in(column: Column) -> NDArray[Any]:
+    if (gaps := np.isnan(column.numbers)).any():
+        raise column.refusal(int(gaps.argmax()), "a number")
+    return column.numbers
+
+
+def of_lines(classes: Column, scores: Column, ids: Column | None) -> tuple[Lists, NDArray[Any]]:
+    """From a class and its score on each line. Also returns which row [lines] each line belongs to."""
+    names, values = classes.filled_text("a class"), numbers_in(scores).astype(np.float64)
+    rows = np.arange(len(names))
+    if ids is None and len(set(names)) == len(names) > 1 and 0 <= values.min() <= values.sum() <= 1.01:
+        rows = np.zeros_like(rows)  # What one call of a model returns.
+    elif ids is not None and (not PREDICTION.fullmatch(classes.name) or are_lists(ids.text, names, values)):
+        # Beside a name such as "prediction", an id may also recur because it is a patient's.
+        groups = numbered(ids.filled_text("an id"))
+        rows = first_rows(groups).argsort().argsort()[groups]
+    order = rows.argsort(kind="stable")
+    return Lists(rows[order], names[order], values[order], int(rows.max()) + 1), rows
+
+
+def are_lists(keys: NDArray[Any], names: NDArray[Any], scores: NDArray[Any]) -> bool:
+    """Whether the lines with one key could be the classes of one row, and some key has several."""
+    groups = numbered(keys)
+    is_once = numbered(groups, names).max() + 1 == len(names) > groups.max() + 1
+    return bool(is_once and (scores.min() < 0 or np.bincount(groups, scores).max() <= 1.01))
+
+
+def of_ranks(roles: Roles) -> Lists | None:
+    """From pairs of columns such as class_1 and prob_1, for the first rank, the second, and so on."""
+    families: dict[str, dict[int, Column]] = defaultdict(dict)
+    for column in roles.free:
+        if not column.is_nested and (parts := _RANKED.fullmatch(column.name)):
+            families[parts[1] + parts[3]][int(parts[2])] = column
+    ranked = {word: [x[rank] for rank in sorted(x)] for word, x in families.items() if len(x) > 1}
+    scores = [x for word, x in ranked.items() if CONFIDENCE.fullmatch(word) or word.lower() == "p"]
+    named = [
+        x
+        for word, x in ranked.items()
+        if (
+            CLASS.fullmatch(word)
+            or PREDICTION.fullmatch(word)
+            or word.lower() in ("", "index", "idx", "name")
+        )
+        and not any(column.has_fractions for column in x)
+    ]
+    named = sorted(
+        (x for x in named if len(scores) == 1 and len(x) == len(scores[0])), key=lambda x: x[0].is_numeric
+    )
+    if not named:
+        return None
+    names, values = np.stack([x.text for x in named[0]], 1), np.stack([x.numbers for x in scores[0]], 1)
+    if _are_marks(names, values):
+        return None
+    rows, ranks = np.nonzero(names != "")
+    if (gaps := np.isnan(values[rows, ranks])).any():
+        raise scores[0][ranks[gaps.argmax()]].refusal(rows[gaps.argmax()], "a number")
+    for column in (*named[0], *scores[0]):
+        roles.take(column)
+    roles.said.append(f"ranked classes from {listed([x.name for x in named[0]])}")
+    return Lists(rows, names[rows, ranks], values[rows, ranks].astype(np.float64), len(names))
+
+
+def _are_marks(names: Any, scores: Any) -> bool:
+    """Whether what stands beside the scores is a 0 or 1 for each class, as in one-hot labels."""
+    if any(as_text(x) not in ("0", "1", "True", "False") for row in names for x in row):
+        return False
+    return any(len(set(row)) < len(row) for row in names) or any(x[0] < x[-1] for x in scores if len(x))
+
+
+def open_lists(roles: Roles, given: Given) -> None:
+    """Make lists of text such as [0.2, 0.8], as pandas writes them, and 0.2|0.8, as `predict` does."""
+    named = [
+        x
+        for x in roles.free
+        if SCORES.fullmatch(x.name) or CLASSES.fullmatch(x.name) or x.name == given.scores
+    ]
+    texts = [x for x in named if x.sample and not x.is_nested]
+    is_joined = {"probs", "classes"} <= {x.name for x in texts}
+    for column in texts:
+        if str(column.sample[0]).startswith(("[", "{")):
+            cells = [_literal(column, row) for row in range(len(column.cells))]
+        elif is_joined and column.name in ("probs", "classes", "names"):
+            cells = [next(csv.reader([text], delimiter="|"), []) for text in column.text]
+        else:
+            continue
+        roles.free[roles.free.index(column)] = Column(column.name, objects(cells))
+
+
+def _literal(column: Column, row: int) -> Any:
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(column.text[row])
+    with suppress(ValueError):
+        return [float(x) for x in column.text[row].strip("[]").replace(",", " ").split()]
+    raise column.refusal(row, "a list")
+
+
+def in_cells(scores: Column, roles: Roles) -> Lists | Tensor:
+    """From a list in each cell. Bare numbers with no list of classes beside them are whole rows [n, N]."""
+    cells: Any = scores.cells
+    names: Any
+    if (row := next((at for at, x in enumerate(cells) if not _is_list(x)), None)) is not None:
+        raise scores.refusal(row, "a list")
+    if has_names(scores):
+        pairs = [_pairs(scores, row) for row in range(len(cells))]
+        names, cells = ([[pair[at] for pair in row] for row in pairs] for at in (0, 1))
+    else:
+        beside = [x for x in roles.free if x.is_nested and CLASSES.fullmatch(x.name)]
+        beside.sort(key=lambda x: "names" not in x.name.lower())
+        if not beside or _are_marks([x for x in beside[0].cells if _is_list(x)], cells):
+            return as_matrix(scores)
+        names = roles.take(beside[0], "classes").cells
+        for row, (one, other) in enumerate(zip(names, cells, strict=True)):
+            if not _is_list(one) or len(one) != len(other):
+                raise beside[0].refusal(row, f"a list of {len(other)} classes")
+    rows = np.repeat(np.arange(len(cells)), [len(x) for x in cells])
+    values = np.array([as_number(x) for row in cells for x in row], dtype=np.float64)
+    if np.isnan(values).any():
+        raise scores.refusal(int(rows[np.isnan(values).argmax()]), "a list of scores")
+    return Lists(rows, objects([as_text(x) for row in names for x in row]), values, len(cells))
+
+
+def as_matrix(column: Column) -> Tensor:
+    """[n, D], from D numbers in each cell."""
+    width = len(column.sample[0])
+    for row, cell in enumerate(column.cells):
+        if not _is_list(cell) or len(cell) != width or np.ma.is_masked(cell):
+            raise column.refusal(row, f"a list of {width} numbers")
+    try:
+        values = np.stack(list(column.cells))
+        return torch.from_numpy(
+            values.astype(
+                np.result_type(np.float32, values.dtype if values.dtype.kind in "biuf" else float), copy=False
+            )
+        )
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"the lists in the column {column.name!r} must hold numbers ({error})") from error
+
+
+def has_names(column: Column) -> bool:
+    """Whether its cells pair each score with its class."""
+    first = next((x for x in column.sample if _is_list(x) and len(x)), [0])
+    return isinstance(first, dict) or _is_list(first[0])
+
+
+def holds_scores(column: Column) -> bool:
+    first = next((x for x in column.sample if _is_list(x) and len(x)), [""])
+    return has_names(column) or not np.isnan(as_number(first[0]))
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list | tuple | dict | np.ndarray)
+
+
+def _pairs(column: Column, row: int) -> list[tuple[Any, Any]]:
+    """From {"cat": 0.9}, [{"label": "cat", "score": 0.9}] or [["cat", 0.9]]."""
+
+    def pair(entry: Any) -> tuple[Any, Any]:
+        if isinstance(entry, dict):
+            names = [x for key, x in entry.items() if CLASS.fullmatch(key) or key.lower() in ("name", "tag")]
+            names = sorted(names, key=lambda x: not isinstance(x, str)) or [
+                entry[x] for x in ("id", "index") if x in entry
+            ]
+            entry = [*names[:1], *[x for key, x in entry.items() if CONFIDENCE.fullmatch(key)][:1]]
+        if not _is_list(entry) or len(entry) < 2:
+            raise column.refusal(row, "a list of classes with their scores")
+        return entry[-2], entry[-1]
+
+    cell = column.cells[row]
+    return [x for x in cell.items() if x[1] is not None] if isinstance(cell, dict) else list(map(pair, cell))
