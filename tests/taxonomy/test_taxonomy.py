@@ -179,7 +179,7 @@ def test_any_class_file_reads_back_however_it_was_saved(tmp_path):
         lines = ["/".join(pad + name.replace("/", "\\/") + pad for name in path) for path in paths]
         text = pick.choice(["", "\ufeff"]) + end.join(lines) + (end + pad) * pick.randint(0, 3)
         (tmp_path / "classes.txt").write_bytes(text.encode())
-        assert Taxonomy.from_file(tmp_path / "classes.txt").paths == paths
+        assert Taxonomy.from_file(tmp_path / "classes.txt", separator="/").paths == paths
 
 
 def test_any_bytes_give_a_taxonomy_or_name_the_file(tmp_path):

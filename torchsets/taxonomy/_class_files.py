@@ -1,7 +1,12 @@
-"""Class files as they are published: lines of names or paths, JSON, and tables of ranks."""
+"""Class files as they are published: lines of names or paths, JSON, and tables.
+
+The reading comes from the suffix, a header or an option. A file that has two is refused, or its names are
+read whole.
+"""
 
 import ast
 import csv
+import io
 import json
 import re
 from collections import Counter
@@ -10,229 +15,163 @@ from contextlib import suppress
 from typing import Any
 
 from torchsets._core import checks
-from torchsets._core.errors import warn
-from torchsets.taxonomy._matching import as_label, listed
+from torchsets.taxonomy._class_tables import Row, are_grouped, header_place, order_in, paths_in
+from torchsets.taxonomy._matching import as_label
 
 Entry = str | Sequence[str]
 """A class: "a/b/leaf", or the names of its path."""
 
-_RANKS = (
-    "domain kingdom phylum subphylum class subclass order suborder superfamily family subfamily tribe genus"
-)
-_RANKS += " subgenus species subspecies"
-_ID = re.compile(r"(.*[ _])?(id|idx|index|uuid|wnid|synset)|label|#|unnamed: 0|", re.IGNORECASE)
-_NAME = re.compile(r"(.*[ _])?(name|class|label|category|species)", re.IGNORECASE)
-_GROUP = re.compile(
-    r"(super|sub)[ _]?\w+|(coarse|fine|group|parent|block|level|rank|mid)[ _]?\w*", re.IGNORECASE
-)
 _SLASH = re.compile(r"(?<!\\)/")
-_OPTION = "separator= (--separator)"
+_COMMENT = re.compile(r"(```|~~~|#+ |// |sep=).*")
+_HEADING = re.compile(
+    r"(?i)((class|label|category)[ _]?)?(names?|label|class|category|species|path|list)|.+:"
+    r"|(.* )?(classes|labels|categories|class names)"
+)
+_LIKE_JSON = re.compile(r"""\s*(\{\s*(["']|\d+\s*:)|\[\s*["'\[{\]])""")
+_WRAPPERS = "id2label", "label_names", "classes", "categories", "labels", "names"
+_WHOLE = 'If each line is one name, set separator="" (--separator "")'
 
 
-def entries_in(text: str, source: object, separator: str | None, ranks: Sequence[str] | None) -> list[Entry]:
+def entries_in(text: str, suffix: str, separator: str | None, ranks: Sequence[str] | None) -> list[Entry]:
     """One for each class, in label order. `separator` and `ranks` are as for `Taxonomy.from_file`."""
-    lines = text.split("\n", checks.MAX_CLASSES) if text else []
+    if separator is not None and len(separator) > 1:
+        raise ValueError(f'separator must be one character, or "" for plain names; got {separator!r}')
+    lines = [line.strip() for line in text.split("\n", checks.MAX_CLASSES)] if text else []
     checks.class_count(len(lines))
-    if separator in ("", "/"):
+    if separator is None and lines and _COMMENT.fullmatch(lines[-1]):
+        _refuse_headings(lines)
+    if lines and (suffix == ".json" or (separator is None and _LIKE_JSON.match(text))):
+        paths = _of_data(_data(text), ranks)
+    elif separator in ("", "/") or not lines:
         return [line if separator else [line] for line in lines]
-    if separator is not None:
-        if len(separator) != 1:
-            raise ValueError(f'separator must be one character, or "" for plain names; got {separator!r}')
-        return _of_table(_rows(lines, separator), ranks)
-    is_data = str(source).lower().endswith(".json") or re.match(r"\s*(\{|\[\s*[\"'\[{\]])", text)
-    if is_data and text and (data := _data(text, source)) is not None:
-        return _of_data(data, ranks)
-    filled = [line.strip() for line in lines if line.strip()]
-    for candidate in "\t;|,":
-        if 2 * sum(candidate in line for line in filled) > len(filled) > 1:
-            rows = _rows(lines, candidate)
-            if ranks is not None or _header_place(rows) is not None or _is_table(filled, candidate, source):
-                return _of_table(rows, ranks)
-    _warn_of_lone_slashes(lines, source)
-    return list(lines)
+    elif mark := separator or _separator_of(lines, suffix, ranks):
+        paths = paths_in(rows := _rows(text, mark), ranks, is_asked=separator is not None)
+        if not (separator or ranks) and max(map(len, rows)) == 1:
+            _refuse_headings(["".join(path) for path in paths])
+    else:
+        _refuse_headings(lines)
+        if "" not in lines and not _are_paths(lines) and (line := next(filter(_SLASH.search, lines), "")):
+            raise ValueError(
+                f"the slash in line {lines.index(line) + 1}, {line!r}, may be part of a name or divide a "
+                f'path. {_WHOLE}; for paths, set separator="/". Or write \\/ for each slash within a name'
+            )
+        return list(lines)
+    names = [path[0] for path in paths if len(path) == 1]
+    is_cut = len(names) == len(paths) and separator != "" and (separator == "/" or _are_paths(names))
+    return list(names if is_cut else paths)
 
 
-def _rows(lines: list[str], separator: str) -> list[list[str]]:
-    try:
-        rows = [
-            [cell.strip() for cell in row]
-            for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        ]
-    except csv.Error as error:
-        raise ValueError(f"it is not a table ({error}); for plain names, set {_OPTION} to nothing") from error
-    return [row for row in rows if any(row)]
+def _are_paths(names: list[str]) -> bool:
+    parts = [_SLASH.split(name, 1) for name in names]
+    return all(len(x) > 1 for x in parts) or are_grouped(parts)
 
 
-def _is_table(lines: list[str], separator: str, source: object) -> bool:
-    """Whether lines without a header have columns, and not paths or synonyms, as "tench, Tinca tinca" has."""
-    rows = _rows(lines, separator)
-    is_even = len(set(map(len, rows))) == 1 and len(rows[0]) > 1
-    if is_even and any(_order_in(column) for column in zip(*rows, strict=True)):
-        return True
-    if 5 * sum(bool(_SLASH.search(line)) for line in lines) > len(lines):
-        return False
-    fronts = ([row[at] for row in rows if len(row) > at] for at in (0, 1))
-    has_groups = any(len(cells) >= 1.2 * len(set(cells)) > 0 for cells in fronts)
-    is_tight = is_even and not any(f"{separator} " in line for line in lines)
-    if (has_groups and is_tight) if separator == "," else (has_groups or is_tight):
-        return True
-    if has_groups or is_tight:
-        warn(
-            f"{source}: each line is read as one name, although most hold a comma. If that separates ranks, "
-            f"set {_OPTION} to it; if not, set it to nothing"
+def _refuse_headings(lines: list[str]) -> None:
+    if line := next(filter(_HEADING.fullmatch, lines[:1]), "") or next(filter(_COMMENT.fullmatch, lines), ""):
+        raise ValueError(
+            f"the line {line!r} looks like a heading, comment or code fence, and would be read as a class; "
+            f'delete it. {_WHOLE}; for paths, set separator="/"'
         )
-    return False
 
 
-def _header_place(rows: list[list[str]]) -> int | None:
-    """Of the row that names the columns, which may follow a title."""
-    for place, row in enumerate(rows[: min(5, len(rows) - 1)]):
-        cells = [cell for cell in row if cell]
-        known = sum(
-            x.lower() in _RANKS.split() or any(p.fullmatch(x) for p in (_ID, _NAME, _GROUP)) for x in cells
-        )
-        if (
-            len(row) > 1
-            and len(cells) >= min(2, len(row) - 1)
-            and known >= max(min(2, len(cells)), len(cells) / 2)
-        ):
-            return place if cells and not any(cell in rows[-1] for cell in cells) else None
+def _separator_of(lines: list[str], suffix: str, ranks: Sequence[str] | None) -> str | None:
+    """What divides the cells, if the header, the suffix, `ranks` or tabs say that this is a table."""
+    filled, is_table = list(filter(None, lines)), suffix in (".csv", ".tsv") or ranks is not None
+
+    def is_common(pattern: str) -> bool:
+        return 2 * sum(bool(re.match(pattern, line)) for line in filled) > len(filled)
+
+    marks = [mark for mark in "\t;|," if is_common(f".*[{mark}]")]
+    for mark in "\t;|," if is_table else marks:
+        rows = [[cell.strip(' "') for cell in line.split(mark)] for line in filled[:10]]
+        if (at := header_place(rows, ranks, fewest=1 if is_table else 2)) is not None and len(rows[at]) > 1:
+            return mark
+    if "\t" in marks or (is_table and not marks):  # A single column keeps its commas.
+        return "\t"
+    if is_table and len(marks) == 1 and not is_common(r"\d+,\d"):
+        return marks[0]
+    for mark in marks:
+        # Neither "tench, Tinca tinca" nor "1,2-diol" nor "fish/cod;eel" has a cell in front.
+        if is_table or is_common(r"[^/,]*(,[^\d ]|\D,\d)|\d+, " if mark == "," else f"[^/]*[{mark}]"):
+            raise ValueError(
+                f"the {mark!r} in lines such as {next(x for x in filled if mark in x)!r} may be part of a "
+                f"name or divide columns, and no header says which. {_WHOLE}; for columns, set "
+                f'separator="{mark}"'
+            )
     return None
 
 
-def _order_in(column: Sequence[str]) -> list[int] | None:
-    """The rows in the order of this column, if it numbers them from 0 or 1."""
-    numbers = [-1 if (x := as_label(cell)) is None else x for cell in column]
-    order = sorted(range(len(numbers)), key=numbers.__getitem__)
-    first = numbers[order[0]]
-    return order if first in (0, 1) and sorted(numbers) == list(range(first, first + len(numbers))) else None
+def _rows(text: str, separator: str) -> list[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        return [[cell.strip() for cell in row] for row in reader]
+    except csv.Error as error:
+        raise ValueError(f"line {reader.line_num} is no row of a table ({error}). {_WHOLE}") from error
 
 
-def _of_table(
-    rows: list[list[str]], ranks: Sequence[str] | None, header: list[str] | None = None
-) -> list[Entry]:
-    """Empty cells are passed over, so a row that ends early is a class that is also a parent."""
-    if (
-        header is None
-        and (place := _header_place(rows) if ranks is None else _place_of(ranks, rows)) is not None
-    ):
-        header, rows = rows[place], rows[place + 1 :]
-    if not rows:
-        return []
-    width = max(map(len, [*rows, header or []]))
-    columns = list(zip(*(row + [""] * (width - len(row)) for row in rows), strict=True))
-    names = (header or []) + [""] * (width - len(header or []))
-    numbering = [at for at in range(width) if _order_in(columns[at])]
-    numbering.sort(key=lambda at: not names[at])  # A pandas index only counts the rows.
-    order = (numbering and _order_in(columns[numbering[0]])) or range(len(rows))
-    if ranks is None:
-        chosen = _rank_columns(columns, names) if header else _path_columns(columns)
-    elif missing := [rank for rank in ranks if rank not in names]:
-        raise ValueError(f"it has no column {missing[0]!r}, only {listed(names)}")
-    else:
-        chosen = [names.index(rank) for rank in ranks]
-    if len(chosen) == 1:
-        return _names_or_paths([columns[chosen[0]][row] for row in order])
-    return [[columns[at][row] for at in chosen if columns[at][row]] for row in order]
+def _data(text: str) -> Any:
+    """From JSON, or from what Python prints for a dict or list."""
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, RecursionError) as error:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # Python would join two names that have no comma between them.
+            if len(text) < 2**22 and not re.search(r"[\"']\s+[\"']", text):
+                return ast.literal_eval(text.strip())
+        raise ValueError(f"it is not valid JSON ({error}); mend it there") from error
 
 
-def _place_of(ranks: Sequence[str], rows: list[list[str]]) -> int:
-    return next((place for place, row in enumerate(rows[:5]) if ranks[0] in row), 0)
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {key!r} occurs twice, and one entry would be lost; give it once")
+    return found
 
 
-def _words(columns: list[tuple[str, ...]]) -> list[int]:
-    """The columns that are neither empty nor numbers."""
-    return [at for at, cells in enumerate(columns) if any(re.search(r"[^\d\s.,+-]", cell) for cell in cells)]
-
-
-def _path_columns(columns: list[tuple[str, ...]]) -> list[int]:
-    """Without a header, the order is that of the file, or its reverse. An id in front is left out."""
-    chosen = _words(columns) or list(range(len(columns)))
-    distinct = [len(set(columns[at])) for at in chosen]
-    if len(chosen) > 1 and distinct[0] == len(columns[0]) > 1:
-        if distinct[-1] < distinct[0] and distinct == sorted(distinct, reverse=True):
-            return chosen[::-1]
-        if min(distinct) < distinct[0] or all(re.search(r"\d", cell) for cell in columns[chosen[0]]):
-            return chosen[1:]
-    return chosen
-
-
-def _rank_columns(columns: list[tuple[str, ...]], names: list[str]) -> list[int]:
-    """With a header: the groups from the coarsest, and then one column of names."""
-    words = [at for at in _words(columns) if names[at].lower() == "label" or not _ID.fullmatch(names[at])]
-    ranks = {at: _RANKS.split().index(name) for at in words if (name := names[at].lower()) in _RANKS.split()}
-    distinct = {at: len(set(columns[at])) for at in words}
-    if len(ranks) > 1:
-        groups = sorted(ranks, key=ranks.__getitem__)
-        leaves = [at for at in words if at not in ranks and _NAME.fullmatch(names[at])]
-        if names[groups[-1]].lower().endswith("species") and distinct[groups[-1]] == len(columns[0]):
-            leaves = []
-    else:
-        leaves = sorted(
-            words, key=lambda at: (bool(_GROUP.fullmatch(names[at])), not _NAME.fullmatch(names[at]))
-        )
-        leaves = sorted(leaves, key=lambda at: -distinct[at])[:1]
-        groups = [
-            at
-            for at in words
-            if at not in leaves and (distinct[at] < len(columns[0]) or _GROUP.fullmatch(names[at]))
-        ]
-        groups.sort(key=distinct.__getitem__)
-        for coarse, fine in zip(groups, groups[1:], strict=False):
-            if (
-                len({pair for pair in zip(columns[coarse], columns[fine], strict=True) if pair[1]})
-                > 1.2 * distinct[fine]
+def _of_data(data: Any, ranks: Sequence[str] | None) -> list[Row]:
+    for key in _WRAPPERS:
+        if isinstance(data, Mapping) and isinstance(data.get(key), Mapping | list):
+            if len(data) > 1 and all(
+                isinstance(x, list) and x and isinstance(x[0], str) for x in data.values()
             ):
                 raise ValueError(
-                    f"the column {names[fine]!r} does not divide {names[coarse]!r}; name the columns that "
-                    "make the tree, from the top, with ranks= (--ranks)"
+                    f"{key!r} may be the list of all classes, or one group among others; keep only that "
+                    "list, or write each class as a path, group/name"
                 )
-    if not groups + leaves:
-        raise ValueError(f"none of the columns {listed(names)} has names; choose with ranks= (--ranks)")
-    return groups + leaves[:1]
-
-
-def _data(text: str, source: object) -> Any:
-    """From JSON, or from what Python prints for a dict or list. None if the text only starts like them."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if len(text) < 2**22:
-                return ast.literal_eval(text.strip())
-        if str(source).lower().endswith(".json") or text.lstrip()[1:].lstrip()[:1] in "\"'[{":
-            raise ValueError(f"it is not valid JSON ({error})") from error
-    return None
-
-
-def _of_data(data: Any, ranks: Sequence[str] | None) -> list[Entry]:
-    for key in ("id2label", "label_names", "classes", "categories", "labels", "names"):
-        if isinstance(data, Mapping) and isinstance(data.get(key), Mapping | list):
             data = data[key]
-    if isinstance(data, Mapping) and data and all(type(x) is int for x in data.values()):
-        if len(set(data.values())) < len(data):
-            raise ValueError("several names have one label; give each its own")
-        data = {label: name for name, label in data.items()}
-    if isinstance(data, Mapping) and data and all(as_label(str(key)) is not None for key in data):
-        if (order := _order_in(list(map(str, data)))) is None:
-            raise ValueError(f"its keys are not the labels 0..{len(data) - 1}; give each class, with no gap")
-        items = list(data.values())
-        data = [items[at] for at in order]
+    if isinstance(data, Mapping) and data:
+        pairs = list(data.items())
+        if all(map(_is_label, data.values())) and not all(_is_label(k) and type(x) is str for k, x in pairs):
+            pairs = [(label, name) for name, label in pairs]
+        if all(_is_label(key) for key, _ in pairs):
+            if (order := order_in([str(key) for key, _ in pairs])) is None:
+                raise ValueError(
+                    f"its labels are not 0..{len(pairs) - 1}; give each class one label, with no gap"
+                )
+            data = [pairs[at][1] for at in order]
     if not isinstance(data, list | tuple):
         return _of_nested(data, [])
-    items = list(data)
-    if all(isinstance(item, str | int) for item in items):
-        return _names_or_paths(list(map(str, items)))
-    if all(isinstance(item, list | tuple) for item in items):
-        return _of_table([list(map(str, item)) for item in items], None, header=[])
-    if all(isinstance(item, Mapping) for item in items):
-        keys = list(items[0])
-        cells = [["" if item.get(key) is None else str(item[key]) for key in keys] for item in items]
-        return _of_table(cells, ranks, list(map(str, keys)))
+    if all(isinstance(item, str | int) for item in data):
+        return [[str(item)] for item in data]
+    if all(isinstance(item, list | tuple) for item in data):
+        rows = [list(map(_cell, item)) for item in data]
+        return paths_in(rows, ranks, is_asked=True) if max(map(len, rows)) > 1 else rows
+    if all(isinstance(item, Mapping) for item in data):
+        keys = list(dict.fromkeys(key for item in data for key in item))
+        rows = [[_cell(item.get(key)) for key in keys] for item in data]
+        return paths_in(rows, ranks, is_asked=True, header=list(map(str, keys)))
     raise ValueError("its entries are not all names, all lists or all objects")
 
 
-def _of_nested(data: Any, above: list[str]) -> list[Entry]:
+def _is_label(value: Any) -> bool:
+    return isinstance(value, str | int | float) and as_label(str(value)) is not None
+
+
+def _cell(value: Any) -> str:
+    return str(value).strip() if isinstance(value, str | int | float) else ""
+
+
+def _of_nested(data: Any, above: Row) -> list[Row]:
     """{"bird": ["owl", "crow"]}, at any depth. The classes are in the order of the file."""
     if isinstance(data, Mapping):
         return [x for key, item in data.items() for x in _of_nested(item, [*above, str(key)])] or [above]
@@ -241,24 +180,5 @@ def _of_nested(data: Any, above: list[str]) -> list[Entry]:
         return [x for entries in found for x in entries] or [above]
     raise ValueError(
         f"{above[-1:] or 'an entry'} has the value {data!r:.40}, which says nothing of a class's label; give "
-        "a "
-        'list in label order, a map such as {"0": "tench"}, or a config with id2label'
+        'a list in label order, a map such as {"0": "tench"}, or a config with id2label'
     )
-
-
-def _names_or_paths(names: list[str]) -> list[Entry]:
-    """A slash divides a path only if most have one."""
-    return list(names) if 2 * sum("/" in name for name in names) > len(names) else [[name] for name in names]
-
-
-def _warn_of_lone_slashes(lines: list[str], source: object) -> None:
-    cut = {
-        number: parts[0] for number, line in enumerate(lines, 1) if len(parts := _SLASH.split(line, 1)) > 1
-    }
-    if cut and 5 * len(cut) < len(lines) and 1 in Counter(cut.values()).values():
-        first = next(iter(cut))
-        warn(
-            f"{source}: line {listed(list(cut))} is cut at a slash into a group and a class, as in "
-            f"{lines[first - 1].strip()!r}. Write \\/ for a slash within a name; or set {_OPTION} to nothing "
-            "for plain names, or to / to keep this reading"
-        )

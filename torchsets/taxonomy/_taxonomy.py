@@ -3,9 +3,11 @@
 import itertools
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,13 +55,17 @@ class Taxonomy:
         """Read a UTF-8 file: an `a/b/leaf` line for each class in label order, JSON, or a table of ranks.
 
         Args:
-            separator: what divides the names on a line, or "" if each line is one name. By default it is
-                found, with a warning where that is in doubt.
-            ranks: the columns of a table that make the tree, from the top.
+            separator: what divides the names on a line, or "" if each line is one name. Without it, a file
+                that can be read in two ways is refused.
+            ranks: the columns of a table that make the tree, from the top: their names, or numbers from 1.
         """
+        if isinstance(ranks, str):
+            raise TypeError(f"ranks must be a list of columns, such as {ranks.split(',')}; got {ranks!r}")
         text = files.read_text(path).rstrip()
         try:
-            return cls(_parse(entries_in(text, path, separator, ranks), "line", start=1))
+            entries = entries_in(text, Path(path).suffix.lower(), separator, ranks and list(map(str, ranks)))
+            paths = _parse(entries, "line", start=1)
+            return cls(_spelled_alike(paths) if separator is None and ranks is None else paths)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
@@ -297,4 +303,19 @@ def _parse(entries: Iterable[str | Sequence[str]], unit: str, start: int) -> lis
                 f"{unit} {position} is blank or has an empty name: {entry!r}; each must be one class's path"
             )
         paths.append(path)
+    return paths
+
+
+def _spelled_alike(paths: list[_Path]) -> list[_Path]:
+    """Refuse a group that a slip of typing would split in two. How an accent is encoded does not count."""
+    encoded: dict[str, str] = {}
+    paths = [tuple(encoded.setdefault(unicodedata.normalize("NFC", x), x) for x in path) for path in paths]
+    spelled: dict[_Path, str] = {}
+    for group in dict.fromkeys(path[:length] for path in paths for length in range(1, len(path))):
+        key = re.sub(r"[\s\u200b\ufeff]|\.$", "", unicodedata.normalize("NFKC", group[-1]).casefold())
+        if (other := spelled.setdefault((*group[:-1], key), group[-1])) != group[-1]:
+            raise ValueError(
+                f"{other!r} and {group[-1]!r} would be two groups; spell them alike. If they are two, give "
+                'separator="/" (--separator) for paths, or ranks= (--ranks) for a table'
+            )
     return paths
