@@ -70,6 +70,18 @@ def test_rounded_rows_are_used_as_given():
         scores.LAC()(torch.full((1, 2000), 0.0008))
 
 
+@pytest.mark.parametrize("classes", [10, 100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_two_decimals_may_move_the_sum_as_far_as_rounding_can(classes, dtype, device):
+    probs = torch.randn(300, classes, dtype=dtype).softmax(1).round(decimals=2).to(device)
+    assert (probs.sum(1) - 1).abs().max() > 0.011 + 0.0005 * classes
+    assert torch.equal(ts.SetClassifier(None, rewards.TopK(1), outputs="probs")(probs).probs, probs)
+    for start in ([0.9, 0.17], [0.49], [0.8, 0.123], [0.9, 0.11, -0.01]):
+        probs[7] = torch.tensor(start + [0] * (classes - len(start)))
+        with pytest.raises(ValueError, match="row 7"):
+            scores.LAC()(probs)
+
+
 @pytest.mark.parametrize("method", ["fit", "calibrate", "evaluate"])
 def test_probabilities_given_as_logits(method):
     outputs = ts.Outputs(logits=torch.randn(30, 3).softmax(1), labels=[0] * 30)

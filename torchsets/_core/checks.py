@@ -140,16 +140,30 @@ def is_distribution(x: Tensor) -> Tensor:
     return (x.amin(1) >= 0) & ((x.sum(1) - 1).abs() <= _sum_tolerance(x.shape[1]))
 
 
+def _is_rounded_distribution(x: Tensor) -> Tensor:
+    """Which rows of `x` [B, N] are what probabilities can become with two decimals, as [B].
+
+    Any entry may have lost 0.005, but only one above 0 can have gained it. A row keeps half of its mass.
+    """
+    cents = (100 * x).round()
+    excess = cents.sum(1) - 100
+    is_near = (2 * excess <= cents.count_nonzero(1)) & (-2 * excess <= x.shape[1]) & (excess.abs() <= 50)
+    return is_near & ((100 * x - cents).abs().amax(1) < 1e-3) & in_unit_range(x)
+
+
 def probs(value: Any, checker: Checker = AT_ONCE) -> Tensor:
     """Probabilities [B, N] in at least float32, neither renormalised nor clamped."""
     x = _class_matrix("probs", value)
-    if (row := checker.bad_row(lambda: ~is_distribution(x))) is not None:
+    if checker.bad_row(lambda: ~is_distribution(x)) is None:
+        return x
+    if (row := checker.bad_row(lambda: ~(is_distribution(x) | _is_rounded_distribution(x)))) is not None:
         finite("probs", x.clamp(min=0))  # -inf counts as negative, below.
         raise RowError(
             row,
             f"probs must not be negative, and each row must sum to 1 within {_sum_tolerance(x.shape[1]):g}; "
             f"row {{row}} has the minimum {x[row].min():.4g} and the sum {x[row].sum():.4g}. If these are "
-            'logits, apply softmax(-1) first, or give them as logits to SetClassifier(outputs="logits")',
+            'logits, apply softmax(-1) first, or give them as logits to SetClassifier(outputs="logits"). If '
+            "they were rounded, save them with more decimals",
         )
     return x
 
