@@ -87,6 +87,12 @@ def test_rows_that_are_equal_by_chance_are_no_copies(name, rows):
     assert found.summary.copies == 0
 
 
+def test_the_float32_complement_of_a_rounded_probability_is_as_coarse():
+    p = torch.tensor([3, 99, 48, 3, 97, 5, 66, 71, 0, 1, 15, 96, 93, 40, 19, 74, 99, 50, 90, 0]) / 100
+    rows = ts.Outputs(probs=torch.column_stack([p, 1 - p]), labels=list(map(int, "10010100111000100101")))
+    assert ts.SetClassifier(None, ts.rewards.TopK(1), outputs="probs").fit(rows).summary.copies == 0
+
+
 def test_a_balanced_set_of_one_hot_outputs_has_no_copies():
     labels = torch.arange(500) % 50
     rows = ts.Outputs(probs=F.one_hot(labels).float(), labels=labels)

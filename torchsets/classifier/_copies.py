@@ -105,7 +105,9 @@ def _expected_twins(distinct: Marks) -> Array:
     x, rows = distinct.largest.astype(np.float64).clip(-1e30, 1e30), len(distinct)
     is_first = np.diff(x, axis=1, prepend=np.inf) != 0
     values, place = np.unique(x[is_first], return_inverse=True)
-    is_new = np.diff(values, prepend=-np.inf) > 3e-7 * np.abs(values)
+    # In float32, 1 - p is off by a rounding of 1, however small it is.
+    slack = 1.2e-7 * (values > 5e-5) if x.shape[1] == 2 else 0
+    is_new = np.diff(values, prepend=-np.inf) > np.maximum(3e-7 * np.abs(values), slack)
     values, place = values[is_new], (is_new.cumsum() - 1)[place]
     if len(values) < 3:
         return np.full(rows, np.inf)
