@@ -56,7 +56,7 @@ def paths_in(
         place = header_place(rows, ranks)
         header, rows = ([], rows) if place is None else (rows[place], rows[place + 1 :])
         named = max((at + 1 for at, name in enumerate(header) if name), default=0)
-        if odd := header and next((row for row in rows if any(row[named:]) or row == header), None):
+        if header and (odd := next((row for row in rows if any(row[named:]) or row == header), None)):
             raise ValueError(
                 f"the row {odd} repeats the header {header}, or has more cells; delete it, or put a name "
                 "that holds the separator in double quotes"
