@@ -48,8 +48,11 @@ def test_units_beside_the_labels_or_in_an_array(run, refused):
     rows[["id", *NAMES]].to_csv("scores.csv", index=False)
     rows[["id", "label", "patient"]].to_csv("labels.csv", index=False, sep=";")
     assert "on 100 rows" in run("fit scores.csv --labels labels.csv --unit-column patient -o p")
+    threshold = ts.load("p").rule.threshold
     rows[["id", "label", "patient"]][::-1].to_csv("labels.csv", index=False)
-    refused("fit scores.csv --labels labels.csv --unit-column patient -o p", "another order")
+    assert "on 100 rows" in run("fit scores.csv --labels labels.csv --unit-column patient -o p")
+    assert ts.load("p").rule.threshold == threshold
+    refused("fit scores.csv --labels labels.csv -o p", "--unit-column patient")
     np.savez("a.npz", probs=rows[NAMES], labels=rows.label.map(NAMES.index), who=rows.patient.to_numpy(str))
     assert "on 100 rows" in run("fit a.npz --unit-column who -o p")
     refused("fit a.npz --unit-column patient -o p", "no array 'patient'")

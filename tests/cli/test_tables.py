@@ -217,5 +217,10 @@ def test_a_tree_tells_names_apart_and_names_nodes(run, refused):
         "fit a.npy -o p --classes classes.txt --set 'rule={type=\"rewards.TopK\", k=3}' --allowed allowed.txt"
     )
     assert lines(run("predict p a.npy"))[1]["classes"] == [0, 1]
+    for text, message in [("1\n0\n1\n1", "as a mask does"), ("3,0", "one label or two")]:
+        Path("allowed.txt").write_text(text)
+        refused("predict p a.npy --allowed allowed.txt", message)
+    Path("allowed.json").write_text('{"owl": true, "tank": false}')
+    refused("predict p a.npy --allowed allowed.json", "must hold a list")
     Path("allowed.txt").write_text("crane")
     refused("predict p a.npy --allowed allowed.txt", "'crane' fits the classes 0 (crane) and 2 (crane)")

@@ -29,10 +29,10 @@ from torchsets.classifier._step import Step
 from torchsets.classifier._summary import Summary, summarize
 from torchsets.data import Outputs
 from torchsets.data._batch import Batch
-from torchsets.data._forms import TOP_CLASS, require_same_form
+from torchsets.data._forms import LISTS, TOP_CLASS, require_same_form
 from torchsets.data._kinds import Kind
 from torchsets.data._origin import Origin, origin_of
-from torchsets.data._outputs import in_the_order_of, outputs_from, values_of
+from torchsets.data._outputs import as_lists, in_the_order_of, outputs_from, values_of
 from torchsets.data._roles import Given
 from torchsets.data._source import Source
 from torchsets.data._tables import is_frame
@@ -305,7 +305,10 @@ class Chain:
         return batch
 
     def _batch_of(self, outputs: Outputs) -> Batch:
-        batch = Batch.of(outputs := self.as_outputs(outputs))
+        outputs = self.as_outputs(outputs)
+        if outputs.form == TOP_CLASS and self.facts and self.facts.form == LISTS:
+            outputs = as_lists(outputs)  # Each of these lists just happens to have one class.
+        batch = Batch.of(outputs)
         batch.form = outputs.form
         if batch.form == TOP_CLASS and not self._reads_top_class():
             raise ValueError(

@@ -60,8 +60,17 @@ def allowed_in(
 ) -> list[Any]:
     """From a file with a class on each line, or a JSON list: their own names, or else their labels."""
     text = files.read_text(path).strip()
-    found = json.loads(text) if Path(path).suffix.lower() == ".json" else text.splitlines()
+    try:
+        found = json.loads(text) if Path(path).suffix.lower() == ".json" else text.split("\n")
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}); mend it there") from error
+    if not isinstance(found, list):
+        raise ValueError(f'{path} must hold a list of the classes that can occur, such as ["owl", "crow"]')
     items = [str(item).strip() for item in found if str(item).strip()]
+    if len(items) > 2 and {as_label(item) for item in items} <= {0, 1}:
+        raise ValueError(f"{path} has only 0 and 1, as a mask does; list each class that can occur once")
+    if odd := [x for x in items if "," in x and as_label(x) is not None and x not in (names or ())]:
+        raise ValueError(f"{path}: {odd[0]!r} may be one label or two; put each on a line of its own")
     if names is None:
         if None in (numbers := [as_label(item) for item in items]):
             raise ValueError(

@@ -312,6 +312,14 @@ def in_the_order_of(outputs: Outputs, classes: Sequence[str] | None) -> Outputs:
     return matched
 
 
+def as_lists(outputs: Outputs) -> Outputs:
+    """Rows with only a top class, as lists of any length would have them."""
+    values = values_of(outputs)
+    other = with_columns(outputs, columns_of(outputs) | {outputs.kind: top_class(values).to(values)}, texts_of(outputs))
+    other.form, other._other_columns = _forms.LISTS, outputs._other_columns
+    return other
+
+
 def _texts(name: str, value: Any, rows: int) -> NDArray[Any]:
     texts = np.asarray(value).astype(str)
     if texts.shape != (rows,):

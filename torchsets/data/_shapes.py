@@ -63,10 +63,10 @@ class Table:
         self.labels = roles.named(given.label) if given.label != given.prediction else None
         self.ids, self.units = roles.named(given.id, "ids"), roles.named(given.unit, "units")
         self._answers = roles.named(given.prediction)
-        self._class_columns = self._columns_of_known_classes()
+        self._listed: Lists | Tensor | None = _lists.of_ranks(roles)
+        self._class_columns = self._columns_of_known_classes() if self._listed is None else []
         _lists.open_lists(roles, given)
         roles.drop_indices()
-        self._listed: Lists | Tensor | None = None if self._class_columns else _lists.of_ranks(roles)
         self.paths = next((roles.take(x, "paths") for x in roles.matching(PATH)), None)
         self.ids = self.ids or roles.identifier()
         embeddings = (

@@ -31,18 +31,8 @@ _CUT_AT_DECIMAL_COMMAS = re.compile(
     r"[-−]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?((?P=separator).*)?"
 )
 """A row such as 0,25;0,75, where the commas would give more cells than the separator does."""
-_AS_TEXT = {
-    "header": False,
-    "all_varchar": True,
-    "null_padding": True,  # Titles and blank rows have fewer cells. Without it, DuckDB may skip rows of data.
-    "parallel": False,  # Needed for line breaks within cells.
-    "strict_mode": False,  # For mixed line ends.
-    "quotechar": '"',
-    "escapechar": '"',
-    "comment": "",
-    "sample_size": 2048,
-    "hive_partitioning": False,
-}
+_DIALECT = "header=false, null_padding=true, quote='\"', escape='\"', comment='', hive_partitioning=false"
+"""Titles and blank rows have fewer cells than others. Without the padding, DuckDB may skip rows of data."""
 
 _Rows = list[tuple[int, list[str]]]
 """Those of the first rows of a CSV file that are not blank, each with its place."""
@@ -206,19 +196,15 @@ def _flattened(column: Column) -> Iterator[Column]:
 
 def _of_text(path: Name, has_role: HasRole) -> list[Column]:
     """DuckDB finds the separator and splits the cells. They stay text, so that 007 stays a name."""
-    read = partial(connect().read_csv, literal(path), **_AS_TEXT)
-    rows = _first_rows(grid := read())
+    rows = _first_rows(grid := _grid(path))
     if cut := _CUT_AT_DECIMAL_COMMAS.fullmatch(",".join(rows[-1][1]).rstrip(",")):
-        read = partial(read, sep=cut["separator"])
-        rows = _first_rows(grid := read())
+        rows = _first_rows(grid := _grid(path, cut["separator"]))
     header, start = _header(rows, has_role)
     is_numeric = [
         not has_role(name) and 2 * sum(map(_is_number, cells)) > sum(map(bool, cells))
         for name, *cells in zip(header, *(cells for at, cells in rows if at >= start), strict=False)
     ]
-    # A spare column shows rows with too many cells, which DuckDB would cut short.
-    grid = read(names=[*grid.columns, "spare"])
-    names, spare = grid.columns[: len(header)], grid.columns[len(header) :]
+    names, spare = grid.columns[: len(header)], [*grid.columns[len(header) :], "null"]
     # DuckDB converts the numbers, since a Python string for each would take ten times the memory.
     wanted = [
         f"try_cast(replace(replace({name}, ',', '.'), '−', '-') as double) as {name}" if numeric else name
@@ -245,12 +231,30 @@ def _of_text(path: Name, has_role: HasRole) -> list[Column]:
     ]
 
 
+def _grid(path: Name, separator: str | None = None) -> Any:
+    """All cells as text. A spare column shows rows with too many, which DuckDB would cut short."""
+    import duckdb
+
+    connection, given = connect(), f", sep='{separator}'" if separator else ""
+    look = f"select Delimiter, len(Columns) from sniff_csv(?, {_DIALECT}, all_varchar=true, sample_size=2048{given}"
+    try:
+        ((separator, width),) = connection.execute(f"{look})", [literal(path)]).fetchall()
+    except duckdb.InvalidInputException:  # Mixed line ends. The strict look is first, since it errs less.
+        ((separator, width),) = connection.execute(f"{look}, strict_mode=false)", [literal(path)]).fetchall()
+    checks.class_count(width)
+    columns = ", ".join(f"c{at}: 'varchar'" for at in range(width + 1))
+    file = literal(path).replace("'", "''")
+    return connection.sql(
+        f"from read_csv('{file}', {_DIALECT}, sep='{separator}', columns={{{columns}}}, auto_detect=false, "
+        "strict_mode=false, parallel=false)"
+    )
+
+
 def _any_filled(names: Sequence[str]) -> str:
     return "coalesce(" + ", ".join(f"nullif(trim({name}), '')" for name in names) + ") is not null"
 
 
 def _first_rows(grid: Any) -> _Rows:
-    checks.class_count(len(grid.columns))
     rows = enumerate([(cell or "").strip() for cell in row] for row in grid.limit(_SAMPLE).fetchall())
     filled = [(at, cells) for at, cells in rows if any(cells)]
     checks.some_rows("the table", len(filled))
