@@ -149,12 +149,19 @@ def read_tensors(path: Name) -> dict[str, Any]:
     if Path(path).suffix.lower() == ".safetensors":
         with _reading(path, "a safetensors file", "safetensors.torch.save_file"), torch.device("cpu"):
             return dict(load_file(path))
-    with _reading(
-        path, "a tensor or a dict of tensors", 'torch.save({"logits": …, "labels": …}, path)'
-    ) as file:
-        found = torch.load(file, "cpu", weights_only=True)
-        if not isinstance(found, Tensor | Mapping):
-            raise TypeError(f"it holds a {type(found).__name__}")
+    kind, writer = "a tensor or a dict of tensors", 'torch.save({"logits": …, "labels": …}, path)'
+    with _reading(path, kind, writer) as file:
+        try:
+            found = torch.load(file, "cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            if not zipfile.is_zipfile(file):
+                raise
+            found = None  # The archive is whole.
+    if not isinstance(found, Tensor | Mapping):
+        raise ValueError(
+            f"{path} is not {kind}: it holds other objects, and reading those could run code; write it with "
+            f"{writer}. If it has a model's weights, give it as --checkpoint"
+        )
     return {"": found} if isinstance(found, Tensor) else {str(name): x for name, x in found.items()}
 
 

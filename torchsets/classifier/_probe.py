@@ -175,8 +175,9 @@ def _require_last(backbone: nn.Module, model: nn.Module, layer: str, x: Any) -> 
         fits = features.ndim == 2 and features.shape[1] == getattr(last, "in_features", features.shape[1])
         if not (
             fits
-            and last(features).shape == logits.shape
-            and torch.allclose(last(features), logits, 1e-2, 1e-2)
+            and features.shape[1] > 1
+            and last(features).squeeze().shape == logits.squeeze().shape  # One logit may come as [B].
+            and torch.allclose(last(features).squeeze(), logits.squeeze(), 1e-2, 1e-2)
         ):
             raise ValueError(
                 f"the model's outputs are not those of its layer {layer!r}, so no probe can replace it"

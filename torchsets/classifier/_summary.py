@@ -10,6 +10,7 @@ from torch import Tensor
 from torchsets._core import markup
 from torchsets._core.trust import WORDS, Trust
 from torchsets.classifier._step import Status
+from torchsets.data._origin import Origin
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,7 +78,11 @@ class Figures(Mapping[str, Any]):
 
 
 def summarize(
-    statuses: Mapping[str, Status], copies: int, trust: Trust, held: Mapping[str, list[Tensor]]
+    statuses: Mapping[str, Status],
+    copies: int,
+    trust: Trust,
+    held: Mapping[str, list[Tensor]],
+    origin: Origin | None = None,
 ) -> Summary:
     """From the status of each step, and the rows that it has `held` on to, by its name.
 
@@ -89,6 +94,7 @@ def summarize(
     }
     lines = [status.headline for status in statuses.values() if status.headline]
     lines += [line for status in statuses.values() for line in status.lines]
+    lines += origin.notes() if origin else []
     if copies:
         lines.append(f"Copies: {copies} of the rows repeated another. Each row counts once.")
     if held:

@@ -45,6 +45,20 @@ class Kind:
         if sniff:
             self.refuse_probabilities(values, checker)
 
+    def with_both_classes(self, values: Tensor, rows: int | None = None) -> Tensor:
+        """[B, 2] from a single output, which is the log-odds or the probability of the second class.
+
+        That is [B, 1], or [B] if `rows` says that B is the number of rows. Other values come back as given.
+        """
+        if not values.is_floating_point():  # Whole numbers in one column are classes, not scores.
+            return values
+        if values.ndim < 2 and rows is not None and values.numel() == rows:
+            values = values.reshape(-1, 1)
+        if self.multilabel or values.ndim != 2 or values.shape[1] != 1:
+            return values
+        values = checks.floats(self.field, values)
+        return torch.cat([torch.zeros_like(values) if self.field == "logits" else 1 - values, values], 1)
+
     def labels(self, labels: Any, reference: Tensor) -> Tensor:
         """Class indices [B], or multi-hot labels [B, N], for the rows of `reference` [B, N]."""
         if self.multilabel:
@@ -52,6 +66,8 @@ class Kind:
         if checks.is_multi_hot(labels, reference):
             hot = checks.multi_hot(labels, reference)
             labels = hot.byte().argmax(1) if is_one_hot(hot) else labels
+        elif reference.shape[1] == 2 and (x := checks.tensor("labels", labels)).is_floating_point():
+            labels = x.long() if ((x == 0) | (x == 1)).all() else x  # As a binary loss takes them.
         return checks.labels(labels, reference)
 
     def logits(self, values: Tensor) -> Tensor:
@@ -91,6 +107,12 @@ class Kind:
         # The first row clears nearly all logits.
         if checker.bad_row(lambda: (values[:1].amin(1) >= 0) & (values[:1].amax(1) < 1.5)) is None:
             return
+        if not self.multilabel and _is_one_probability(values):
+            raise ValueError(
+                "the one logit of each row looks like a probability: all lie between 0 and 1, so the first "
+                'class would never be the likelier. Give the logits, or calibrate with outputs="probs". '
+                f"{way_past('logits')}"
+            )
         if not (
             alike(values[:1].float()).all() and by_class_rows(lambda rows: alike(rows.float()), values).all()
         ):
@@ -119,6 +141,14 @@ def _may_be_distribution(x: Tensor) -> Tensor:
     """Which rows of `x` [B, N] are probabilities, maybe with so few decimals that their sum is far off."""
     is_rounded = ((100 * x - (100 * x).round()).abs() < 1e-3).all(1) & ((x.sum(1) - 1).abs() <= 0.5)
     return checks.is_distribution(x) | (is_rounded & checks.in_unit_range(x))
+
+
+def _is_one_probability(x: Tensor) -> bool:
+    """Whether logits [B, N] are [0, p], with so many p across [0, 1] that chance does not explain it."""
+    if x.shape[1] != 2 or x[:, 0].any():
+        return False
+    p = x[:, 1].cpu().float().unique()
+    return len(p) >= 16 and bool(0 <= p[0] < 0.25 and 0.75 < p[-1] <= 1)
 
 
 def is_one_hot(labels: Tensor) -> bool:

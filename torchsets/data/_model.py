@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from torchsets._core.devices import to_device
 from torchsets._core.errors import warn
@@ -38,6 +39,31 @@ def synonyms_of(model: nn.Module | None) -> Synonyms:
     """More names for each of its classes, or none."""
     synonyms = () if model is None else getattr(within_wrappers(model)[-1], "synonyms", ())
     return synonyms if isinstance(synonyms, list) and len(synonyms) == len(model_names(model) or ()) else ()
+
+
+def mark_as_backbone(model: nn.Module) -> None:
+    """Note that its outputs are no logits, for as long as it has this last layer and no `classes`."""
+    vars(_last_layer(model))["_gives_no_logits"] = True
+
+
+def require_logits(model: nn.Module) -> None:
+    inner = within_wrappers(model)[-1]
+    has_no_classes = isinstance(classes := getattr(inner, "classes", None), list) and not classes
+    if has_no_classes and getattr(_last_layer(inner), "_gives_no_logits", False):
+        raise ValueError(
+            "the model has no trained last layer: it gives an embedding, whose numbers are not the logits of "
+            "any classes; train a last layer for your classes with ts.probe (fit --probe)"
+        )
+
+
+def _last_layer(model: nn.Module) -> nn.Module:
+    return dict(model.named_modules()).get(getattr(model, "last_layer", None), model)
+
+
+def rows_in(x: Any) -> int | None:
+    """How many rows an input has, if it is clearly a batch."""
+    parts = tree_leaves(dict(x) if isinstance(x, Mapping) else x)
+    return next((part.shape[0] for part in parts if isinstance(part, Tensor) and part.ndim > 1), None)
 
 
 def warn_if_multilabel(model: nn.Module | None, kind: Kind) -> None:

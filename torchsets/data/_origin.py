@@ -33,6 +33,7 @@ class Origin(Facts):
         weights: a digest of the model's.
         features: the layers whose input the outputs hold.
         name, checkpoint, size: the arguments of `pretrained`. Paths are absolute, except within a file.
+        averaged: the checkpoint's entry whose averaged weights were taken. Without it, the plain ones were.
         revision: the commit on the hub, or the tag of the weights, that the name stood for.
         preprocessing: its settings, as the makers name them.
         test_image: some values of what `model.preprocess` makes of a fixed image, or an empty list if that
@@ -43,6 +44,7 @@ class Origin(Facts):
     features: str | list[str] | None = None
     name: str | None = None
     checkpoint: str | None = None
+    averaged: str | None = None
     size: int | None = None
     revision: str | None = None
     preprocessing: dict[str, Any] | None = None
@@ -62,6 +64,25 @@ class Origin(Facts):
         if self.test_image is None or other.test_image is None:
             return False
         return not _are_close(self.test_image, other.test_image)
+
+    def notes(self) -> list[str]:
+        """What was chosen for the user when the model was loaded, as lines of a summary."""
+        lines, settings = [], self.preprocessing or {}
+        if self.averaged:
+            file = Path(self.checkpoint or "").name
+            lines.append(f"Weights: the averaged ones, under {self.averaged!r} in {file}.")
+        if "pixels" in settings:
+            (channels, height, width), mean, std = (settings[key] for key in ("pixels", "mean", "std"))
+            levels = f"from 0 to {settings['white']}, " + (
+                f"less the mean {mean} and divided by the std {std}."
+                if mean
+                else "not normalised. If the model was trained on normalised images, give mean and std."
+            )
+            lines.append(
+                f"Images: scaled and cropped to the central {width} x {height} pixels, in "
+                f"{'RGB' if channels == 3 else 'grey'} {levels}"
+            )
+        return lines
 
     def stored_in(self, file: Name) -> Self:
         """With paths relative to that file, so that it tells no absolute path and can move with the model."""
@@ -99,11 +120,17 @@ class Preprocess:
         return f"Preprocess({self.origin.preprocessing})"
 
 
+def named_origin(model: nn.Module | None) -> Origin:
+    """What `pretrained` noted, without a look at the weights. It is empty for any other model."""
+    preprocess = None if model is None else getattr(within_wrappers(model)[-1], "preprocess", None)
+    return preprocess.origin if isinstance(preprocess, Preprocess) else Origin()
+
+
 def origin_of(model: nn.Module, weights: str | None, features: Any) -> Origin:
     preprocess = getattr(within_wrappers(model)[-1], "preprocess", None)
     layers = list(features) if isinstance(features, tuple) else features
     return replace(
-        preprocess.origin if isinstance(preprocess, Preprocess) else Origin(),
+        named_origin(model),
         weights=weights,
         features=layers,
         test_image=_on_test_image(preprocess) if callable(preprocess) else None,

@@ -19,7 +19,7 @@ from torchsets.data import _distributed, _loaders
 from torchsets.data._batch import Batch, Piece, Rows
 from torchsets.data._features import Features
 from torchsets.data._kinds import Kind
-from torchsets.data._model import View, moved, run_once
+from torchsets.data._model import View, moved, require_logits, rows_in, run_once
 from torchsets.data._origin import Origin, origin_of
 from torchsets.data._outputs import (
     Outputs,
@@ -162,15 +162,22 @@ class Source:
         field = self.kind.field
         if self.model is None:
             x = checks.tensor(field, x)
-            return {field: x.detach() if x.requires_grad else x}
+            return {field: self.kind.with_both_classes(x.detach() if x.requires_grad else x)}
+        require_logits(self.model)
         x = moved(x, device_of(self.model))
         with torch.no_grad(), evaluating(self.model):
             if self.views is None:
-                return run_once(self.model, x, field, self.features)
-            passes = [run_once(self.model, view(x), field, self.features) for view in self.views]
+                return self._pass(self.model, x)
+            passes = [self._pass(self.model, view(x)) for view in self.views]
         stacks = {
             name: checks.floats(name, torch.stack([one[name] for one in passes], 1)) for name in passes[0]
         }
         return {name: x.mean(1) for name, x in stacks.items()} | {
             "view_logits": self.kind.logits(stacks[field])
         }
+
+    def _pass(self, model: nn.Module, x: Any) -> dict[str, torch.Tensor]:
+        fields = run_once(model, x, self.kind.field, self.features)
+        values = fields[self.kind.field]
+        rows = rows_in(x) if values.ndim < 2 else None
+        return fields | {self.kind.field: self.kind.with_both_classes(values, rows)}

@@ -1,6 +1,7 @@
 """What a predictor records of its model, and getting that model again."""
 
 import dataclasses
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchsets._core.files import Name
-from torchsets._core.modules import within_wrappers
+from torchsets._core.modules import device_of, within_wrappers
 from torchsets._parts.fingerprints import weights_digest
 from torchsets._parts.fitted import facts_of
 from torchsets.classifier import SetClassifier
 from torchsets.classifier._probe import Probe, probe_of, with_probe
+from torchsets.data._checkpoints import Checkpoint
+from torchsets.data._made import Request
 from torchsets.data._model import model_names
-from torchsets.data._origin import Origin, origin_of
-from torchsets.data._pretrained import at_revision
+from torchsets.data._origin import Origin, named_origin, origin_of
+from torchsets.data._pretrained import built, full_name
 
 
 def model_record(c: SetClassifier, path: Name) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -36,11 +39,24 @@ def recorded_model(
 ) -> nn.Module:
     """`name` and `checkpoint` replace those in the record, as where the weights have moved."""
     origin = Origin.from_json(record.get("model", {})).read_from(path)
-    if not (name := name or origin.name):
+    if not (typed_or_stored := name or origin.name):
         raise ValueError(f"{path} does not say which model it is for; name that with --model")
-    revision, own_checkpoint = (origin.revision, origin.checkpoint) if name == origin.name else (None, None)
+    if not name:
+        _require_no_code(origin, path)
+    name = full_name(typed_or_stored)
+    is_same = name == origin.name or (name.startswith("py:") and (origin.name or "").startswith("py:"))
+    checkpoint = checkpoint or (origin.checkpoint if is_same else None)
+    settings = origin.preprocessing or {}
+    request = Request(
+        size=origin.size,
+        revision=origin.revision if is_same else None,
+        crops=_crops(origin),
+        **{key: settings[key] for key in ("mean", "std") if "pixels" in settings},
+    )
     try:
-        model = _fetched(name, revision, checkpoint or own_checkpoint, origin.size)
+        model = _fetched(name, request, checkpoint, origin.averaged is not None)
+        if checkpoint and not origin.name and record["weights"] != weights_digest(model):
+            model = _fetched(name, request, checkpoint, True)  # The record cannot say which it had.
     except OSError as error:
         raise ValueError(
             f"{path} needs the model {name}, which cannot be had ({error}); pass the model to ts.load, or "
@@ -55,12 +71,50 @@ def recorded_model(
     return model
 
 
-def _fetched(name: str, revision: str | None, checkpoint: Name | None, size: int | None) -> nn.Module:
+def as_recorded(model: nn.Module, record: Mapping[str, Any], path: Name) -> nn.Module:
+    """The model itself, unless `pretrained` reads its arguments otherwise than it did for the record.
+
+    Then it is loaded again, with the plain weights of its checkpoint, or with its processor replaced.
+    """
+    now, then = named_origin(model), Origin.from_json(record.get("model", {}))
+    if not (now.name and then.name and now.size == then.size):
+        return model
+    if (now.averaged and not then.averaged) or (_crops(then) and not _crops(now)):
+        again = recorded_model(record, path, now.name, now.checkpoint).to(device_of(model))
+        vars(again).update({name: getattr(model, name) for name in ("classes", "synonyms")})
+        return again
+    return model
+
+
+def _crops(origin: Origin) -> bool:
+    return (origin.preprocessing or {}).keys() == {"mean", "std"}
+
+
+def _require_no_code(origin: Origin, path: Name) -> None:
+    """A name from a file must not run code."""
+    maker, _, own_name = full_name(origin.name or "").partition(":")
+    if maker not in ("py", "pt2"):
+        return
+    name, settings = own_name if maker == "pt2" else f"py:{own_name}", origin.preprocessing or {}
+    given = {"checkpoint": origin.checkpoint, "size": origin.size} | {
+        x: settings.get(x) for x in ("mean", "std")
+    }
+    arguments = "".join(f", {key}={x!r}" for key, x in given.items() if x)
+    raise ValueError(
+        f"{path} is for the model {name}, which runs as code, so it is loaded only if you name it. If you "
+        f"trust it, add --model {shlex.quote(name)} or, in Python, pass ts.pretrained({name!r}{arguments}) "
+        "to ts.load"
+    )
+
+
+def _fetched(name: str, request: Request, checkpoint: Name | None, averaged: bool) -> nn.Module:
     """Where a mirror or an offline cache lacks the revision, today's may still pass `change_in`."""
-    if revision is not None:
+    if checkpoint is not None:
+        request = dataclasses.replace(request, checkpoint=Checkpoint(checkpoint, averaged))
+    if request.revision is not None:
         with suppress(OSError):
-            return at_revision(name, revision, checkpoint, size)
-    return at_revision(name, None, checkpoint, size)
+            return built(name, request)
+    return built(name, dataclasses.replace(request, revision=None))
 
 
 def change_in(model: nn.Module, weights: str | None, origin: Origin | None) -> str | None:

@@ -104,7 +104,8 @@ def load(
 
     Args:
         model: required if the classifier had one, with the same weights and preprocessing. One from
-            `pretrained` is fetched by its name if you give none.
+            `pretrained` is fetched by its name if you give none, unless it is code: a .pt2 file or a
+            "py:" function.
         rule, head, loss, views, stages: required where they hold a function or class of your own. Build them
             as they were; what they learned comes from the file.
         stored_outputs: do without the model and its views, and predict from the outputs that they gave.
@@ -124,10 +125,12 @@ def load(
     arguments = _arguments.with_tables(record["arguments"], tensors)
     if model is None and not stored_outputs and record["weights"] and "name" in record.get("model", {}):
         model = _models.recorded_model(record, path, None, None)
-    if model is not None:
-        model = _models.with_recorded_probe(checks.module("model", model, "a network"), record, tensors)
     options["trust"] = trust_setting([*arguments.get("trust", ()), *trust_setting(options.get("trust"))])
     check_weights = check_weights and "model" not in options["trust"]
+    if model is not None:
+        model = checks.module("model", model, "a network")
+        model = _models.as_recorded(model, record, path) if check_weights else model
+        model = _models.with_recorded_probe(model, record, tensors)
     _check_model(path, model, record, stored_outputs, check_weights)
     if stored_outputs and views is None and arguments["views"]:
         views = [_stand_in(view) for view in arguments["views"]]
