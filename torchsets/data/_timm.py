@@ -31,7 +31,8 @@ def make(name: str, request: Request) -> Made:
         state = checkpoint.weights_for(parameter_names(network))
         checkpoint.require_nothing_else(settings["mean"], settings["std"])
         if (count := _outputs(network, state)) != network.num_classes:
-            network, classes = timm.create_model(name, num_classes=count, **more), placeholders(count)
+            network = timm.create_model(name, num_classes=count, **more)
+            classes = [] if _is_image_tower(network) else placeholders(count)
         match_linear(network, layer if isinstance(layer, str) else None, state)
         checkpoint.load(network, _interpolated(network, state) if more else state)
     transform = transforms_factory.create_transform(**settings)
@@ -60,7 +61,6 @@ def _pinned(name: str, revision: str | None) -> tuple[str, str | None]:
 
 def _classes(network: Any) -> list[str]:
     from timm.data import imagenet_info
-    from timm.models import get_arch_pretrained_cfgs
 
     about, count = network.pretrained_cfg, network.num_classes
     if count == 0:
@@ -69,10 +69,17 @@ def _classes(network: Any) -> list[str]:
         return about["label_names"]
     if subset := imagenet_info.infer_imagenet_subset(network):
         return list(imagenet_info.ImageNetInfo(subset).label_descriptions())
-    # For the image tower of a CLIP, timm gives the width of the embedding as the number of classes.
-    known = get_arch_pretrained_cfgs(about.get("architecture", ""))
-    is_tower = any(x.num_classes == count and re.search("clip|_pe_core", name) for name, x in known.items())
-    return [] if is_tower else placeholders(count)
+    return [] if _is_image_tower(network) else placeholders(count)
+
+
+def _is_image_tower(network: Any) -> bool:
+    """For that of a CLIP, timm gives the width of the embedding as the number of classes."""
+    from timm.data.imagenet_info import infer_imagenet_subset
+    from timm.models import get_arch_pretrained_cfgs
+
+    known = get_arch_pretrained_cfgs(network.pretrained_cfg.get("architecture", ""))
+    widths = {x.num_classes for name, x in known.items() if re.search("clip|_pe_core", name)}
+    return network.num_classes in widths and not infer_imagenet_subset(network)
 
 
 def _outputs(network: Any, state: dict[str, Tensor]) -> int:
