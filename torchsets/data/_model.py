@@ -51,8 +51,8 @@ def require_logits(model: nn.Module) -> None:
     has_no_classes = isinstance(classes := getattr(inner, "classes", None), list) and not classes
     if has_no_classes and getattr(_last_layer(inner), "_gives_no_logits", False):
         raise ValueError(
-            "the model has no trained last layer: it gives an embedding, whose numbers are not the logits of "
-            "any classes; train a last layer for your classes with ts.probe (fit --probe)"
+            "the model has no trained last layer, and so no classes to match: it gives an embedding, not "
+            "logits; train a last layer for your classes with ts.probe (fit --probe)"
         )
 
 

@@ -113,7 +113,7 @@ def _channels(name: str, value: Any, default: float, channels: int) -> list[floa
 
 def _pixels(channels: int, size: tuple[int, int], mean: Any, std: Any, image: Image.Image) -> Tensor:
     image = ImageOps.fit(image.convert("RGB" if channels == 3 else "L"), size, Image.Resampling.BICUBIC)
-    x = (np.atleast_3d(image) / 255 - mean) / std
+    x = (np.atleast_3d(np.asarray(image)) / 255 - mean) / std
     return torch.from_numpy(np.ascontiguousarray(x.transpose(2, 0, 1), np.float32))
 
 

@@ -18,7 +18,7 @@ def make(name: str, request: Request) -> Made:
 
     name, revision = _pinned(name, request.revision)
     size, checkpoint = request.size, request.checkpoint
-    about = (
+    about: Any = (
         timm.create_model(name).pretrained_cfg  # That of a folder or a repository is known once it is built.
         if size and ":" in name
         else getattr(timm.get_pretrained_cfg(name) if ":" not in name else None, "__dict__", {})
