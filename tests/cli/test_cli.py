@@ -155,7 +155,7 @@ def spoiled(x, value):
         (lambda z, y: {"logits": z[:0], "labels": y[:0]}, "no rows"),
         (lambda z, y: {"logits": spoiled(z, torch.nan), "labels": y}, "row 17"),
         (lambda z, y: {"x": spoiled(z.softmax(1), -1)}, "row 17"),
-        (lambda z, y: {"logits": z[:, :1], "labels": y}, "two columns"),
+        (lambda z, y: {"logits": z[:, :1], "labels": y}, "0..1 for 2 classes"),
         (lambda z, y: {"probs": z, "labels": y}, "apply softmax"),
         (lambda z, y: {"scores": z, "targets": y}, "no array named logits or probs"),
         (lambda z, y: {"logits": np.array([None])}, "'logits' has the dtype object"),

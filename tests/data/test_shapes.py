@@ -137,8 +137,15 @@ def test_json(shape):
 
 
 def test_json_without_labels():
-    pairs = [row["x"] for row in records(x=lambda *x: [{"label": k, "score": p} for k, p in zip(*x, strict=True)])]
-    for data, count in [(pairs, 200), (dict(zip(IDS, pairs, strict=True)), 200), (pairs[0], 1), (LISTS[0], 1)]:
+    pairs = [
+        row["x"] for row in records(x=lambda *x: [{"label": k, "score": p} for k, p in zip(*x, strict=True)])
+    ]
+    for data, count in [
+        (pairs, 200),
+        (dict(zip(IDS, pairs, strict=True)), 200),
+        (pairs[0], 1),
+        (LISTS[0], 1),
+    ]:
         Path("a.json").write_text(json.dumps(data))
         assert torch.equal(ts.Outputs.load("a.json", classes=NAMES).probs, PROBS[:count])
     for text, message in [("[{", "not JSON"), ("3", "a list of rows"), ("[]", "no rows")]:
@@ -177,9 +184,15 @@ def test_two_readings_are_refused_with_the_option_for_each(run, refused):
     expected = run("evaluate p a.csv --json")
     for order, labels in [("columns", 3 - LABELS), ("classes", LABELS)]:
         table = wide(values=PROBS.flip(1), names=NAMES[::-1], label=labels)
-        refused(f"evaluate p {saved(table)}", "--label-order columns if 0 is the first column of scores, or --label")
+        refused(
+            f"evaluate p {saved(table)}",
+            "--label-order columns if 0 is the first column of scores, or --label",
+        )
         assert run(f"evaluate p a.csv --json --label-order {order}") == expected
-        assert ts.load("p").evaluate(ts.Outputs.load(table, label_order=order)).coverage == json.loads(expected)["coverage"]
+        assert (
+            ts.load("p").evaluate(ts.Outputs.load(table, label_order=order)).coverage
+            == json.loads(expected)["coverage"]
+        )
 
 
 @pytest.mark.parametrize("values", [LOGITS, PROBS, PROBS.log()], ids=["logits", "probs", "log-probs"])
@@ -211,7 +224,7 @@ def test_ranks_are_no_classes(run, refused):
     saved(wide("prob_{}", RANKED, "0123", label=LABELS))
     for command in ("fit a.csv -o q", "predict p a.csv"):
         refused(command, "these columns are ranks")
-    hot = {f"label_{k}": (LABELS == k).int() for k in range(4)}
+    hot = {f"label_{k}": (k == LABELS).int() for k in range(4)}
     assert torch.equal(ts.Outputs.load(wide("prob_{}", names="0123", **hot)).probs, PROBS)
     rare = torch.tensor(NOISE / 5)
     assert len(ts.Outputs.load(wide("p{}", torch.stack([1 - rare, rare], 1), "01", label=rare > 0.18))) == 200
@@ -219,7 +232,7 @@ def test_ranks_are_no_classes(run, refused):
 
 def test_a_class_that_is_not_listed_has_the_probability_0(run, refused):
     rows = ts.Outputs.load(saved(long(2)))
-    expected = PROBS.where(PROBS >= RANKED[:, 1:2], 0)
+    expected = PROBS.where(RANKED[:, 1:2] <= PROBS, 0)
     assert rows.form == "top 2" and torch.allclose(rows.probs, expected / expected.sum(1, keepdim=True))
     rows.save("rows.npz")
     run("fit rows.npz -o p --alpha 0.3")
@@ -265,7 +278,11 @@ def test_the_top_class_and_its_confidence_are_enough_for_a_risk(run, refused):
     ]:
         assert "with 95% confidence" in run(f"fit {saved(table)} --risk 0.35 -o p {more}")
         # Rounding may move the row that set the threshold.
-        for command, moved in {"predict p a.csv": 0, "predict whole a.csv": 1, "predict p whole.csv": 1}.items():
+        for command, moved in {
+            "predict p a.csv": 0,
+            "predict whole a.csv": 1,
+            "predict p whole.csv": 1,
+        }.items():
             found = [(x["names"], x["accepted"]) for x in lines(run(command))]
             assert sum(x != y for x, y in zip(found, expected, strict=True)) <= moved
     assert json.loads(run("evaluate p a.csv --json"))["nll"] is None
@@ -315,7 +332,9 @@ def test_similarities_get_a_temperature(middle, run, refused):
 
 
 def test_what_parquet_can_hold():
-    columns = {name: [Decimal(f"{x:.9f}") for x in p] for name, p in zip(NAMES, PROBS.T.tolist(), strict=True)}
+    columns = {
+        name: [Decimal(f"{x:.9f}") for x in p] for name, p in zip(NAMES, PROBS.T.tolist(), strict=True)
+    }
     ids, vectors = [bytes([255, row]) for row in range(200)], torch.randn(200, 3, generator=DRAWS)
     table = pl.DataFrame({"id": ids, **columns, "embedding": vectors.tolist(), "label": TRUTH})
     Path("label=cat").mkdir()
@@ -323,7 +342,9 @@ def test_what_parquet_can_hold():
     for source in ("label=cat/a.parquet", table):
         assert_clean(rows := ts.Outputs.load(source), [x.hex() for x in ids])
         assert torch.equal(rows.features.float(), vectors)
-    pl.DataFrame({"logits": LOGITS[:, :2].numpy(), "label": (LABELS > 1).numpy(), "age": NOISE}).write_parquet("b.parquet")
+    pl.DataFrame(
+        {"logits": LOGITS[:, :2].numpy(), "label": (LABELS > 1).numpy(), "age": NOISE}
+    ).write_parquet("b.parquet")
     rows = ts.Outputs.load("b.parquet")
     assert torch.equal(rows.logits, LOGITS[:, :2]) and torch.equal(rows.labels, (LABELS > 1).long())
 
@@ -350,7 +371,9 @@ LABEL_TABLES = {
     "with a row twice": pd.concat([SHUFFLED, SHUFFLED[:3]]),
     "under other names": SHUFFLED.set_axis(["image", "breed"], axis=1),
     "with paths": SHUFFLED.assign(id="C:\\photos\\" + SHUFFLED.id + ".JPG").rename(columns={"id": "path"}),
-    "beside the ids of patients": SHUFFLED.assign(patient_id=7).rename(columns={"id": "image_id"}).iloc[:, ::-1],
+    "beside the ids of patients": SHUFFLED.assign(patient_id=7)
+    .rename(columns={"id": "image_id"})
+    .iloc[:, ::-1],
     "one-hot": pd.get_dummies(SHUFFLED, "", "", columns=["label"], dtype=float),
     "without ids": wide()[["label"]],
 }
@@ -371,7 +394,10 @@ def test_labels_that_do_not_join(run, refused):
     assert "in b.csv, " in run.output.err
     for table, message in [
         (SHUFFLED[SHUFFLED.id != "img_007"], "no label for 1 of the ids of the scores: img_007"),
-        (pd.concat([SHUFFLED, SHUFFLED[:1].assign(label="elk")]), f"two labels or units for the ids {SHUFFLED.id.iloc[0]}"),
+        (
+            pd.concat([SHUFFLED, SHUFFLED[:1].assign(label="elk")]),
+            f"two labels or units for the ids {SHUFFLED.id.iloc[0]}",
+        ),
         (pd.concat([SHUFFLED.assign(id=f"{x}/" + SHUFFLED.id) for x in "ab"]), "a/img_000, b/img_000 apart"),
         (SHUFFLED[["label"]][1:], "199 labels for the 200 rows"),
         (SHUFFLED.set_axis(["id", "a"], axis=1).assign(b="x"), "name that one with --label-column"),

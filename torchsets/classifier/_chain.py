@@ -31,7 +31,7 @@ from torchsets.data import Outputs
 from torchsets.data._batch import Batch
 from torchsets.data._forms import LISTS, TOP_CLASS, require_same_form
 from torchsets.data._kinds import Kind
-from torchsets.data._origin import Origin, origin_of
+from torchsets.data._origin import Origin, named_origin, origin_of
 from torchsets.data._outputs import as_lists, in_the_order_of, outputs_from, values_of
 from torchsets.data._roles import Given
 from torchsets.data._source import Source
@@ -114,8 +114,9 @@ class Chain:
     def summary(self) -> Summary:
         stale = {name: found.reason for name, found in self.readiness.stale().items()}
         statuses = {step.name: step.status(stale.get(step.name)) for step in self.pipeline.steps}
+        origin = (self.facts and self.facts.origin) or named_origin(self.source.model)
         return summarize(
-            statuses, self.facts.copies if self.facts else 0, self.source.trust, self._held_rows()
+            statuses, self.facts.copies if self.facts else 0, self.source.trust, self._held_rows(), origin
         )
 
     def _held_rows(self) -> dict[str, list[Tensor]]:

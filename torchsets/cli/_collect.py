@@ -34,8 +34,6 @@ def collect(options: Namespace) -> None:
     if not options.output.lower().endswith(".npz"):
         raise ValueError(f"{options.output} must end in .npz, by which fit, predict and evaluate know it")
     model: Any = _inputs.model_for(options)
-    if model_names(model) is None:
-        raise ValueError(f"{options.model} has no trained last layer; use it with fit --probe")
     if (taxonomy := _inputs.read_taxonomy(options)) is not None:
         _inputs.name_by(taxonomy, model)
     loader = _inputs.images_for(options, options.images, model, None if options.unlabelled else "model")

@@ -26,7 +26,7 @@ from torchsets.taxonomy import Taxonomy
 _RECIPE_KEYS = ("run", "source", "heldout", "test", "device")
 _OF_THE_TRIAGE = ("loss", "rule.type", "rule.average")
 """Settings with which sets for each side of the selector may not go."""
-_FOR_IMAGES = ("model", "checkpoint", "size", "probe", "map", "skip_bad")
+_FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "probe", "map", "skip_bad")
 
 
 def fit(options: Namespace) -> None:

@@ -18,7 +18,8 @@ from torchsets.classifier._classifier import SetClassifier
 from torchsets.data._folders import image_folder
 from torchsets.data._images import is_image
 from torchsets.data._kinds import Kind
-from torchsets.data._model import model_names, synonyms_of
+from torchsets.data._model import model_names, require_logits, synonyms_of
+from torchsets.data._origin import named_origin
 from torchsets.data._outputs import Outputs, outputs_from
 from torchsets.data._pretrained import pretrained
 from torchsets.data._roles import Given
@@ -111,7 +112,14 @@ def model_for(options: Namespace) -> nn.Module:
     if options.model is None:
         raise ValueError("images need a model; name it, as in --model timm:resnet18.a1_in1k")
     device = named_device(options.device)
-    return pretrained(options.model, checkpoint=options.checkpoint, size=options.size).to(device)
+    given = {name: getattr(options, name) for name in ("checkpoint", "size", "mean", "std")}
+    model = pretrained(options.model, **given)
+    if not getattr(options, "probe", False):
+        require_logits(model)
+    if options.command == "collect":  # The summary that fit prints has them.
+        for note in named_origin(model).notes():
+            say(note)
+    return model.to(device)
 
 
 def views_for(options: Namespace) -> list[views.View] | None:

@@ -47,6 +47,7 @@ _COMMANDS = {
 }
 
 _FLAG, _COUNT, _NUMBER = {"action": "store_true"}, {"type": int, "metavar": "N"}, {"type": float}
+_CHANNELS = {"type": lambda text: [float(x) for x in text.split(",")], "metavar": "R,G,B"}
 _FILE, _NAME = {"metavar": "FILE"}, {"metavar": "NAME"}
 _ALL, _LOADING = "fit predict evaluate collect monitor", "fit predict evaluate monitor"
 
@@ -136,9 +137,17 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--strict", "evaluate", "exit with status 3 if a promise is broken", _FLAG),
     ],
     "images": [
-        ("--model", _ALL, "timm:NAME, torchvision:NAME or hf:NAME; a predictor knows its own", _NAME),
+        (
+            "--model",
+            _ALL,
+            "timm:NAME, torchvision:NAME, hf:NAME, FILE.onnx, FILE.pt2 or py:MODULE:FUNCTION; a predictor "
+            "knows its own, but the last two run as code, and only if you name them",
+            _NAME,
+        ),
         ("--checkpoint", _ALL, "the model's weights, in place of its makers'", _FILE),
-        ("--size", "fit collect", "scale and crop to N x N pixels, in place of the makers' size", _COUNT),
+        ("--size", "fit collect", "give the model N x N pixels, in place of the makers' size", _COUNT),
+        ("--mean", "fit collect", "for a model of your own: subtract it from pixels in [0, 1]", _CHANNELS),
+        ("--std", "fit collect", "and then divide by this", _CHANNELS),
         ("--probe", "fit", "the folders are classes of your own: train a last layer for them", _FLAG),
         (
             "--map",

@@ -31,6 +31,8 @@ def of_array(values: Tensor, kind: Kind | None) -> tuple[str, str | None]:
     """The field of `Outputs` for an array without a name, and its form."""
     if kind is not None and (kind.multilabel or kind.field == "probs"):
         return kind.field, None
+    if values.ndim and values.numel() == len(values):  # One output, for two classes.
+        return "probs" if kind is None and bool(((values >= 0) & (values <= 1)).all()) else "logits", None
     if values.ndim != 2 or not values.numel():
         return "logits", None
     if _are_similarities(values):

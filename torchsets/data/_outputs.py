@@ -37,7 +37,8 @@ class Outputs:
     Attributes:
         logits: [n, N], averaged over views, before temperature. Give either this or `probs`. A DataFrame is
             read as by `load`.
-        probs: [n, N], for a model that ends in a softmax.
+        probs: [n, N], for a model that ends in a softmax. One column of either is for the second of two
+            classes.
         labels: [n], the true classes, from 0 or by their names in `classes`; or multi-hot, [n, N].
         features: [n, D], what a head reads; further dimensions are flattened.
         view_logits: [n, V, N], the logits of each view.
@@ -104,6 +105,10 @@ class Outputs:
         self.logits = None if logits is None else checks.tensor("logits", logits).detach()
         self.probs = None if probs is None else checks.tensor("probs", probs).detach()
         values = values_of(self)
+        # Two numbers without labels may as well be one row.
+        rows = None if values.ndim == 0 or (values.shape == (2,) and labels is None) else len(values)
+        values = Kind(self.kind, multilabel is True).with_both_classes(values, rows)
+        setattr(self, self.kind, values)
         if multilabel is None and labels is not None and checks.is_multi_hot(labels, values):
             self._is_one_hot = is_one_hot(checks.multi_hot(labels, values))
             multilabel = not self._is_one_hot
@@ -315,7 +320,9 @@ def in_the_order_of(outputs: Outputs, classes: Sequence[str] | None) -> Outputs:
 def as_lists(outputs: Outputs) -> Outputs:
     """Rows with only a top class, as lists of any length would have them."""
     values = values_of(outputs)
-    other = with_columns(outputs, columns_of(outputs) | {outputs.kind: top_class(values).to(values)}, texts_of(outputs))
+    other = with_columns(
+        outputs, columns_of(outputs) | {outputs.kind: top_class(values).to(values)}, texts_of(outputs)
+    )
     other.form, other._other_columns = _forms.LISTS, outputs._other_columns
     return other
 
