@@ -1,99 +1,134 @@
-"""Time and memory of reading a table of scores, beside a bare read by each library that is installed."""
+"""Reading a table of scores: its time and memory beside DuckDB's own call, and how often it refuses clean rows.
+
+python benchmarks/tables.py [speed | refusals] [--logits FILE.npz]
+"""
 
 import argparse
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import duckdb
+import numpy as np
 import polars as pl
 import torch
+from torch import Tensor
 
 import torchsets as ts
+from false_alarms import gaussian
 from timing import extra_megabytes, in_new_process, medians
+from torchsets.classifier._classifier import chain_of
+from torchsets.classifier._learning import screened
 
-CLEAN = "id,007,NA,label\n" + "".join(f"a{row},0.{row}5,0.{9 - row}5,NA\n" for row in range(6))
-SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
-CASES = {
-    "clean": CLEAN,
-    "semicolons, decimal commas": SEMICOLONS,
-    "the same, numbers alone": "".join(
-        line.split(";", 1)[1].rsplit(";", 1)[0] + "\n" for line in SEMICOLONS.split()
-    ),
-    "tabs": CLEAN.replace(",", "\t"),
-    "byte-order mark": "\ufeff" + CLEAN,
-    "title": "Scores\n" + CLEAN,
-    "title from a spreadsheet": "Scores,,,\n" + CLEAN,
-    "empty rows": CLEAN.replace("a3", "\n,,,\na3"),
-    "pandas index": "".join(f"{at - 1 if at else ''},{line}\n" for at, line in enumerate(CLEAN.split())),
-}
+SIZES = ((50_000, 1000), (1_000_000, 10))
+Draw = Callable[[int], tuple[Tensor, Tensor]]
 
 
-def bare(library: str, path: Path, guess: bool = False) -> Any:
-    """Columns by name, from one call. With `guess`, pandas looks for the separator, as DuckDB always does."""
-    module, is_text = import_module(library), path.suffix == ".csv"
-    read = module.read_csv if is_text else module.read_parquet
-    if library == "duckdb":
-        return read(str(path)).fetchnumpy()
-    return read(path, sep=None, engine="python") if guess and library == "pandas" else read(path)
+def frame_of(values: Tensor, labels: Tensor) -> pl.DataFrame:
+    names = ["".join(chr(97 + int(digit)) for digit in f"{label:03}") for label in range(values.shape[1])]
+    return pl.DataFrame(values.numpy(), names).with_columns(pl.Series("label", names)[labels.numpy()])
 
 
-def reads(library: str, path: Path) -> bool:
-    """Whether the column "007" comes back as its six numbers."""
-    try:
-        if library == "torchsets":
-            rows: Any = ts.Outputs.load(path)
-            column = rows.probs[:, rows.classes.index("007")].tolist()
-        else:
-            column = list(bare(library, path, guess=True)["007"])
-    except Exception:
-        return False
-    return column == [0.05, 0.15, 0.25, 0.35, 0.45, 0.55]
-
-
-def measure(path: Path, library: str) -> str:
-    call: Callable[[], object] = (
-        partial(ts.Outputs.load, path) if library == "torchsets" else partial(bare, library, path)
-    )
-    try:
-        memory = extra_megabytes(call)
-    except ImportError:  # pandas reads parquet only with pyarrow.
-        return f"{'-':>18}"
-    times = medians({"own": call, "polars": partial(bare, "polars", path)})
-    return f"{times['own']:6.1f}{times['own'] / times['polars']:5.1f}x{memory:6.0f}"
-
-
-def write(rows: int, folder: Path) -> None:
-    probs, names = (3 * torch.randn(rows, 100)).softmax(1), [f"class {label}" for label in range(100)]
-    labels = pl.Series("label", names)[probs.multinomial(1)[:, 0].numpy()]
-    frame = pl.DataFrame(probs.numpy(), names).with_columns(labels).with_row_index("id")
+def write(rows: int, classes: int, folder: Path) -> None:
+    logits, labels = gaussian(rows, classes)
+    frame = frame_of(logits.softmax(1), labels).with_row_index("id")
     frame.write_csv(folder / "a.csv")
     frame.write_parquet(folder / "a.parquet")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    libraries = [name for name in ("torchsets", "polars", "duckdb", "pandas") if find_spec(name)]
+def bare(path: Path) -> Any:
+    read: Any = duckdb.read_csv if path.suffix == ".csv" else duckdb.read_parquet
+    return read(str(path)).fetchnumpy()
+
+
+def memory(read: Callable[[Path], object], path: Path) -> float:
+    return extra_megabytes(partial(read, path))
+
+
+def speed() -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        print(f"{'read rightly':<28}" + "".join(f"{library:>11}" for library in libraries))
-        for case, text in CASES.items():
-            (folder / "a.csv").write_text(text, "utf-8")
-            print(
-                f"{case:<28}"
-                + "".join(f"{'yes' if reads(x, folder / 'a.csv') else 'no':>11}" for x in libraries)
-            )
-        print(f"\n{'seconds, over polars, MB':<28}" + "".join(f"{library:>18}" for library in libraries))
-        for rows in parser.parse_args().rows:
-            in_new_process(write, rows, folder)
-            for path in (folder / "a.csv", folder / "a.parquet"):
-                cells = "".join(in_new_process(measure, path, library) for library in libraries)
-                print(f"{f'{rows} x 100{path.suffix}':<28}{cells}", flush=True)
+        for rows, classes in SIZES:
+            in_new_process(write, rows, classes, Path(name))
+            for path in (Path(name, "a.csv"), Path(name, "a.parquet")):
+                own, theirs = (in_new_process(memory, read, path) for read in (ts.Outputs.load, bare))
+                times = medians({"own": partial(ts.Outputs.load, path), "bare": partial(bare, path)}, 10)
+                print(
+                    f"{rows} x {classes}{path.suffix}: {times['own']:.1f} s, "
+                    f"{times['own'] / times['bare']:.2f} times DuckDB's; {own:.0f} MB, DuckDB's and "
+                    f"{(own - theirs) / (4e-6 * rows * classes):+.1f} float32 arrays",
+                    flush=True,
+                )
+
+
+def top_class(logits: Tensor, labels: Tensor, decimals: int) -> pl.DataFrame:
+    confidence, answers = logits.softmax(1).double().max(1)
+    columns = {"prediction": answers, "confidence": confidence.round(decimals=decimals), "label": labels}
+    return pl.DataFrame({name: x.numpy() for name, x in columns.items()})
+
+
+def top_5(logits: Tensor, labels: Tensor) -> pl.DataFrame:
+    scores, classes = logits.softmax(1).topk(min(5, logits.shape[1]))
+    return pl.DataFrame({"classes": classes.tolist(), "scores": scores.tolist(), "label": labels.numpy()})
+
+
+SHAPES: dict[str, Callable[[Tensor, Tensor], pl.DataFrame]] = {
+    "logits": frame_of,
+    "probabilities": lambda logits, labels: frame_of(logits.softmax(1), labels),
+    "two decimals": lambda logits, labels: frame_of(logits.softmax(1).round(decimals=2), labels),
+    "prob_0, prob_1": lambda logits, labels: pl.DataFrame(
+        logits.softmax(1).numpy(), [f"prob_{k}" for k in range(logits.shape[1])]
+    ).with_columns(label=labels.numpy()),
+    "top 5": top_5,
+    "confidence": partial(top_class, decimals=6),
+    "confidence, two decimals": partial(top_class, decimals=2),
+}
+
+
+def fires(frame: pl.DataFrame) -> bool:
+    """Whether the reader or a check of the data refuses the rows, or leaves any out."""
+    try:
+        rows = ts.Outputs.load(frame)
+        classifier = ts.SetClassifier(None, ts.rewards.TopK(1), outputs=rows.kind)
+        return screened(chain_of(classifier), rows, True)[1].copies > 0
+    except ValueError:
+        return True
+
+
+def refusals(runs: int, real: Path | None) -> None:
+    sources: dict[str, Draw] = {
+        f"{count} classes": partial(gaussian, classes=count) for count in (2, 4, 10, 100)
+    }
+    sources["a tail of 30"] = partial(gaussian, classes=30, shares=1 / torch.arange(1.0, 31) ** 1.5)
+    if real is not None:
+        logits, labels = (torch.from_numpy(np.load(real)[name]) for name in ("logits", "labels"))
+
+        def sample(rows: int) -> tuple[Tensor, Tensor]:
+            chosen = torch.randperm(len(labels))[:rows]
+            return logits[chosen].float(), labels[chosen].long()
+
+        sources[real.name] = sample
+    for shape, make in SHAPES.items():
+        fired = Counter(
+            f"{source} x {rows}"
+            for source, draw in sources.items()
+            for rows in (20, 100, 300, 1000)
+            for _ in range(runs)
+            if fires(make(*draw(rows)))
+        )
+        print(f"{shape}: {fired.total()} of {4 * runs * len(sources)}", dict(fired), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=["speed", "refusals"])
+    parser.add_argument("--runs", type=int, default=100)
+    parser.add_argument("--logits", type=Path, help="real logits and labels to draw rows from")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    if options.part != "refusals":
+        speed()
+    if options.part != "speed":
+        refusals(options.runs, options.logits)

@@ -3,6 +3,7 @@
 import ast
 import csv
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -39,8 +40,7 @@ class Lists:
 
     def classes(self, labels: Sequence[str]) -> list[str]:
         """Those that are listed or are `labels`: in the order that all rows share, or else sorted."""
-        own = list({folded(name): name for name in reversed(dict.fromkeys(self.names))}.values())
-        own = list(dict.fromkeys(self.names)) if self.length > 1 else own
+        own = self._distinct_names()
         numbers = [as_label(name) for name in (*own, *labels)]
         if None not in numbers and (last := max(x or 0 for x in numbers)) < 20 * len(own):
             return list(map(str, range(max(2, last + 1))))
@@ -56,6 +56,19 @@ class Lists:
         if more and self.length == len(own) > 1:
             more = {}  # All classes are listed, so those labels are misspelt.
         return sorted([*own, *more.values()])
+
+    def _distinct_names(self) -> list[str]:
+        """Two that differ in case, or by a full stop, are two classes only if some row lists both."""
+        spellings: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in dict.fromkeys(self.names):
+            spellings[folded(name).rstrip(".")].setdefault(unicodedata.normalize("NFKC", name), name)
+        for one, other, *_ in (x.values() for x in spellings.values() if len(x) > 1):
+            if not set(self.rows[self.names == one]) & set(self.rows[self.names == other]):
+                raise ValueError(
+                    f"it lists both {one!r} and {other!r}; spell them alike if they are one class, and else "
+                    "name all classes with --classes (classes=)"
+                )
+        return [name for x in spellings.values() for name in x.values()]
 
     def matrix(self, classes: Sequence[str]) -> Tensor:
         """[n, N], with NaN for a class that a row does not list."""

@@ -248,9 +248,9 @@ class Table:
                 )
         if (outside := (lists.scores < 0) | (lists.scores > 1)).any():
             raise scores.refusal(int(outside.argmax()), "a probability from 0 to 1")
-        names = set(lists.names)
-        is_low = [lists.scores[lists.names == name].max() < 0.5 for name in names] if len(names) == 2 else []
-        if len(self._given.classes or names) == 2 and any(is_low) and not self._answers:
+        is_first, is_low = lists.names == lists.names[0], lists.scores < 0.5
+        is_binary = len(self._given.classes or set(lists.names)) == len(set(lists.names)) == 2
+        if is_binary and not self._answers and ((is_first == is_low).all() or (is_first != is_low).all()):
             raise ValueError(
                 f"{scores.name!r} is below 0.5 wherever {classes.name!r} has one of its two classes, so it "
                 f"may be the probability of the other class. If it is, say --ignore-column {classes.name}; "

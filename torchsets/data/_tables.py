@@ -236,7 +236,8 @@ def _grid(path: Name, separator: str | None = None) -> Any:
     import duckdb
 
     connection, given = connect(), f", sep='{separator}'" if separator else ""
-    look = f"select Delimiter, len(Columns) from sniff_csv(?, {_DIALECT}, all_varchar=true, sample_size=2048{given}"
+    look = f"select Delimiter, len(Columns) from sniff_csv(?, {_DIALECT}, all_varchar=true{given}"
+    look += ", sample_size=2048"
     try:
         ((separator, width),) = connection.execute(f"{look})", [literal(path)]).fetchall()
     except duckdb.InvalidInputException:  # Mixed line ends. The strict look is first, since it errs less.
