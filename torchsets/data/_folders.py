@@ -14,7 +14,7 @@ from torchsets._core import checks
 from torchsets._core.errors import warn
 from torchsets._core.files import Name
 from torchsets._core.modules import device_of, within_wrappers
-from torchsets.data._images import UnreadableImageError, fault_of, images_in, is_image, read_image
+from torchsets.data._images import UnreadableImageError, fault_of, files_in, is_image, read_image
 from torchsets.data._loaders import BatchWithPaths
 from torchsets.data._model import model_names, synonyms_of
 from torchsets.taxonomy._matching import labels_of, listed
@@ -154,7 +154,7 @@ def _find(sources: Sequence[Name], labelled: bool) -> tuple[list[Path], list[str
     files, folders = [], []
     for source in map(Path, sources):
         if source.is_dir():
-            found = images_in(source)
+            found = files_in(source, is_image)
             folders += [
                 parts[0] if len(parts := file.relative_to(source).parts) > 1 else "" for file in found
             ]
