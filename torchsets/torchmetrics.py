@@ -127,6 +127,13 @@ class AURC(Metric):
         getattr(self, f"{self.loss}_losses").append(losses.to(prediction.uncertainty))
         self.uncertainties.append(prediction.uncertainty.detach())
 
+    def _sync_dist(self, *args: Any, **options: Any) -> None:
+        """Gloo needs one dtype from all, and a process without rows cannot know that of the others."""
+        for name in ("uncertainties", f"{self.loss}_losses"):
+            parts = getattr(self, name) or [torch.empty(0, device=self.device)]
+            setattr(self, name, list(map(to_float64, parts)))
+        super()._sync_dist(*args, **options)
+
     def compute(self) -> Tensor:
         if not len(self.uncertainties) or not len(s := dim_zero_cat(self.uncertainties)):
             return torch.tensor(torch.nan, device=self.device)

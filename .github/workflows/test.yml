@@ -37,6 +37,7 @@ jobs:
     env:
       OMP_NUM_THREADS: "1"
       PYTHONUTF8: "1"
+      TORCHSETS_DEVICE: cpu  # Or "auto" would be MPS on macOS.
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
