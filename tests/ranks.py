@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDatas
 
 import torchsets as ts
 from samples import draw
+from torchsets.torchmetrics import AURC
 
 ROWS = 1203
 
@@ -72,6 +73,13 @@ def guarded(model):
     ]
 
 
+def aurc(dtype, has_rows=True):
+    metric, rows = AURC(), problem()[1].tensors
+    if has_rows:
+        metric.update(ts.SetClassifier(None, ts.rewards.TopK(1))(rows[0].to(dtype)), rows[1])
+    return float(metric.compute())
+
+
 def failure(call):
     try:
         call()
@@ -119,6 +127,8 @@ def main():
         failure(lambda: lone(model).collect(Wrapper(loaders["sampler"]))),
         failure(lambda: lone(model).collect(Wrapper(unlabelled))),
     ]
+    with warnings.catch_warnings(action="ignore"):  # Of compute() without update().
+        found["AURC"] = [aurc(dtype, has_rows=rank == 1) for dtype in (torch.float64, torch.float32)]
     data.tensors[0][150] = torch.nan
     found["NaN"] = failure(lambda: lone(model).calibrate(plain))
     model = problem()[0]

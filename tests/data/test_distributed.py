@@ -78,6 +78,10 @@ def test_fewer_batches_than_processes_and_working_alone(found):
     assert [(len(own["wrapped"]), own["alone"]) for own in found] == [(ranks.ROWS, 601)] * 2
 
 
+def test_aurc_with_a_process_that_has_no_rows(found):
+    assert found[0]["AURC"] == found[1]["AURC"] == [ranks.aurc(torch.float64), ranks.aurc(torch.float32)]
+
+
 def test_a_fault_in_one_process_is_reported_in_all(found):
     for own in found:
         assert all("different data" in message for message in own["shards"])

@@ -1,8 +1,10 @@
 """Pretrained models, and folders of images as people keep them."""
 
 import json
+import multiprocessing
 import os
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -335,3 +337,15 @@ def test_a_probe_needs_the_last_layer_and_is_blind_to_scale():
         for z in (x, 50 + 9 * x)
     )
     torch.testing.assert_close(one.softmax(1), other.softmax(1), atol=1e-3, rtol=0)
+
+
+def test_workers_need_no_process_and_so_no_main_guard(model, monkeypatch):
+    put(*(f"a/bee/{k}.png" for k in range(9)))
+    Image.new("RGB", (9, 9)).save("a/bee/4.png")
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "start", None)
+    threads = threading.active_count()
+    alone, helped = (
+        torch.cat([x for x, _ in ts.image_folder("a", model, batch_size=2, workers=k)]) for k in (0, 1)
+    )
+    next(iter(ts.image_folder("a", model, batch_size=1, workers=1)))
+    assert torch.equal(alone, helped) and threading.active_count() == threads

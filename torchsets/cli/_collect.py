@@ -21,6 +21,7 @@ from torchsets.cli import _inputs
 from torchsets.data._batch import Piece
 from torchsets.data._model import model_names
 from torchsets.data._outputs import Outputs, columns_of
+from torchsets.data._shards import place_of
 from torchsets.data._source import Source
 
 _SECONDS, _FRACTION = 10, 0.05
@@ -28,9 +29,8 @@ _SECONDS, _FRACTION = 10, 0.05
 
 
 def collect(options: Namespace) -> None:
-    _inputs.check_target(
-        options.output, "outputs", options.classes, options.checkpoint, options.map, *options.images
-    )
+    sources = options.classes, options.checkpoint, options.map, options.labels, *options.images
+    _inputs.check_target(options.output, "outputs", *sources)
     if not options.output.lower().endswith(".npz"):
         raise ValueError(f"{options.output} must end in .npz, by which fit, predict and evaluate know it")
     model: Any = _inputs.model_for(options)
@@ -58,11 +58,8 @@ class _Work:
         self.folder = output.with_name(f".{output.name}.torchsets-parts")
         self._source, self._loader = source, loader
         images: Any = loader.dataset
-        self._paths, self._targets, self._classes = (
-            list(map(str, images.paths)),
-            images.targets,
-            images.classes,
-        )
+        self._paths = list(map(str, images.paths))
+        self._targets, self._classes, self._units = images.targets, images.classes, images.units
         origin = source.origin()
         job = json.dumps([origin and origin.to_json(), source.view_names], default=str)
         self._keys = {path: _key(job, Path(path)) for path in self._paths}
@@ -72,7 +69,8 @@ class _Work:
         self.folder.mkdir(exist_ok=True)
         done = {key for part in self._parts() for key in part["keys"].tolist()}
         images: Any = self._loader.dataset
-        images.paths, images.targets = [Path(x) for x in self._paths if self._keys[x] not in done], None
+        images.paths = [Path(x) for x in self._paths if self._keys[x] not in done]
+        images.targets = images.units = None
         if len(images) < len(self._paths):
             _inputs.say(f"Going on from an earlier run, which did {len(self._paths) - len(images)} images.")
         waiting: list[Piece] = []
@@ -106,7 +104,8 @@ class _Work:
             "classes": self._classes or model_names(self._source.model),
             "views": self._source.view_names,
         }
-        yield Piece(Outputs(**rows, **names, labels=labels, paths=paths), [], thumbnails)
+        units = [] if self._units is None else [self._units[at] for at in found]
+        yield Piece(Outputs(**rows, **names, labels=labels, paths=paths), units, thumbnails)
 
     def _parts(self) -> Iterator[dict[str, Any]]:
         """Those with a row that this run needs."""
@@ -129,8 +128,9 @@ class _Work:
 
 
 def _key(job: str, path: Path) -> str:
+    file, *row = place_of(path) or (path,)
     try:
-        about = path.stat()
+        about = file.stat()
     except OSError:  # The loader says what is wrong with it, or skips it.
         return ""
-    return digest([job, str(path.resolve()), about.st_size, about.st_mtime_ns])
+    return digest([job, str(file.resolve()), about.st_size, about.st_mtime_ns, *row])

@@ -53,16 +53,16 @@ def _colour_in_8_bits(
     """Pillow keeps the high byte of each value, which is right if the file uses all 16 bits."""
     colours = 4 if image.mode == "CMYK" else 3
     high = np.asarray(image)
-    if high[..., :colours].max() >= 256 * _DARK:
+    brightest = int(high[..., :colours].max())
+    has_low_bytes = data and tags.get(Tag.PlanarConfiguration) != 2
+    if brightest >= (128 if has_low_bytes else 256 * _DARK):
         return image
-    if not data or image.format == "PPM" or tags.get(Tag.PlanarConfiguration) == 2:
-        if not high[..., :colours].any() and image.format == "PPM":
-            return image
+    if not has_low_bytes:
         raise ValueError("it has 16 bits in each colour but would be nearly black; convert it to 8 bits")
     levels = high[..., :colours].astype(np.uint16) << 8 | _low_bytes(data, image)[..., :colours]
     black, white = _range_of_integers(levels, tags, significant)
     if white == 65535:
-        return image
+        return image.copy()  # A copy has no format, and so is not taken for deep again.
     shown = high.copy()
     shown[..., :colours] = _scaled(levels, black, white)
     if shown.shape[-1] > colours and (alpha := shown[..., -1]).max() <= white >> 8:
@@ -70,13 +70,17 @@ def _colour_in_8_bits(
     return Image.frombytes(image.mode, image.size, shown.tobytes())
 
 
-def _range_of_integers(levels: NDArray[Any], tags: dict[int, Any], significant: int | None) -> tuple[int, int]:
+def _range_of_integers(
+    levels: NDArray[Any], tags: dict[int, Any], significant: int | None
+) -> tuple[int, int]:
     """The values of black and of white."""
     least, most = int(levels.min()), int(levels.max())
     if least < 0:
         if declared := _declared_range(tags, least, most):
             return int(declared[0]), int(declared[1])
-        raise ValueError(f"its values run from {least} to {most}, and it does not say which is black; {_REMEDY}")
+        raise ValueError(
+            f"its values run from {least} to {most}, and it does not say which is black; {_REMEDY}"
+        )
     bits = int(_largest(tags, Tag.BitsPerSample) or 16)
     room = bits - (_largest(tags, Tag.SampleFormat) == _SIGNED)
     if significant is not None and _is_widened(levels, significant):  # As the PNG standard has it.

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, SequentialSampler, default_collate
 from torchsets._core import checks, files
 from torchsets.data._images import UnreadableImageError, as_shown, is_image, read_image
 from torchsets.data._loaders import is_indexed, iterates_plainly
+from torchsets.data._shards import Unpacker
 
 _SIDE = 160
 _BROWSERS_SHOW = {".apng", ".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".png", ".webp"}
@@ -39,7 +40,7 @@ class Photos:
     """
 
     def __init__(self, images: Any, data: Any, paths: Any, page: files.Name, embed: bool) -> None:
-        self._page, self._embed = page, embed
+        self._page, self._embed, self._unpack = page, embed, Unpacker()
         if embed and images is None and paths is None and _keeps_order(data):
             with suppress(ValueError, TypeError):  # Its inputs need be no images.
                 images = _as_picture(data.dataset[0]) and data.dataset
@@ -56,9 +57,10 @@ class Photos:
         if self._images is None and not self._embed:
             return _linked(Path(self._paths[row]), Path(self._page))
         try:
-            image = (
-                read_image(Path(self._paths[row])) if self._images is None else _as_picture(self._images[row])
-            )
+            if self._images is None:
+                image = read_image(self._unpack(Path(self._paths[row])))
+            else:
+                image = _as_picture(self._images[row])
         except UnreadableImageError:
             return None
         method = Image.Resampling.NEAREST if max(image.size) < _SIDE / 2 else Image.Resampling.LANCZOS
