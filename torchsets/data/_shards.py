@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
@@ -28,7 +29,7 @@ def holds_photos(path: Name) -> bool:
 def place_of(path: Name) -> tuple[Path, int] | None:
     """The file and the row of a photo that `Shard.paths` named. None for any other path."""
     found = _PLACE.fullmatch(str(path))
-    return (Path(found[1]), int(found[2])) if found and Path(found[1]).is_file() else None
+    return (Path(found[1]), int(found[2])) if found and os.path.isfile(found[1]) else None  # noqa: PTH113
 
 
 class Shard:

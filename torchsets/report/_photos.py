@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, SequentialSampler, default_collate
 
 from torchsets._core import checks, files
-from torchsets.data._images import UnreadableImageError, as_shown, is_image, read_image
+from torchsets.data._images import as_shown, is_image, read_image
 from torchsets.data._loaders import is_indexed, iterates_plainly
 from torchsets.data._shards import Unpacker
 
@@ -61,7 +61,7 @@ class Photos:
                 image = read_image(self._unpack(Path(self._paths[row])))
             else:
                 image = _as_picture(self._images[row])
-        except UnreadableImageError:
+        except ValueError:
             return None
         method = Image.Resampling.NEAREST if max(image.size) < _SIDE / 2 else Image.Resampling.LANCZOS
         file = io.BytesIO()
