@@ -112,10 +112,10 @@ def test_no_photo_or_label_is_dropped(model, rows):
         ts.image_folder("photos", model, unit_column="patient")
 
 
-def test_parquet_is_read_in_parts(check, rows, model, monkeypatch):
-    monkeypatch.setattr(_shards, "_ROWS_AT_ONCE", 9)
-    monkeypatch.setattr(_shards, "_BYTES_AT_ONCE", 1)
-    assert _shards.Shard(Path("hub/test-0.parquet")).starts() == [0, 9, 17]
+def test_parquet_is_read_in_any_order(check, rows, model):
+    unpack = _shards.Unpacker()
+    for row in (3, 4, 9, 9, 1):
+        assert unpack(Path(f"hub/test-0.parquet#{row}")).data == Path(f"flat/{row:03}.png").read_bytes()
     check("hub", workers=1)
     shard("all [*].parquet", rows.assign(number=0))
     check("all [*].parquet", labels="labels.csv")
@@ -146,9 +146,8 @@ def test_the_labels_in_parquet(check, rows, model):
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_command_gives_what_class_folders_give(source, run):
     assert run(f"fit {source} {MODEL} --probe -o q") == run(f"fit photos {MODEL} --probe -o p")
-    assert run(f"evaluate q {source} --json --report a.html --embed-photos") == run(
-        "evaluate p photos --json"
-    )
+    assert run(f"evaluate q {source} --json") == run("evaluate p photos --json")
+    run(f"evaluate q {source} --unlabelled --report a.html --embed-photos")
     assert "data:image/jpeg" in Path("a.html").read_text("utf-8")
     found, expected = (lines(run(f"predict p {x.split(' --')[0]}")) for x in (source, "photos"))
     assert [x | {"path": ""} for x in found] == [x | {"path": ""} for x in expected]
@@ -177,3 +176,33 @@ def test_collect_keeps_units_and_goes_on_where_it_stopped(source, run, monkeypat
     assert run("fit a.npz --alpha 0.2 -o p") == run(
         f"fit {source} {MODEL} --unit-column patient --alpha 0.2 -o q"
     )
+
+
+def test_class_folders_take_units_from_their_metadata(model, rows):
+    names = [x.relative_to("photos").as_posix() for x in sorted(Path("photos").glob("*/*"))]
+    pd.DataFrame({"file_name": names, "patient": rows.patient}).to_csv("photos/metadata.csv", index=False)
+    [(_, y, more)] = ts.image_folder("photos", model, unit_column="patient")
+    [(_, none, same)] = ts.image_folder("photos", model, labels=None, unit_column="patient")
+    assert len(y.unique()) == 3 and none is None and more == same == {"units": rows.patient.tolist()}
+
+
+def test_scores_beside_photos_are_a_table_if_the_user_says_so(run, refused):
+    duckdb.execute(
+        "COPY (SELECT image, label, label / 3 - 1 AS a, 2.5 AS b, hash(image) % 999 / 300 AS c "
+        "FROM 'hub/*.parquet') TO 'both.parquet'"
+    )
+    refused("fit both.parquet -o p", "--ignore-column")
+    assert "on 30 rows" in run("fit both.parquet --ignore-column image --trust labels --trust copies -o p")
+
+
+def test_a_class_file_names_numbered_labels_for_a_probe(run, rows):
+    write("labels.csv", rows.assign(label=rows.number))
+    Path("classes.txt").write_text("\n".join(NAMES))
+    run(f"fit flat --labels labels.csv {MODEL} --probe --classes classes.txt --alpha 0.2 -o p")
+    assert run("evaluate p flat --labels labels.csv --json") == run("evaluate p photos --json")
+    assert list(ts.load("p").classes) == NAMES
+
+
+def test_the_environment_names_the_device(refused, monkeypatch):
+    monkeypatch.setenv("TORCHSETS_DEVICE", "warp")
+    refused(f"fit photos {MODEL} -o p", "device 'warp' is not available")

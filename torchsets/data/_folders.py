@@ -119,13 +119,13 @@ class Images(Dataset[tuple[Any, ...]]):
     units: list[str] | None = None
 
     def __init__(self, paths: list[Path], transform: Callable[[Image.Image], Tensor]) -> None:
-        self.paths, self.transform, self._unpack = paths, transform, Unpacker()
+        self.paths, self.transform = paths, transform
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        x = self.transform(read_image(self._unpack(self.paths[index])))
+        x = self.transform(read_image(Unpacker()(self.paths[index])))
         return (x,) if self.targets is None else (x, self.targets[index])
 
 

@@ -11,7 +11,7 @@ from torchsets._core.files import Name
 from torchsets.data._images import files_in, is_image
 from torchsets.data._labels import read_labels
 from torchsets.data._roles import CLASS, TRUTH, Given
-from torchsets.data._shards import Shard, holds_photos, is_parquet
+from torchsets.data._shards import Shard, holds_photos, is_parquet, place_of
 from torchsets.data._tables import read_table
 from torchsets.taxonomy._matching import as_label, listed
 
@@ -98,8 +98,8 @@ def _in_folder(folder: Path, given: Given) -> list[Entry]:
     if not photos or given.labels is not None or not (given.labelled or given.unit):
         return photos
     tables = [file for file in files if file.name in _METADATA]
-    if given.label is not None and not tables:
-        raise ValueError(f"{folder} has no metadata.csv for the column {given.label!r}; give --labels FILE")
+    if (column := given.label or given.id) and not tables:
+        raise ValueError(f"{folder} has no metadata.csv for the column {column!r}; give --labels FILE")
     return _with_metadata(photos, tables, given)
 
 
@@ -144,12 +144,12 @@ def _has_labels(table: Path, given: Given) -> bool:
 def _joined(photos: list[Entry], path: Path, given: Given, for_labels: bool) -> list[Entry]:
     """With the units that the table has, and with its labels if it is read `for_labels`."""
     table = read_labels(path, given if for_labels else replace(given, label=given.unit))
-    if (
-        given.label is not None
-        and for_labels
-        and given.label.casefold() not in map(str.casefold, table.names)
-    ):
-        raise ValueError(f"{path} has no column {given.label!r}, only {listed(table.names)}")
+    # The column of ids may be one of the parquet file, with another name in the table.
+    is_packed = any(place_of(photo.path) for photo in photos[:1])
+    named = [given.label if for_labels else None, None if is_packed else given.id]
+    names = {name.casefold() for name in table.names}
+    if lacking := [x for x in named if x and x.casefold() not in names and not x.isdecimal()]:
+        raise ValueError(f"{path} has no column {lacking[0]!r}, only {listed(table.names)}")
     if table.ids is None:
         raise ValueError(
             f"{path} does not say which photo each label is for; give it a column file_name, or name the "
@@ -157,7 +157,7 @@ def _joined(photos: list[Entry], path: Path, given: Given, for_labels: bool) -> 
         )
     uses = Counter(name for name, _ in {(photo.id, photo.path) for photo in photos})
     _refuse([x for x in photos if uses[x.id] > 1], "have no name of their own; give them one by --id-column")
-    table = table.joined_to([photo.id for photo in photos], "the photos", all_used=True)
+    table = table.joined_to([photo.id for photo in photos], "the set of photos", all_used=True)
     labels = table.labels.tolist() if for_labels else [photo.label for photo in photos]
     units = [photo.unit for photo in photos] if table.units is None else table.units.tolist()
     rows = zip(photos, labels, units, strict=True)

@@ -1,10 +1,11 @@
 """Photos inside parquet files, as the Hugging Face hub stores them: a column of {bytes, path}."""
 
-import bisect
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -15,7 +16,13 @@ from torchsets.data._tables import connect, literal
 from torchsets.taxonomy._matching import listed
 
 _PLACE = re.compile(r"(.*\.parquet)#([0-9]+)([/\\][^/\\]*)?", re.IGNORECASE | re.DOTALL)
-_BYTES_AT_ONCE, _ROWS_AT_ONCE = 2**25, 1024
+_FROM = "FROM read_parquet($file, hive_partitioning = false)"
+_LITTLE_MEMORY = (
+    "SET threads = 1; SET streaming_buffer_size = '1KB'; SET enable_external_file_cache = false; "
+    "SET disable_parquet_prefetching = true"
+)
+_MOST_SKIPPED = 1000
+"""To a row further on, a new query is quicker than reading on."""
 
 
 def is_parquet(path: Name) -> bool:
@@ -98,25 +105,12 @@ class Shard:
             )
         return [name_of[x] for x in values]
 
-    def starts(self) -> list[int]:
-        """The rows at which to divide the file for reading, from 0 to the number of rows."""
-        groups = _query(
-            self.file,
-            "SELECT max(row_group_num_rows), sum(total_uncompressed_size) FROM parquet_metadata($file) "
-            "GROUP BY row_group_id ORDER BY row_group_id",
-        )
-        starts, row, size = [0], 0, 0
-        for rows, group_size in groups:
-            for first in range(0, rows, _ROWS_AT_ONCE):
-                count = min(_ROWS_AT_ONCE, rows - first)
-                row, size = row + count, size + group_size * count // rows
-                if size >= _BYTES_AT_ONCE:
-                    starts, size = [*starts, row], 0
-        return starts if starts[-1] == row else [*starts, row]
-
-    def photos(self, rows: range) -> list[bytes | None]:
-        where = f"WHERE file_row_number >= {rows.start} AND file_row_number < {rows.stop}"
-        return [x for (x,) in _query(self.file, f"SELECT {self._photos}.bytes {_FROM} {where}")]
+    def photos(self, start: int) -> Iterator[bytes | None]:
+        """From that row on, read as they are asked for."""
+        sql = f"SELECT {self._photos}.bytes {_FROM} WHERE file_row_number >= {start}"
+        with _result(self.file, sql) as result:
+            while row := result.fetchone():
+                yield row[0]
 
     def _texts(self, expression: str) -> list[str]:
         return [(x or "").strip() for (x,) in _query(self.file, f"SELECT ({expression})::VARCHAR {_FROM}")]
@@ -138,40 +132,39 @@ class Shard:
 
 
 class Unpacker:
-    """Gets photos out of their files. It keeps the last part that it read, so rows in order are cheap."""
+    """Gets photos out of their files. It keeps its place in the last one, so rows in order are cheap."""
 
     def __init__(self) -> None:
-        self._shards: dict[Path, tuple[Shard, list[int]]] = {}
-        self._held: tuple[Path | None, range, list[bytes | None]] = None, range(0), []
+        self._file: Path | None = None
+        self._next_row = 0
+        self._photos: Iterator[bytes | None] = iter(())
 
     def __call__(self, path: Path) -> Path | Packed:
         """A file of its own stays as it is."""
         if (place := place_of(path)) is None:
             return path
         file, row = place
-        if file != self._held[0] or row not in self._held[1]:
-            if file not in self._shards:
-                self._shards[file] = (shard := Shard(file)), shard.starts()
-            shard, starts = self._shards[file]
-            if (at := bisect.bisect_right(starts, row)) == len(starts):
-                return Packed(path, None)
-            self._held = None, range(0), []
-            self._held = file, (rows := range(starts[at - 1], starts[at])), shard.photos(rows)
-        return Packed(path, self._held[2][row - self._held[1].start])
+        if file != self._file or not 0 <= row - self._next_row <= _MOST_SKIPPED:
+            self._photos, self._file, self._next_row = Shard(file).photos(row), file, row
+        skipped, self._next_row = row - self._next_row, row + 1
+        return Packed(path, next(islice(self._photos, skipped, None), None))
 
 
-_FROM = "FROM read_parquet($file, hive_partitioning = false)"
-
-
-def _query(file: Path, sql: str) -> list[tuple[Any, ...]]:
+@contextmanager
+def _result(file: Path, sql: str) -> Iterator[Any]:
     import duckdb  # Slow to import.
 
     with connect() as connection:
         try:
-            return connection.execute(sql, {"file": literal(file)}).fetchall()
+            yield connection.execute(_LITTLE_MEMORY).execute(sql, {"file": literal(file)})
         except duckdb.Error as error:
             cause = str(error).partition("\n")[0]
             raise ValueError(f"{file} is not a whole parquet file ({cause:.200})") from error
+
+
+def _query(file: Path, sql: str) -> list[tuple[Any, ...]]:
+    with _result(file, sql) as result:
+        return result.fetchall()
 
 
 def _types(file: Path) -> dict[str, str]:
