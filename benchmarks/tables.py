@@ -1,4 +1,4 @@
-"""Reading a table of scores: its time and memory beside DuckDB's own call, and how often it refuses clean rows.
+"""Reading a table of scores: time and memory beside DuckDB's call, and how often clean rows are refused.
 
 python benchmarks/tables.py [speed | refusals] [--logits FILE.npz]
 """
@@ -40,6 +40,7 @@ def write(rows: int, classes: int, folder: Path) -> None:
 
 
 def bare(path: Path) -> Any:
+    duckdb.execute("set enable_progress_bar = false")
     read: Any = duckdb.read_csv if path.suffix == ".csv" else duckdb.read_parquet
     return read(str(path)).fetchnumpy()
 

@@ -255,7 +255,7 @@ def test_a_class_that_is_not_listed_has_the_probability_0(run, refused):
         (pd.concat([long(), long()[:1].assign(score=0.01)]), "two scores for the class"),
         (long().assign(label=["cat", "dog"] * 400), "the id 'img_000' has the two labels"),
         (long().assign(label=np.repeat(LABELS.numpy(), 4)), "in label order with --classes"),
-        (long().assign(**{"class": ["DOG", *long()["class"][1:]]}), "lists both 'DOG' and 'dog'"),
+        (pd.concat([long()[:4].replace("dog", "DOG"), long()[4:]]), "lists both 'DOG' and 'dog'"),
         (long().rename(columns={"id": "slide"}), "--id-column slide"),
         (confidence().assign(confidence=100 * RANKED[:, 0]), "a probability from 0 to 1"),
         (wide(values=LOGITS.sigmoid()), "multilabel_probs.* --trust logits"),

@@ -151,12 +151,17 @@ def _is_rounded_distribution(x: Tensor) -> Tensor:
     return is_near & ((100 * x - cents).abs().amax(1) < 1e-3) & in_unit_range(x)
 
 
+def passes_for_distribution(x: Tensor) -> Tensor:
+    """Which rows of `x` [B, N] `probs` takes, as [B]."""
+    return is_distribution(x) | _is_rounded_distribution(x)
+
+
 def probs(value: Any, checker: Checker = AT_ONCE) -> Tensor:
     """Probabilities [B, N] in at least float32, neither renormalised nor clamped."""
     x = _class_matrix("probs", value)
     if checker.bad_row(lambda: ~is_distribution(x)) is None:
         return x
-    if (row := checker.bad_row(lambda: ~(is_distribution(x) | _is_rounded_distribution(x)))) is not None:
+    if (row := checker.bad_row(lambda: ~passes_for_distribution(x))) is not None:
         finite("probs", x.clamp(min=0))  # -inf counts as negative, below.
         raise RowError(
             row,

@@ -1,5 +1,6 @@
 """Where a computation runs, and tables that are copied there only once."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,7 +16,8 @@ _COPIES = WeakIdKeyDictionary()
 
 
 def named_device(name: str) -> torch.device:
-    """For "auto", the accelerator if there is one."""
+    """For "auto", the device that TORCHSETS_DEVICE names, or else the accelerator if there is one."""
+    name = (os.environ.get("TORCHSETS_DEVICE") or name) if name == "auto" else name
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:

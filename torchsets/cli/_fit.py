@@ -22,6 +22,7 @@ from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
 from torchsets.data._outputs import Outputs, values_of
 from torchsets.taxonomy import Taxonomy
+from torchsets.taxonomy._matching import as_label
 
 _RECIPE_KEYS = ("run", "source", "heldout", "test", "device")
 _OF_THE_TRIAGE = ("loss", "rule.type", "rule.average")
@@ -39,7 +40,7 @@ def fit(options: Namespace) -> None:
         options.map,
         options.priors_from,
     )
-    _inputs.check_target(options.output, "predictor", options.heldout, *sources)
+    _inputs.check_target(options.output, "predictor", options.heldout, *options.more, *sources)
     table = {} if options.config is None else config.read(options.config)
     if options.config is not None and not table:
         raise ValueError(f"{options.config} holds no settings; leave out --config for the default rule")
@@ -49,7 +50,7 @@ def fit(options: Namespace) -> None:
     taxonomy = _inputs.read_taxonomy(options)
     if taxonomy is None and isinstance(given.get("taxonomy"), str):
         taxonomy = Taxonomy.from_file(given["taxonomy"])
-    if _inputs.are_images(options.heldout):
+    if _inputs.are_images(options, options.heldout, *options.more):
         classifier, outputs = _from_images(options, own, taxonomy, kind or Kind.named("logits"))
     else:
         _inputs.refuse_options(options, _FOR_IMAGES, "is for a folder of images")
@@ -104,11 +105,22 @@ def _from_images(
         _inputs.refuse_options(options, ["map"], "is for the model's own classes, not for --probe")
     elif taxonomy is not None:
         taxonomy = _inputs.name_by(taxonomy, model)
-    loader = _inputs.images_for(options, [options.heldout], model, "folders" if options.probe else "model")
+    paths = [options.heldout, *options.more]
+    loader = _inputs.images_for(options, paths, model, "folders" if options.probe else "model")
     images: Any = loader.dataset
     if images.targets is None:
-        raise ValueError(f"{options.heldout} has no labels; put its images in a folder for each class")
-    if options.probe:
+        raise ValueError(
+            f"{options.heldout} has no labels; put its images in a folder for each class, or give "
+            "--labels FILE, or name their column with --label-column"
+        )
+    if (
+        options.probe
+        and taxonomy
+        and all(as_label(x) is not None and x not in taxonomy.names for x in images.classes)
+    ):
+        model.classes, model.synonyms = list(taxonomy.names), []  # The labels count the class file's names.
+        loader = _inputs.images_for(options, paths, model)
+    elif options.probe:
         model.classes, model.synonyms = images.classes, []
         taxonomy = taxonomy and config.in_order(taxonomy, images.classes)
     classifier = _build(options, own, kind, model, taxonomy, None)
@@ -119,7 +131,7 @@ def _from_images(
         return classifier, outputs if is_enough else classifier.collect(loader)
     if (found := len(set(images.targets))) < len(images.classes) and classifier.allowed is None:
         _inputs.say(
-            f"The folders hold {found} of the model's {len(images.classes)} classes, and sets may hold any. "
+            f"The photos show {found} of the model's {len(images.classes)} classes, and sets may hold any. "
             "If only some can occur, list them in a file, one on each line, and give --allowed FILE."
         )
     return classifier, classifier.collect(loader)

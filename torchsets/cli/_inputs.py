@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,26 @@ from torchsets.data._origin import named_origin
 from torchsets.data._outputs import Outputs, outputs_from
 from torchsets.data._pretrained import pretrained
 from torchsets.data._roles import Given
+from torchsets.data._shards import holds_photos
 from torchsets.storage._predictor import load_with_its_model
 from torchsets.taxonomy import Taxonomy
-from torchsets.taxonomy._matching import Synonyms, as_label, label_order, labels_of
+from torchsets.taxonomy._matching import Synonyms, as_label, label_order, labels_of, listed
 
 
-def are_images(*paths: str) -> bool:
-    return any(Path(path).is_dir() or is_image(path) for path in paths)
+def are_images(options: Namespace, *paths: str) -> bool:
+    """A parquet file may hold scores beside its photos. The options for a table then say so."""
+    if any(Path(path).is_dir() or is_image(path) for path in paths):
+        return True
+    # Without a model or further files, the reader of tables is the one to say that a file is damaged.
+    with suppress(*[ValueError] if options.model is None and len(paths) == 1 else []):
+        if not (options.scores or options.ignore_column) and any(map(holds_photos, paths)):
+            return True
+    if len(paths) > 1:
+        raise ValueError(
+            "give one file of outputs, or any number of images, folders and parquet files of photos; "
+            f"got {listed(paths)}"
+        )
+    return False
 
 
 def check_target(target: str, kind: files.FileKind, *sources: str | None) -> None:
@@ -110,7 +124,10 @@ def in_label_order(taxonomy: Taxonomy, classes: Sequence[str], synonyms: Synonym
 
 def model_for(options: Namespace) -> nn.Module:
     if options.model is None:
-        raise ValueError("images need a model; name it, as in --model timm:resnet18.a1_in1k")
+        raise ValueError(
+            "images need a model; name it, as in --model timm:resnet18.a1_in1k. For a table that has scores "
+            "beside its photos, give --ignore-column with the column of the photos"
+        )
     device = named_device(options.device)
     given = {name: getattr(options, name) for name in ("checkpoint", "size", "mean", "std")}
     model = pretrained(options.model, **given)
@@ -147,15 +164,16 @@ def images_for(
     options: Namespace, paths: Sequence[str], model: Any, labels: Any = "model"
 ) -> DataLoader[Any]:
     refuse_options(
-        options,
-        ["labels", "label_column", "id_column", "ignore_column", "unit_column", "scores"],
-        "is not for images",
+        options, ["ignore_column", "scores", "prediction_column", "label_order"], "is not for images"
     )
-    if getattr(options, "map", None):
+    if labels is not None and getattr(options, "map", None):
         is_json = Path(options.map).suffix.lower() == ".json"
         labels = json.loads(files.read_text(options.map)) if is_json else config.read(options.map)
     more = {"batch_size": options.batch_size, "workers": options.workers, "skip_bad": options.skip_bad}
-    return image_folder(paths, model, labels=labels, **more)
+    if labels is not None or options.command in ("monitor", "collect"):
+        more |= {"table": options.labels, "unit_column": options.unit_column}
+    columns = {"label_column": options.label_column, "id_column": options.id_column}
+    return image_folder(paths, model, labels=labels, **columns, **more)
 
 
 def predictor_for_images(options: Namespace, progress: bool) -> SetClassifier:
@@ -173,10 +191,11 @@ def predictor_for_images(options: Namespace, progress: bool) -> SetClassifier:
 
 def predictor_and_outputs(options: Namespace) -> tuple[SetClassifier, Outputs]:
     """For one folder, table or file of new rows, with their labels if they have any."""
-    if not are_images(options.outputs):
+    paths = [options.outputs, *options.more]
+    if not are_images(options, *paths):
         return predictor_for_outputs(options, options.outputs, not options.unlabelled)
     classifier = predictor_for_images(options, progress=sys.stderr.isatty())
-    loader = images_for(options, [options.outputs], classifier.model, None if options.unlabelled else "model")
+    loader = images_for(options, paths, classifier.model, None if options.unlabelled else "model")
     return classifier, classifier.collect(loader)
 
 

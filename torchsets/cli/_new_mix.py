@@ -33,7 +33,7 @@ def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetCl
         raise ValueError(
             "--priors-from is for plain conformal sets or a reward, without --auto, --risk or stages"
         )
-    if _inputs.are_images(options.priors_from):
+    if _inputs.are_images(options, options.priors_from):
         if c.model is None:
             raise ValueError(
                 "--priors-from names images, but no model has run; give their outputs, from collect"

@@ -7,7 +7,8 @@ from torchsets._core import __version__
 from torchsets._core.trust import WORDS
 
 _INPUTS = """\
-A folder of images has a folder for each class, named as the model names it.
+A folder of images has a folder for each class, named as the model names it,
+or a table of labels. Images may also lie inside .parquet files.
 A table (.csv, .tsv, .parquet, .json) has a column for each class, and one named
 label. Lists of top classes, or one class and its confidence, work too.
 A file of outputs is an .npz, .safetensors or .pt (a dict of tensors) that holds
@@ -158,13 +159,13 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--views", "fit collect", "average over up to 6 views of each image, for smaller sets", _COUNT),
         ("--device", _ALL, "such as cpu or cuda; by default the fastest", {"default": "auto"}),
         ("--batch-size", _ALL, "by default 32", _COUNT | {"default": 32}),
-        ("--workers", _ALL, "processes that decode; by default one for each core, up to 8", _COUNT),
+        ("--workers", _ALL, "threads that decode; by default one for each core, up to 8", _COUNT),
         ("--skip-bad", _ALL, "leave out images that cannot be read, and count them", _FLAG),
     ],
     "labels, tables and arrays": [
         (
             "--labels",
-            "fit evaluate monitor",
+            "fit evaluate collect monitor",
             "the labels in a file of their own, joined by id if it has one",
             _FILE,
         ),
@@ -174,8 +175,8 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             "take no labels, as where folders are not classes",
             _FLAG,
         ),
-        ("--label-column", _LOADING, "the column or array that has the labels", _NAME),
-        ("--id-column", _LOADING, "the column by which to know each row", _NAME),
+        ("--label-column", _ALL, "the column or array that has the labels", _NAME),
+        ("--id-column", _ALL, "the column by which to know each row", _NAME),
         (
             "--ignore-column",
             _LOADING,
@@ -194,7 +195,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
     "checks of the data": [
         (
             "--unit-column",
-            "fit evaluate monitor",
+            "fit evaluate collect monitor",
             "rows with the same value there belong together, as a patient's",
             _NAME,
         ),
@@ -261,6 +262,10 @@ def parser() -> argparse.ArgumentParser:
     predict.add_argument("outputs", nargs="+", metavar="NEW", help="folders and images, or one table or file")
     evaluate.add_argument("outputs", metavar="TEST", help="a folder of images, a table or a file of outputs")
     monitor.add_argument("outputs", metavar="NEW", help="a folder of images, a table or a file of outputs")
+    for command in (fit, evaluate, monitor):
+        command.add_argument(
+            "more", nargs="*", default=[], metavar="MORE", help="more folders or parquet files of images"
+        )
     for name, command in commands.items():
         for heading, options in _OPTIONS.items():
             group = command.add_argument_group(heading)

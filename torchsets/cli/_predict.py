@@ -30,7 +30,7 @@ _Part = tuple[Prediction, Mapping[str, Sequence[str]]]
 
 
 def predict(options: Namespace) -> None:
-    if _inputs.are_images(*options.outputs):
+    if _inputs.are_images(options, *options.outputs):
         classifier = _inputs.predictor_for_images(options, progress=False)
         loader: Any = _inputs.images_for(options, options.outputs, classifier.model, labels=None)
         allowed = allowed_rows(options, classifier, len(model_names(classifier.model) or ()))
@@ -38,8 +38,6 @@ def predict(options: Namespace) -> None:
             (classifier(batch[0], **allowed(len(batch[0]))), {"path": batch.paths}) for batch in loader
         )
         total = len(loader.dataset)
-    elif len(options.outputs) > 1:
-        raise ValueError("give one file of outputs, or any number of images and folders")
     else:
         classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs[0], labelled=False)
         allowed = allowed_rows(options, classifier, values_of(outputs).shape[1])

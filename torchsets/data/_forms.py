@@ -37,7 +37,7 @@ def of_array(values: Tensor, kind: Kind | None) -> tuple[str, str | None]:
         return "logits", None
     if _are_similarities(values):
         return "logits", SIMILARITIES
-    return "probs" if mostly(checks.is_distribution, values) else "logits", None
+    return "probs" if mostly(checks.passes_for_distribution, values) else "logits", None
 
 
 def of_table(
@@ -102,7 +102,7 @@ def _field(values: Tensor, known: str | None, given: Given) -> str:
         return known
     if _are_similarities(values):
         return "logits"
-    if mostly(checks.is_distribution, values):
+    if mostly(checks.passes_for_distribution, values):
         return "probs"
     if "logits" in given.trust:
         return "logits"
@@ -120,7 +120,9 @@ def _are_similarities(values: Tensor) -> bool:
     x = values[:: 1 + len(values) // 1000].float()
     if x.numel() < _FEWEST or not x.abs().max() <= 0.6:
         return False
-    return bool(x.min() < 0 or (x.median() >= 0.05 and checks.is_distribution(x).float().mean() < 0.9))
+    return bool(
+        x.min() < 0 or (x.median() >= 0.05 and checks.passes_for_distribution(x).float().mean() < 0.9)
+    )
 
 
 def _refuse_percentages(values: Tensor) -> None:

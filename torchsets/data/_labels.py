@@ -15,7 +15,7 @@ from torch import Tensor
 from torchsets._core import checks, files
 from torchsets._core.errors import warn
 from torchsets.data._roles import CLASS, PATH, TRUTH, Given, Roles
-from torchsets.data._tables import Column, is_frame, is_table, objects, read_table
+from torchsets.data._tables import Column, as_text, is_frame, is_table, objects, read_table
 from torchsets.taxonomy._matching import as_label, folded, labels_of, listed
 
 _BOOLEANS = {"false": 0, "true": 1}
@@ -30,10 +30,11 @@ def as_labels(labels: Any, classes: Sequence[str] | None, given: Given) -> tuple
         return checks.tensor("labels", labels), False
     if isinstance(cells, Tensor) or cells.dtype.kind not in "USO" or not cells.ndim or not cells.size:
         return checks.tensor("labels", labels), False
-    distinct, place = np.unique(cells.astype(str), return_inverse=True)
-    if distinct[0] == "" and not given.some_labelled:
-        raise ValueError(f"row {(place.ravel() == 0).argmax()} has no label; drop the rows without one")
-    names, spelled = [x for x in distinct.tolist() if x], set(map(folded, classes or ()))
+    texts = cells.ravel().tolist() if cells.dtype.kind == "U" else list(map(as_text, cells.ravel().tolist()))
+    names, spelled = sorted(set(texts)), set(map(folded, classes or ()))
+    if not names[0] and not given.some_labelled:
+        raise ValueError(f"row {texts.index('')} has no label; drop the rows without one")
+    names = [x for x in names if x]
     numbers: dict[str, Any] = {x: _BOOLEANS.get(x.casefold(), as_label(x)) for x in names}
     are_names = None in numbers.values() or (
         given.label_order is None and any(spelled & {folded(x), str(numbers[x])} for x in names)
@@ -48,8 +49,8 @@ def as_labels(labels: Any, classes: Sequence[str] | None, given: Given) -> tuple
         meant = {x: x if folded(x) in spelled or numbers[x] is None else str(numbers[x]) for x in names}
         found = labels_of(meant.values(), classes, "labels", f"The classes are {listed(classes)}")
         numbers = {x: found[meant[x]] for x in names}
-    table = np.array([numbers.get(x, -1) for x in distinct.tolist()], dtype=np.int64)
-    return checks.tensor("labels", table[place].reshape(cells.shape)), are_names
+    found_labels = np.fromiter(map((numbers | {"": -1}).get, texts), np.int64, len(texts))
+    return checks.tensor("labels", found_labels.reshape(cells.shape)), are_names
 
 
 def in_class_order(
@@ -92,11 +93,14 @@ class LabelTable:
     names: Sequence[str] = ()
     roles: str = ""
 
-    def joined_to(self, ids: Sequence[str], what: str, all_labelled: bool = True) -> "LabelTable":
+    def joined_to(
+        self, ids: Sequence[str], what: str, all_labelled: bool = True, all_used: bool = False
+    ) -> "LabelTable":
         """With a row for each of `ids`, which are those of the rows or photos of `what`.
 
         Two ids match if they are equal, or if one is the other without some folders in front or without its
-        suffix. Labels for other ids are named in a warning. Unless `all_labelled`, an id may lack a label.
+        suffix. Labels for other ids are named in a warning, or refused if they must be `all_used`. Unless
+        `all_labelled`, an id may lack a label.
         """
         assert self.ids is not None
         rows_of, partners = defaultdict(list), _Partners(self.ids)
@@ -124,7 +128,12 @@ class LabelTable:
                 f"{self.source} has two labels or units for the ids {listed(twice)}; keep one of each"
             )
         if spare := [key for key in rows_of if key not in owners]:
-            warn(f"{self.source} also has labels for {len(spare)} ids that {what} lacks: {listed(spare)}")
+            found_too = (
+                f"{self.source} also has labels for {len(spare)} ids that {what} lacks: {listed(spare)}"
+            )
+            if all_used:
+                raise ValueError(f"{found_too}; add what is missing, or drop those labels")
+            warn(found_too)
         rows = np.array(
             [rows_of[x[0]][0] if (x := found[_plain(key)]) else -1 for key in ids], dtype=np.int64
         )

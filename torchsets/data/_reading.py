@@ -17,7 +17,7 @@ from torchsets.data._lists import as_matrix
 from torchsets.data._origin import Origin
 from torchsets.data._roles import Given
 from torchsets.data._shapes import Scores, Table
-from torchsets.data._tables import is_frame, is_table, read_table
+from torchsets.data._tables import as_text, is_frame, is_table, read_table
 from torchsets.taxonomy._matching import listed
 from torchsets.taxonomy._names import as_names
 
@@ -153,10 +153,8 @@ def _of_table(source: Any, given: Given, apart: LabelTable | None) -> Found:
         labels = _joined(apart, keys, len(table.first_lines), "the scores", given, found)
     if not given.labelled or (_is_text(labels) and not any(np.ravel(labels))):
         labels = None
-    distinct = (
-        [] if labels is None or np.ndim(labels) != 1 else np.unique(np.asarray(labels).astype(str)).tolist()
-    )
-    scores = table.scores([x for x in distinct if x])
+    distinct = set(labels.tolist() if hasattr(labels, "tolist") else labels) if np.ndim(labels) == 1 else ()
+    scores = table.scores(sorted(set(map(as_text, distinct)) - {""}))
     counts, label_order = None, given.label_order
     if labels is not None:
         labels, label_order = _labels_for(scores, labels, given)

@@ -66,17 +66,19 @@ class Column:
             return bool(self.cells[0] == self.cells[0] or self.sample)
         return not self.is_nested and 2 * sum(_is_number(as_text(x)) for x in self.sample) > len(self.sample)
 
-    @property
+    @cached_property
     def has_fractions(self) -> bool:
         """Whether it holds measurements, which labels and ids are not."""
-        return self.is_numeric and bool(
-            (self.numbers != np.round(self.numbers))[np.isfinite(self.numbers)].any()
-        )
+        if self.cells.dtype.kind != "f":
+            return self.is_numeric and any(as_number(x) % 1 > 0 for x in self.sample)
+        return any(bool((np.modf(x)[0] ** 2 > 0).any()) for x in (self.cells[:_SAMPLE], self.cells))
 
     @cached_property
     def text(self) -> NDArray[Any]:
         """[n], with "" for a blank cell."""
-        return objects([as_text(x) for x in self.cells.tolist()])
+        if self.cells.dtype.kind in "iub":
+            return objects(list(map(str, self.cells.tolist())))
+        return objects([x.strip() if type(x) is str else as_text(x) for x in self.cells.tolist()])
 
     @cached_property
     def numbers(self) -> NDArray[Any]:
@@ -112,7 +114,7 @@ def connect() -> Any:
     import duckdb  # Slow to import.
 
     offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    connection = duckdb.connect(config={**offline, "temp_directory": ""})
+    connection = duckdb.connect(config={**offline, "temp_directory": "", "enable_external_file_cache": False})
     return connection.execute("set enable_progress_bar = false")
 
 
@@ -133,7 +135,9 @@ def read_table(source: Any, has_role: HasRole) -> list[Column]:
 
         try:
             columns = (
-                _of_text(source, has_role) if str(source).lower().endswith(_TEXT) else _of_parquet(source)
+                _of_text(connect(), source, has_role)
+                if str(source).lower().endswith(_TEXT)
+                else _of_parquet(connect(), source)
             )
         except duckdb.Error as error:
             cause = str(error).strip().split("\n")[0]
@@ -184,7 +188,8 @@ def _is_fraction(text: str) -> bool:
 def _flattened(column: Column) -> Iterator[Column]:
     """Each field of a column of objects becomes a column, unless the objects map classes to scores."""
     first = column.sample[0] if column.cells.dtype == object and column.sample else None
-    if not isinstance(first, dict) or all(isinstance(x, int | float) for x in first.values()):
+    is_photo = isinstance(first, dict) and first.keys() == {"bytes", "path"}
+    if is_photo or not isinstance(first, dict) or all(isinstance(x, int | float) for x in first.values()):
         yield column
     else:
         for field in _of_records([x if isinstance(x, dict) else {} for x in column.cells]):
@@ -194,11 +199,11 @@ def _flattened(column: Column) -> Iterator[Column]:
 # CSV
 
 
-def _of_text(path: Name, has_role: HasRole) -> list[Column]:
+def _of_text(connection: Any, path: Name, has_role: HasRole) -> list[Column]:
     """DuckDB finds the separator and splits the cells. They stay text, so that 007 stays a name."""
-    rows = _first_rows(grid := _grid(path))
+    rows = _first_rows(grid := _grid(connection, path))
     if cut := _CUT_AT_DECIMAL_COMMAS.fullmatch(",".join(rows[-1][1]).rstrip(",")):
-        rows = _first_rows(grid := _grid(path, cut["separator"]))
+        rows = _first_rows(grid := _grid(connection, path, cut["separator"]))
     header, start = _header(rows, has_role)
     is_numeric = [
         not has_role(name) and 2 * sum(map(_is_number, cells)) > sum(map(bool, cells))
@@ -221,21 +226,24 @@ def _of_text(path: Name, has_role: HasRole) -> list[Column]:
     kept = slice(start, None) if len(places) == len(is_filled) - start else places
 
     def written(at: int, row: int) -> Any:
-        return grid.limit(1, int(places[row])).fetchall()[0][at]
+        with connection:
+            return grid.limit(1, int(places[row])).fetchall()[0][at]
 
     return [
         Column(name, cells[kept], partial(written, at))
         if is_numeric[at]
-        else Column(name, objects([x and from_spreadsheet(x.strip()) for x in cells[kept]]))
+        else Column(
+            name, objects([from_spreadsheet(x) if x and x[0] == "'" else x for x in cells[kept].tolist()])
+        )
         for at, (name, cells) in enumerate(zip(header, found, strict=True))
     ]
 
 
-def _grid(path: Name, separator: str | None = None) -> Any:
+def _grid(connection: Any, path: Name, separator: str | None = None) -> Any:
     """All cells as text. A spare column shows rows with too many, which DuckDB would cut short."""
     import duckdb
 
-    connection, given = connect(), f", sep='{separator}'" if separator else ""
+    given = f", sep='{separator}'" if separator else ""
     look = f"select Delimiter, len(Columns) from sniff_csv(?, {_DIALECT}, all_varchar=true{given}"
     look += ", sample_size=2048"
     try:
@@ -306,8 +314,8 @@ def _header(rows: _Rows, has_role: HasRole) -> tuple[list[str], int]:
 # Tables whose cells have types
 
 
-def _of_parquet(path: Name) -> list[Column]:
-    table = connect().read_parquet(literal(path), hive_partitioning=False)
+def _of_parquet(connection: Any, path: Name) -> list[Column]:
+    table = connection.read_parquet(literal(path), hive_partitioning=False)
     found = table.fetchnumpy().values()
     return [Column(name.strip(), _unmasked(x)) for name, x in zip(table.columns, found, strict=True)]
 

@@ -169,7 +169,9 @@ def require_only_classes(values: Tensor, header: Sequence[str], counts: NDArray[
     """Refuse columns of `values` [n, N] that nothing shows to be classes. `counts` [N] are their labels'."""
     x = values[:: 1 + len(values) // 1000].double()
     odd = _spoil_the_sum(x) | _spoil_the_sum(x.exp())
-    if not odd.any() and (mostly(checks.is_distribution, x) or mostly(checks.is_distribution, x.exp())):
+    if not odd.any() and (
+        mostly(checks.passes_for_distribution, x) or mostly(checks.is_distribution, x.exp())
+    ):
         return
     whole = (x == x.round()).all(0) & x.isfinite().all(0) & (x != x[0]).any(0)
     odd |= whole & (len(x) > 2 and 2 * int(whole.sum()) <= len(header) and not bool((x == x.round()).all()))
@@ -235,7 +237,7 @@ def mostly(check: Any, values: Tensor) -> bool:
 def stacked(columns: Sequence[NDArray[Any]]) -> Tensor:
     """[n, N] from N columns [n], in at least float32."""
     dtype = np.result_type(np.float32, *{x.dtype for x in columns})
-    values = np.empty((len(columns[0]), len(columns)), dtype)
+    values = torch.from_numpy(np.empty((len(columns[0]), len(columns)), dtype))
     for start in range(0, len(columns), 32):  # A few at a time, as that fits the cache.
-        values[:, start : start + 32] = np.stack(columns[start : start + 32]).T
-    return torch.from_numpy(values)
+        values[:, start : start + 32] = torch.from_numpy(np.stack(columns[start : start + 32], dtype=dtype)).T
+    return values

@@ -2,14 +2,15 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from torchsets._core.grouping import Array
-from torchsets.data._images import is_image
+from torchsets.data._images import Packed, is_image
 from torchsets.data._outputs import Outputs, values_of
+from torchsets.data._shards import Unpacker
 from torchsets.monitoring._overlap import overlap
 
 _NAMES = ("photo", "id", "path")
@@ -110,8 +111,8 @@ def _records(outputs: Outputs, values: Array) -> Columns:
         if texts is not None:
             own[name] = _digests(x.encode(errors="surrogatepass") for x in texts.tolist())
     if outputs.paths is not None:
-        paths, which = np.unique(outputs.paths, return_inverse=True)
-        own["photo"] = _digests(Path(x).read_bytes() if _is_photo(x) else b"" for x in paths.tolist())[which]
+        places = {path: at for at, path in enumerate(dict.fromkeys(outputs.paths.tolist()))}
+        own["photo"] = _digests(_photos(places))[[places[path] for path in outputs.paths.tolist()]]
     if outputs.ids is not None or outputs.paths is not None:
         directions = np.sin(np.outer(np.arange(1, values.shape[1] + 1) ** 2, [1, 2**0.5]))
         directions /= np.linalg.norm(directions, axis=0)
@@ -123,6 +124,16 @@ def _digests(contents: Iterable[bytes]) -> Array:
     """64 bits of each, and 0 for one that is empty."""
     found = b"".join(hashlib.sha256(x).digest()[:8] if x else bytes(8) for x in contents)
     return np.frombuffer(found, "<i8")
+
+
+def _photos(paths: Iterable[str]) -> Iterator[bytes]:
+    """The bytes of each, also from within a parquet file. Nothing for what is no photo."""
+    unpack = Unpacker()
+    for path in paths:
+        if isinstance(photo := unpack(Path(path)), Packed):
+            yield photo.data or b""
+        else:
+            yield photo.read_bytes() if _is_photo(path) else b""
 
 
 def _is_photo(path: str) -> bool:
