@@ -43,6 +43,7 @@ nav:
   - tutorial.md
   - How to:
       - images.md
+      - models.md
       - tables.md
       - classifier.md
       - guarantees.md

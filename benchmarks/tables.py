@@ -88,14 +88,17 @@ SHAPES: dict[str, Callable[[Tensor, Tensor], pl.DataFrame]] = {
 }
 
 
-def fires(frame: pl.DataFrame) -> bool:
-    """Whether the reader or a check of the data refuses the rows, or leaves any out."""
+def fired(frame: pl.DataFrame) -> str | None:
+    """What refuses the rows or leaves any out: the reader, or a check of the data."""
     try:
         rows = ts.Outputs.load(frame)
-        classifier = ts.SetClassifier(None, ts.rewards.TopK(1), outputs=rows.kind)
-        return screened(chain_of(classifier), rows, True)[1].copies > 0
     except ValueError:
-        return True
+        return "reader"
+    try:
+        classifier = ts.SetClassifier(None, ts.rewards.TopK(1), outputs=rows.kind)
+        return "copies" if screened(chain_of(classifier), rows, True)[1].copies else None
+    except ValueError:
+        return "other checks"
 
 
 def refusals(runs: int, real: Path | None) -> None:
@@ -112,14 +115,14 @@ def refusals(runs: int, real: Path | None) -> None:
 
         sources[real.name] = sample
     for shape, make in SHAPES.items():
-        fired = Counter(
-            f"{source} x {rows}"
+        found = Counter(
+            f"{cause}, {source} x {rows}"
             for source, draw in sources.items()
             for rows in (20, 100, 300, 1000)
             for _ in range(runs)
-            if fires(make(*draw(rows)))
+            if (cause := fired(make(*draw(rows))))
         )
-        print(f"{shape}: {fired.total()} of {4 * runs * len(sources)}", dict(fired), flush=True)
+        print(f"{shape}: {found.total()} of {4 * runs * len(sources)}", dict(found), flush=True)
 
 
 if __name__ == "__main__":

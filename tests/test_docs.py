@@ -53,6 +53,17 @@ def users_files(monkeypatch):
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: copy.deepcopy(network))
 
 
+def test_each_shape_of_a_table_is_read():
+    text = (ROOT / "docs/tables.md").read_text("utf-8")
+    found = []
+    for suffix, block in re.findall(r"^```(csv|json)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        Path(f"a.{suffix}").write_text(block)
+        rows = ts.Outputs.load(f"a.{suffix}")
+        assert rows.ids[0][0] == "a" and getattr(rows, rows.kind)[0].argmax() == rows.labels[0] == 0
+        found.append(rows.form)
+    assert found == [None, None, *["top 2"] * 4, "top 1", None, "similarities"]
+
+
 def run(page, names):
     """A block of TOML that starts with `# NAME` is that file."""
     for language, block in re.findall(

@@ -35,7 +35,6 @@ GOOD = [0.5, 0.3, 0.2]
         ([GOOD, GOOD, [math.nan, 0, 1], [math.nan] * 3], "row 2 holds NaN"),
         ([GOOD, [math.inf, 0, 0]], "row 1 holds NaN or infinity"),
         ([0.3, 0.7], "two columns"),
-        ([[1.0], [1.0]], "two columns"),
         ([[GOOD]], r"got \[1, 1, 3\]"),
         ([GOOD, [1.0]], "rows of one length"),
     ],
@@ -52,7 +51,6 @@ def test_bad_probabilities(entry, probs, message):
         ([[3.0, 1], [3, 1], [0, math.inf]], "row 2"),
         ([[-math.inf, -math.inf]], "row 0"),
         ([0.3, 2.0], "two columns"),
-        ([[0.3], [2.0]], "two columns"),
     ],
 )
 def test_bad_logits(logits, message):

@@ -118,3 +118,13 @@ def test_copies_trust_and_a_rewards_largest_loss_are_kept():
     assert classifier.selector.largest_loss == pytest.approx(3, rel=1e-4)
     (promise,) = classifier.evaluate(rows).promises
     assert promise["measured"] == pytest.approx(124 / 290) and "seem to have calibrated" in promise["why"]
+
+
+def test_the_form_of_the_scores_is_kept():
+    rows, classifier = (
+        ts.Outputs.load(FOLDER.parent / "lists_v1.npz"),
+        ts.load(FOLDER.parent / "lists_v1.safetensors"),
+    )
+    assert rows.form == "top 2" and classifier(rows).mask.sum() == 70
+    with pytest.raises(ValueError, match="calibrated on the top 2"):
+        classifier(ts.Outputs(probs=rows.probs))

@@ -91,7 +91,9 @@ class Checkpoint:
         for key, x in self._beside.items():
             own = {"mean": mean, "std": std}.get(re.split(r"[._]", key)[-1])
             if own is not None and x.numel() == 3 and "running" not in key:
-                applies = not torch.allclose(x.flatten().float(), torch.tensor(own).float(), atol=1e-3)
+                applies = not torch.allclose(
+                    x.flatten().float(), x.new_tensor(own, dtype=torch.float32), atol=1e-3
+                )
             else:
                 applies = x.ndim > 1 and key.endswith("weight")
             if applies:

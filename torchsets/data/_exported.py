@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_unflatten
 
-from torchsets._core import extras
+from torchsets._core import checks, extras
 
 _ONNX_TYPES = {
     "float": torch.float32,
@@ -55,7 +55,9 @@ class Exported(nn.Module):
         self._run, self._rows, self._channels_last, self.input_dtype = run, rows, firsts == [3], dtype
         self.image = (shape[3], *shape[1:3]) if self._channels_last else tuple(shape[1:])
         self.head = nn.Identity()
-        self.register_buffer("digest", torch.tensor([x for file in files for x in _digest(file)]))
+        self.register_buffer(
+            "digest", torch.tensor([x for file in files for x in _digest(file)], device="cpu")
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.permute(0, 2, 3, 1) if self._channels_last else x
@@ -147,7 +149,7 @@ def _logits(result: Any) -> Tensor:
                 "export it with those alone, or name them logits"
             )
         result = named.get("logits", next(iter(named.values())))
-    values = torch.as_tensor(result)
+    values = checks.tensor("the exported model's result", result)
     if sum(length > 1 for length in values.shape[1:]) > 1:
         raise ValueError(
             f"the exported model gives {list(values.shape)}, but a classifier's logits are [B, N]"

@@ -191,7 +191,7 @@ def _classes(names: list[str], model: nn.Module, labels: Any) -> tuple[list[str]
     """The names of all classes, and the label for each of the `names` that the photos have."""
     if labels == "folders":
         return names, {name: label for label, name in enumerate(names)}
-    remedy = "For classes of your own, train a probe (--probe)"
+    remedy = "For classes of your own, train a probe (--probe); to name the model's, give --classes"
     if not (classes := model_names(model)):
         raise ValueError(f"the model has no classes to match the photos' to. {remedy}, or set model.classes")
     mapping = labels if isinstance(labels, Mapping) else {}

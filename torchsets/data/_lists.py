@@ -46,8 +46,8 @@ class Lists:
             return list(map(str, range(max(2, last + 1))))
         if self.length == len(own) > 1 and (self.names.reshape(self.count, -1) == objects(own)).all():
             return own
-        spelled = set(map(folded, own))
-        more = {folded(label): label for label in labels if folded(label) not in spelled}
+        spelled = {folded(name).rstrip(".") for name in own}
+        more = {folded(label): label for label in labels if folded(label).rstrip(".") not in spelled}
         if more and len(more) == len(labels):
             raise ValueError(
                 f"its labels, such as {labels[0]!r}, are none of its classes, such as {own[0]!r}; spell both "

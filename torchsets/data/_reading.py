@@ -116,25 +116,22 @@ def _of_arrays(path: files.Name, given: Given, apart: LabelTable | None) -> Foun
         kind, arrays["score_form"] = _forms.of_array(values, given.kind)
         arrays[kind] = values
     found = Found(arguments_in(arrays, path))
-    arguments, said = found.arguments, []
+    arguments = found.arguments
     if origin := arguments.get("origin"):
         arguments["origin"] = origin.read_from(path)
+    shape = np.shape(arguments["logits" if "logits" in arguments else "probs"])
     labels = arguments.pop("labels", None) if given.labels is None else given.labels
-    if apart is not None:
+    if apart is not None and shape:
         keys = {name: arguments[name].astype(str) for name in TEXTS if name in arguments}
-        count = len(arguments["logits" if "logits" in arguments else "probs"])
-        labels, said = (
-            _joined(apart, keys, count, str(path), given, found),
-            [f"{apart.source}: {apart.roles or 'labels'}"],
-        )
+        labels = _joined(apart, keys, shape[0], str(path), given, found)
+        found.reading = Reading(f"in {apart.source}, {apart.roles or 'labels'}")
+    if given.classes and (_is_text(labels) or shape[1:] == (len(given.classes),)):
+        arguments.setdefault("classes", given.classes)
     if given.labelled and labels is not None:
-        if "classes" not in arguments and given.classes and _is_text(labels):
-            arguments["classes"] = given.classes
         try:
             _set_labels(found, as_labels(labels, as_names(arguments.get("classes")), given)[0], given)
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
-    found.reading = Reading("; ".join(said))
     return found
 
 
@@ -155,23 +152,14 @@ def _of_table(source: Any, given: Given, apart: LabelTable | None) -> Found:
         labels = None
     distinct = set(labels.tolist() if hasattr(labels, "tolist") else labels) if np.ndim(labels) == 1 else ()
     scores = table.scores(sorted(set(map(as_text, distinct)) - {""}))
-    counts, label_order = None, given.label_order
+    label_order = given.label_order
     if labels is not None:
         labels, label_order = _labels_for(scores, labels, given)
-        if (
-            labels.ndim == 1
-            and len(labels) == len(scores.values)
-            and 0 <= int(labels.max()) < scores.values.shape[1]
-        ):
-            counts = np.bincount(labels[labels >= 0].long().cpu(), minlength=scores.values.shape[1])
         _set_labels(found, labels, given)
     is_multilabel = given.kind.multilabel if given.kind else False
     is_multilabel |= labels is not None and labels.ndim == 2 and bool((labels.sum(1) != 1).any())
-    if scores.header is not None and "columns" not in given.trust and not is_multilabel:
-        if not scores.are_sure and len(given.classes or ()) != len(scores.header):
-            _wide.require_only_classes(scores.values, scores.header, counts)
-        if all(not name or any(map(str.isdecimal, name)) for name in scores.header):
-            _wide.refuse_ranks(scores.values, scores.header, counts)
+    if "columns" not in given.trust and not is_multilabel:
+        _require_classes(scores, labels, given)
     kind, values, form = _forms.of_table(scores.values, scores.list_length, given, is_multilabel)
     found.arguments |= {kind: values, "classes": scores.classes, "form": form}
     if table.features is not None:
@@ -186,6 +174,19 @@ def _of_table(source: Any, given: Given, apart: LabelTable | None) -> Found:
     header = scores.header if scores.header and any(scores.header) else None
     found.reading = Reading("; ".join(filter(None, said)), header, scores.list_length, label_order)
     return found
+
+
+def _require_classes(scores: Scores, labels: Tensor | None, given: Given) -> None:
+    """Refuse columns that were taken for classes only because they hold numbers, and that may be none."""
+    if scores.header is None:
+        return
+    (rows, width), counts = scores.values.shape, None
+    if labels is not None and labels.shape == (rows,) and 0 <= int(labels.max()) < width:
+        counts = np.bincount(labels[labels >= 0].long().cpu(), minlength=width)
+    if not scores.are_sure and len(given.classes or ()) != width:
+        _wide.require_only_classes(scores.values, scores.header, counts)
+    if all(not name or any(map(str.isdecimal, name)) for name in scores.header):
+        _wide.refuse_ranks(scores.values, scores.header, counts)
 
 
 def _labels_for(scores: Scores, labels: Any, given: Given) -> tuple[Tensor, str | None]:

@@ -260,7 +260,8 @@ def _grid(connection: Any, path: Name, separator: str | None = None) -> Any:
 
 
 def _any_filled(names: Sequence[str]) -> str:
-    return "coalesce(" + ", ".join(f"nullif(trim({name}), '')" for name in names) + ") is not null"
+    """The first cell settles most rows, which spares joining the others."""
+    return f"coalesce(nullif(trim({names[0]}), ''), trim(concat({', '.join(names)}))) != ''"
 
 
 def _first_rows(grid: Any) -> _Rows:
