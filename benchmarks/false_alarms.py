@@ -22,9 +22,9 @@ import torchsets as ts
 from torchsets._core import markup
 from torchsets._core.grouping import places
 from torchsets.classifier._classifier import chain_of
+from torchsets.classifier._copies import Marks, mark_columns
 from torchsets.classifier._learning import screened
-from torchsets.classifier._marks import Marks, mark_columns
-from torchsets.classifier._seen import SeenRows
+from torchsets.classifier._screening import SeenRows
 from torchsets.data._batch import Batch
 from torchsets.data._photo_copies import photo_groups, thumbnails
 

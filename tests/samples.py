@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 import torchsets as ts
-from torchsets._parts.fitted import facts_of, set_facts
 from torchsets.selection._head import record_of
 
 
@@ -71,7 +70,7 @@ def evidence_for(outputs):
 def keep_head(classifier):
     """Use the trained head even if it did not beat the plug-in risk."""
     record = record_of(classifier.head)
-    set_facts(record, replace(facts_of(record), kept=True))
+    record._facts = replace(record._facts, kept=True)
 
 
 def same_state(one, other):

@@ -18,6 +18,11 @@ from torchsets import (
 )
 from torchsets._core import __version__ as __version__
 from torchsets._core.errors import NotCalibratedError
+from torchsets.assessment._drift import Drift
+from torchsets.assessment._evaluation import Evaluation
+from torchsets.assessment._monitor import Monitor
+from torchsets.assessment._plan import Plan, plan
+from torchsets.assessment._summary import Summary
 from torchsets.calibration import (
     AverageSize,
     BestCost,
@@ -31,16 +36,11 @@ from torchsets.calibration import (
 )
 from torchsets.classifier import SetClassifier
 from torchsets.classifier._auto import auto
-from torchsets.classifier._drift import Drift
-from torchsets.classifier._evaluation import Evaluation
-from torchsets.classifier._plan import Plan, plan
-from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._probe import probe
-from torchsets.classifier._summary import Summary
 from torchsets.data import Outputs
 from torchsets.data._folders import image_folder
 from torchsets.data._pretrained import pretrained
-from torchsets.monitoring import Monitor
+from torchsets.results._prediction import Prediction
 from torchsets.selection import Evidence, Selector, SeleResult, SeleTrainer, Unknown, sele_loss
 from torchsets.storage import load, save
 from torchsets.taxonomy import Taxonomy

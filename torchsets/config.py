@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from torchsets import heads, multilabel, rewards, scores, stages, views
 from torchsets._core import checks, files
-from torchsets._parts.descriptions import describe
+from torchsets._parts.part import describe
 from torchsets.calibration import (
     AverageSize,
     Conformal,

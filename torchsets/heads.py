@@ -1,10 +1,8 @@
 """Heads turn `Evidence` into an uncertainty [B], which is larger where a loss is likelier."""
 
-from torchsets.selection._baselines import Entropy, FromFeatures, Margin, MaxLogit, PlugIn
-from torchsets.selection._head import Head
-from torchsets.selection._per_class import Linear, Quadratic
+from torchsets.selection._head import Entropy, FromFeatures, Head, Margin, MaxLogit, PlugIn
 from torchsets.selection._residual import Residual
-from torchsets.selection._stacked import Stacked
+from torchsets.selection._stacked import Linear, Quadratic, Stacked
 
 __all__ = [
     "Entropy",

@@ -16,9 +16,9 @@ from torchsets import metrics
 from torchsets._core import checks, extras, intervals
 from torchsets._core.errors import TooFewRowsWarning
 from torchsets.calibration._split import SplitConformal
-from torchsets.classifier._prediction import Prediction
 from torchsets.metrics._probabilities import BINS, by_confidence, checked_figures
 from torchsets.metrics._sets import class_rows
+from torchsets.results._prediction import Prediction
 from torchsets.taxonomy import _names
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from torch import Tensor
 from torchsets import metrics
 from torchsets._core import checks, extras
 from torchsets._core.arithmetic import to_float64
-from torchsets.classifier._prediction import Prediction
 from torchsets.metrics._sets import class_rows, covered
+from torchsets.results._prediction import Prediction
 from torchsets.selection._losses import NAMED
 
 extras.require("torchmetrics", "torchmetrics")

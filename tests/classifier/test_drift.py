@@ -6,7 +6,7 @@ import torch
 import torchsets as ts
 from samples import honest
 from torchsets import rewards, scores
-from torchsets.classifier import _drift
+from torchsets.assessment import _drift
 
 
 def selective():

@@ -8,7 +8,7 @@ import torchsets as ts
 from samples import draw, every_score, honest, keep_head, telling, votes
 from torchsets import heads, multilabel, rewards, scores
 from torchsets._core import arithmetic, chunks, ranking
-from torchsets._core.checker import AT_ONCE
+from torchsets._core.checks import AT_ONCE
 from torchsets._parts.part import title
 from torchsets.rewards import _flat
 from torchsets.scores._score import at_least, scores_at

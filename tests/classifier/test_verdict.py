@@ -13,7 +13,7 @@ import torchsets as ts
 from benchmarks import verdicts
 from samples import draw, honest, votes
 from torchsets import rewards, scores
-from torchsets.classifier._verdict import Claim, judged, worth
+from torchsets.assessment._verdict import Claim, judged, worth
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*at chance")
 

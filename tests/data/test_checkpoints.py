@@ -21,8 +21,8 @@ from torch.optim.swa_utils import AveragedModel
 import torchsets as ts
 from data.test_models import hugging_face
 from datafiles import write_folder
-from torchsets.data import _checkpoints, _timm, _torchvision
-from torchsets.data._made import Request
+from torchsets.data import _checkpoints, _makers
+from torchsets.data._makers import Request
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 NAME, TOP = "timm:test_resnet", ts.rewards.TopK(1)
@@ -196,12 +196,16 @@ def test_averaged_weights_without_names_are_not_passed_over_in_silence(networks)
     ],
 )
 def test_every_head_takes_another_number_of_classes(name, more, monkeypatch):
-    maker, build = (_timm, timm.create_model) if ":" in name else (_torchvision, torchvision.models.get_model)
+    maker, build = (
+        (_makers.of_timm, timm.create_model)
+        if ":" in name
+        else (_makers.of_torchvision, torchvision.models.get_model)
+    )
     name = name.removeprefix("timm:")
     with torch.device("meta"):
         state = build(name, num_classes=7, **more).state_dict()
         monkeypatch.setattr(_checkpoints, "_read", lambda _: {"": state})
-        made = maker.make(name, Request(checkpoint=_checkpoints.Checkpoint("a", True)))
+        made = maker(name, Request(checkpoint=_checkpoints.Checkpoint("a", True)))
     assert len(made.classes) == 7
     assert {k: x.shape for k, x in made.network.state_dict().items()} == {
         k: x.shape for k, x in state.items()

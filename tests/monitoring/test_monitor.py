@@ -12,7 +12,7 @@ import torch
 import torchsets as ts
 from samples import draw, honest, tagged, votes
 from torchsets import heads, multilabel, rewards, scores
-from torchsets.monitoring._wealth import BLOCK, Wealth
+from torchsets.assessment._wealth import BLOCK, Wealth
 
 STORED = Path(__file__).parents[1] / "stored"
 

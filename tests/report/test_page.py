@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchsets as ts
 from samples import honest, tagged
 from torchsets import report, rewards, scores
-from torchsets.report import _classes, _tradeoffs
+from torchsets.report import _findings
 from torchsets.report._findings import Findings, short_names
 from torchsets.report._outcome import of_100
 
@@ -69,22 +69,22 @@ def test_the_tables_against_loops():
         zip(rows.labels.tolist(), p.probs.argmax(1).tolist(), p.sets(), p.accepted.tolist(), strict=True)
     )
     assert found.outcome.error_rate == pytest.approx(found.figures.risk)
-    for line in _classes.by_predicted_class(found):
+    for line in _findings.by_predicted_class(found):
         wrong = [
             y != top for y, top, _, accepted in each if accepted and NAMES[top] == line["predicted class"]
         ]
         assert (line["answered"], line["wrong"]) == (str(len(wrong)), f"{np.mean(wrong):.1%}")
-    table = _classes.by_true_class(found)
+    table = _findings.by_true_class(found)
     for line in table:
         held = [y in members for y, _, members, _ in each if NAMES[y] == line["true class"]]
         assert (line["rows"], line["in the set"]) == (str(len(held)), f"{np.mean(held):.1%}")
     highs = [int(line["95% interval"][:-1].split()[-1]) for line in table]
     assert len(table) == 6 and highs == sorted(highs)
     pairs = Counter((NAMES[y], NAMES[top]) for y, top, *_ in each if y != top)
-    listed = [(pairs[x["true class"], x["taken for"]], int(x["rows"])) for x in _classes.confusions(found)]
+    listed = [(pairs[x["true class"], x["taken for"]], int(x["rows"])) for x in _findings.confusions(found)]
     assert listed == [(count, count) for _, count in pairs.most_common(10)]
     errors = [row for row, (y, top, *_) in enumerate(each) if y != top]
-    assert _classes.errors_by_confidence(found).tolist() == sorted(
+    assert _findings.errors_by_confidence(found).tolist() == sorted(
         errors, key=lambda row: -p.probs[row].max()
     )
 
@@ -93,7 +93,7 @@ def test_the_tables_against_loops():
 @pytest.mark.filterwarnings("ignore:.*allowed")
 def test_the_trade_off_is_what_another_alpha_gives(build):
     classifier, rows = build(), honest(500)
-    points = list(_tradeoffs.sets_by_alpha(Findings(classifier, rows)))
+    points = list(_findings.sets_by_alpha(Findings(classifier, rows)))
     assert len(points) > 1
     for point in points:
         other = classifier.with_alpha(point.alpha)(rows)
@@ -118,7 +118,7 @@ def test_the_trade_off_foretells_another_certificate():
         return fitted(rewards.TopK(1), selector=ts.Selector(risk=risk, delta=0.1))
 
     rows = honest(8000)
-    last = _tradeoffs.risk_table(Findings(certified(0.15), rows))[-1]
+    last = _findings.risk_table(Findings(certified(0.15), rows))[-1]
     refitted = np.median([certified(0.2).evaluate(rows).accept_rate for _ in range(9)])
     assert last["risk"] == "0.2" and float(last["with a certificate"][:-1]) / 100 == pytest.approx(
         refitted, abs=0.05

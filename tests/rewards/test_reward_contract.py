@@ -183,5 +183,5 @@ def test_a_set_does_not_depend_on_the_batch(name, device, monkeypatch):
     assert rule.expected_reward(sets[:0], probs[:0]).shape == (0,)
     assert name in BY_PROBABILITIES or rule.reward(sets[:0], []).shape == (0,)
     monkeypatch.setattr("torchsets._core.chunks._BUDGET", 2500)
-    monkeypatch.setattr("torchsets.rewards._knapsack._TILE", 30)
+    monkeypatch.setattr("torchsets.rewards._block._TILE", 30)
     assert torch.equal(rule(probs), sets) and torch.equal(rule.expected_reward(sets, probs), values)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchsets.selection import _neighbors
+from torchsets.selection import _residual
 
 
 class Largest(TorchDispatchMode):
@@ -20,7 +20,7 @@ class Largest(TorchDispatchMode):
 
 
 def memory(x):
-    neighbors = _neighbors.Neighbors()
+    neighbors = _residual.Neighbors()
     neighbors.remember(x, torch.randint(4, (len(x),)), torch.Generator().manual_seed(0))
     return neighbors
 
@@ -31,7 +31,7 @@ def test_the_shortlist_finds_the_same_neighbours(spread, monkeypatch):
     neighbors, logits = memory(x), torch.randn(30, 4)
     rows = x[:30] + 0.1 * torch.randn(30, 64), logits, logits > 0
     found = neighbors(*rows)
-    monkeypatch.setattr(_neighbors, "_SMALL_MEMORY", 2**40)
+    monkeypatch.setattr(_residual, "_SMALL_MEMORY", 2**40)
     torch.testing.assert_close(found, neighbors(*rows), atol=1e-8, rtol=0)
 
 

@@ -9,10 +9,8 @@ from torch.nn import functional as F
 import torchsets as ts
 from samples import distorted, draw, honest, same_state, votes
 from torchsets import stages
-from torchsets.stages._examples import Examples
-from torchsets.stages._expert import Expert, Scaler
-from torchsets.stages._learned import cross_fitted
-from torchsets.stages._weights import better_weights
+from torchsets.stages._stacked import Expert, Scaler
+from torchsets.stages._stage import Examples, better_weights, cross_fitted
 
 each_stage = pytest.mark.parametrize("kind", [stages.Affine, stages.Stacked])
 

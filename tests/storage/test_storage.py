@@ -17,7 +17,6 @@ import datafiles
 import torchsets as ts
 from samples import draw, every_score, honest, tagged, telling
 from torchsets import config, heads, multilabel, rewards, scores
-from torchsets._parts.fitted import facts_of
 from torchsets._parts.part import title
 from torchsets.rewards import _block
 
@@ -258,7 +257,7 @@ def test_own_classes_are_asked_for_and_compared(path):
     ]:
         with pytest.raises(ValueError, match=message):
             ts.load(path, **given)
-        assert not given or not facts_of(given["rule"])
+        assert not given or not given["rule"]._facts
     ts.save(ts.SetClassifier(None, Forgetful()).calibrate(rows), path)
     with pytest.raises(ValueError, match="not in its state_dict"):
         ts.load(path, rule=Forgetful())

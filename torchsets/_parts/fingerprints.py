@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from torchsets._core.devices import tracing
-from torchsets._parts.descriptions import digest
-from torchsets._parts.fitted import Calibrated, Fitted, facts_of
-from torchsets._parts.part import is_built_in
+from torchsets._parts.fitted import Calibrated, Fitted
+from torchsets._parts.part import digest, is_built_in
 
 _WHOLE, _SAMPLED = 1024, 61
 _VALUES, _VERSION = operator.methodcaller("values"), operator.attrgetter("_version")
@@ -25,7 +24,7 @@ _TABLES = operator.attrgetter("_parameters", "_buffers", "_modules")
 
 def threshold_digest(part: nn.Module | None) -> str | None:
     """Of a part's threshold: as its facts hold it, or else of its attribute `threshold`."""
-    if isinstance(part, Calibrated) and ((facts := facts_of(part)) is None or facts.digest):
+    if isinstance(part, Calibrated) and ((facts := part._facts) is None or facts.digest):
         return facts and facts.digest
     return None if part is None or tracing() or not hasattr(part, "threshold") else digest(part.threshold)
 

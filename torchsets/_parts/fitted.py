@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from torchsets._core.devices import has_float64
 from torchsets._core.errors import NotCalibratedError
-from torchsets._parts.descriptions import abridged, describe, difference
-from torchsets._parts.part import Part
+from torchsets._parts.part import Part, abridged, describe, difference
 
 STATE_FORMAT = 1
 
@@ -127,22 +126,10 @@ class Calibrated(Fitted[T], ABC):
         return self._facts
 
 
-def facts_of(part: Fitted[F]) -> F | None:
-    return part._facts
-
-
-def set_facts(part: Fitted[F], facts: F) -> None:
-    part._facts = facts
-
-
 def remembered(part: nn.Module) -> Tensor | None:
     """The rows [n, D] that a part keeps to compare new ones with. They are its buffer `points`."""
     points = dict(part.named_buffers(recurse=False)).get("points")
     return points if points is not None and points.ndim == 2 and points.numel() else None
-
-
-def promise_of(part: Calibrated[Any]) -> Promise:
-    return part._promise()
 
 
 def keeping_dtype(fn: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -1,12 +1,15 @@
-"""The base class of the library's modules, and the functions by which other layers read one."""
+"""The base class of the library's modules, and their settings as plain data."""
 
+import functools
+import hashlib
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from torchsets._core.checker import Checker
+from torchsets._core.checks import Checker
 from torchsets._core.devices import outside_graphs
 
 
@@ -72,14 +75,6 @@ def call_checked(
     )
 
 
-def is_plain(part: Part) -> bool:
-    return part._is_plain()
-
-
-def checked_values(part: Part, rows: Tensor, given: Mapping[str, Any], checker: Checker) -> Mapping[str, Any]:
-    return part._checked_values(rows, given, checker)
-
-
 def loops(module: object) -> bool:
     return isinstance(module, Part) and module._loops
 
@@ -87,10 +82,6 @@ def loops(module: object) -> bool:
 def traceable(part: Part, fn: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`fn`, kept from compilers and exporters if the part loops."""
     return outside_graphs(fn, f"the search of {type(part).__name__}") if loops(part) else fn
-
-
-def is_multilabel(part: Part) -> bool:
-    return type(part)._multilabel
 
 
 def is_built_in(module: nn.Module) -> bool:
@@ -126,3 +117,51 @@ def _arguments(part: Part, skip: Any = ()) -> list[str]:
     defaults |= part._implied_settings()
     shown = {name: value for name, value in settings_of(part).items() if name not in skip}
     return [f"{name}={title(value)}" for name, value in shown.items() if value != defaults.get(name)]
+
+
+OWN_FUNCTION = {"type": "own function"}
+
+
+@functools.singledispatch
+def describe(value: Any) -> Any:
+    """The settings of a part as plain data: `{"type": "rewards.TopK", "k": 1}`.
+
+    `config.build` turns it back into the part. A function, or a class from outside the library, appears by
+    its kind alone and cannot be built again.
+
+    Examples:
+        >>> ts.config.describe(ts.rewards.TopK(2))
+        {'type': 'rewards.TopK', 'k': 2}
+    """
+    if isinstance(value, nn.Module):
+        return {"type": type_name(value)} | {name: describe(x) for name, x in settings_of(value).items()}
+    if isinstance(value, list | tuple):
+        return [item if isinstance(item, float | str) else describe(item) for item in value]
+    return dict(OWN_FUNCTION) if callable(value) else value
+
+
+def digest(value: Any) -> str:
+    """A short text that tells numbers, or lists or tensors of them, apart. It equals itself even for NaN."""
+    plain = value.tolist() if isinstance(value, Tensor) else value
+    return hashlib.sha256(json.dumps(plain, default=str).encode()).hexdigest()[:32]
+
+
+def abridged(description: Any) -> Any:
+    """A description that is fit only to be compared: a digest stands for each table and list of names."""
+    if isinstance(description, dict):
+        return {key: abridged(value) for key, value in description.items()}
+    if not isinstance(description, list):
+        return description
+    if any(isinstance(item, dict) for item in description):
+        return list(map(abridged, description))
+    return f"<{len(description)} values with the digest {digest(description)}>"
+
+
+def difference(saved: Any, own: Any, where: str) -> str | None:
+    """The first saved setting that `own` does not share, in words."""
+    if isinstance(saved, dict) and isinstance(own, dict):
+        differences = (difference(value, own.get(key), f"{where}.{key}") for key, value in saved.items())
+        return next(filter(None, differences), None)
+    if where.endswith(".g") and saved == OWN_FUNCTION:
+        return None  # A file holds its table in its place.
+    return None if saved == own else f"{where} was {saved!s:.80} and is now {own!s:.80}"

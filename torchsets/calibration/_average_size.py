@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from torchsets._core import checks
-from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import in_cache
 from torchsets._core.errors import warn
-from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Promise
-from torchsets.calibration._rule import ScoreFacts, ScoreRule, versions
+from torchsets._parts.part import digest
+from torchsets.calibration._split import ScoreFacts, ScoreRule, versions
 from torchsets.scores._score import at_least, scores_of
 
 

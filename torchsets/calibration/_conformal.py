@@ -1,28 +1,75 @@
-"""Split conformal prediction with the exact finite-sample rank, overall or within groups."""
+"""Split conformal prediction with the exact rank: overall, within groups, or given covariates."""
 
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchsets._core import checks
-from torchsets._core.arithmetic import to_float64
-from torchsets._core.checker import AT_ONCE, Checker
-from torchsets._core.devices import on_device_of, unfitted
+from torchsets._core.arithmetic import row_sum, to_float64
+from torchsets._core.checks import AT_ONCE, Checker
+from torchsets._core.devices import cast_to, on_device_of, unfitted
 from torchsets._core.errors import TooFewRowsWarning, warn
 from torchsets._core.ranking import count_up_to
-from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Promise
-from torchsets.calibration import _groups, _macro, _ranks
+from torchsets._parts.part import digest
+from torchsets.calibration import _ranks
 from torchsets.calibration._split import SplitConformal, SplitFacts, too_many_ruled_out
 from torchsets.scores import APS, LAC, Ancestor, Composite, Prevalence
-from torchsets.scores._score import at_least
+from torchsets.scores._score import at_least, scores_of
 from torchsets.taxonomy import Taxonomy
-from torchsets.taxonomy._groups import of_classes, parse_by
+from torchsets.taxonomy._names import of_classes, parse_by
+
+
+def pooled(group_of_row: Tensor, groups: int, min_rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the groups with fewer than `min_rows` rows one threshold, as the new group number `groups`.
+
+    Returns the rows that set a threshold, the group for which each does, and each old group's new number.
+
+    The pool also takes the rows of groups with exactly `min_rows` rows. Counting a new row, a group that is
+    too small has at most `min_rows` rows, so the pool is then defined alike by all n+1 rows, and they are
+    exchangeable within it. Without those rows, a hard group near the limit is under-represented.
+    """
+    counts = group_of_row.bincount(minlength=groups)
+    own, shared = ((keep[group_of_row]).nonzero()[:, 0] for keep in (counts >= min_rows, counts <= min_rows))
+    renumbered = torch.where(counts >= min_rows, torch.arange(groups, device=counts.device), groups)
+    return (
+        torch.cat([own, shared]),
+        torch.cat([group_of_row[own], torch.full_like(shared, groups)]),
+        renumbered,
+    )
+
+
+def clustered(
+    scores: Tensor, labels: Tensor, classes: int, alpha: float, clusters: int, min_rows: int
+) -> Tensor:
+    """The cluster of each class, [N], by k-means on quantiles of its true-class `scores` [n].
+
+    Scores count by their ranks, which are finite and have no scale. Classes with fewer than `min_rows` rows
+    form one more cluster.
+    """
+    from scipy.cluster.vq import kmeans, vq  # Slow to import, and seldom needed.
+
+    scores, labels = scores.cpu().contiguous(), labels.cpu()
+    ranked, order = scores.sort()
+    ranks = torch.searchsorted(ranked, ranked)[labels[order].argsort(stable=True)].double() / len(scores)
+    counts = labels.bincount(minlength=classes)
+    known = counts >= min_rows
+    result = torch.full((classes,), -1, device="cpu")
+    if known.any():
+        levels = torch.tensor([alpha, 0.1, 0.2, 0.3, 0.4, 0.5], dtype=torch.float64, device="cpu")
+        points = ranks[(counts.cumsum(0) - counts)[known, None] + (levels * counts[known, None]).long()]
+        # Bands from the hardest classes to the easiest are the start, so the result needs no seed.
+        bands = points[points.mean(1).argsort(stable=True)].tensor_split(min(clusters, len(points)))
+        centers = kmeans(points.numpy(), torch.stack([band.mean(0) for band in bands]).numpy())[0]
+        result[known] = torch.from_numpy(vq(points.numpy(), centers)[0]).long()
+    return result.unique(return_inverse=True)[1]
+
 
 _FROM_0 = LAC, APS, Composite, Ancestor, Prevalence
 """The scores that are never negative."""
@@ -122,7 +169,7 @@ class Conformal(SplitConformal[ConformalFacts]):
                 "delta cannot be promised for the pool that min_rows forms, which depends on the same rows; "
                 "use by='cluster', or fix the groups beforehand with an id for each class"
             )
-        self.average, self.class_weights = average, _macro.weights_setting(average, class_weights, by, delta)
+        self.average, self.class_weights = average, _ranks.weights_setting(average, class_weights, by, delta)
         if average == "macro":
             self.register_buffer("sorted_labels", unfitted())
         if self.by in _OF_ROWS:
@@ -155,7 +202,7 @@ class Conformal(SplitConformal[ConformalFacts]):
             group_of_row = groups[labels[~tuning]]
         scores, count = scores[:, ~tuning], int(groups.max()) + 1
         if self.min_rows is not None and self.by != "cluster":
-            rows, group_of_row, renumbered = _groups.pooled(group_of_row, count, self.min_rows)
+            rows, group_of_row, renumbered = pooled(group_of_row, count, self.min_rows)
             scores, groups, count = scores[:, rows], renumbered[groups], count + 1
         ranked, order = scores.sort(dim=1)
         by_group = ranked if count == 1 else ranked.gather(1, group_of_row[order].argsort(dim=1, stable=True))
@@ -170,7 +217,7 @@ class Conformal(SplitConformal[ConformalFacts]):
             return of_classes(self.by, facts.classes)
         clusters = self.clusters or min(10, max(2, int(facts.rows * self.alpha / 20)))
         min_rows = self.min_rows or _ranks.rows_needed(self.alpha)
-        return _groups.clustered(scores, labels, facts.classes, self.alpha, clusters, min_rows)
+        return clustered(scores, labels, facts.classes, self.alpha, clusters, min_rows)
 
     def _set_thresholds(self, facts: ConformalFacts) -> None:
         ranks = self._ranks(facts)
@@ -197,18 +244,20 @@ class Conformal(SplitConformal[ConformalFacts]):
         """[V, G]: the place of each threshold among its group's scores, from 1; or 0 for −∞."""
         if self.average == "macro":
             omega = self._importances(facts)
-            return self.counts.new_tensor([[_macro.rank(y, omega, self.alpha)] for y in self.sorted_labels])
+            return self.counts.new_tensor(
+                [[_ranks.macro_rank(y, omega, self.alpha)] for y in self.sorted_labels]
+            )
         sizes, size_of_group = self.counts.unique(return_inverse=True)
         ranks = sizes.new_tensor([_ranks.rank(size, self.alpha, self.delta) for size in sizes.tolist()])
         return ranks[size_of_group].expand(len(self.sorted_scores), -1)
 
     def _importances(self, facts: SplitFacts) -> list[Fraction]:
-        return _macro.importances(self.class_weights, facts.classes, facts.allowed)
+        return _ranks.importances(self.class_weights, facts.classes, facts.allowed)
 
     def _quantile(self, scores: Tensor, labels: Tensor, classes: int) -> Tensor:
         if self.average == "macro":
-            return _macro.quantile(
-                scores, labels, _macro.importances(self.class_weights, classes, None), self.alpha
+            return _ranks.macro_quantile(
+                scores, labels, _ranks.importances(self.class_weights, classes, None), self.alpha
             )
         return super()._quantile(scores, labels, classes)
 
@@ -217,7 +266,7 @@ class Conformal(SplitConformal[ConformalFacts]):
         if not short.any():
             return None
         if self.average == "macro":
-            return _macro.too_few(self.sorted_labels[0], self._importances(facts), self.alpha)
+            return _ranks.macro_too_few(self.sorted_labels[0], self._importances(facts), self.alpha)
         if self.by is None:
             return _ranks.too_few(facts.rows, self.alpha, self.delta)
         if self.by == "accepted":
@@ -248,7 +297,7 @@ class Conformal(SplitConformal[ConformalFacts]):
     def _p_values(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
         kept, counts = self.sorted_scores[version].to(scores), self.counts.to(scores.device)
         if self.average == "macro":
-            return _macro.p_values(
+            return _ranks.macro_p_values(
                 scores, kept, self.sorted_labels[version], self._importances(self._calibration())
             )
         ranked, groups = kept.sort().values, self.groups.to(scores.device)
@@ -328,3 +377,112 @@ def _warn_of_zeros(zeros: Tensor, rows: Tensor, grouped: bool) -> None:
         f"scored 0, as when probabilities are rounded or only the top few are kept. {remedy}; or give "
         "unrounded outputs"
     )
+
+
+_MAX_COVARIATES = 256
+
+
+class CovariateConformal(Conformal):
+    """Sets {i : score_i − x·coefficients ≥ threshold}, for `covariates=` x, [B] or [B, D], with each row.
+
+    The fraction `tuning` of the rows fits the coefficients, as the α-quantile of the true-class score by
+    pinball loss. The other rows set the threshold as `Conformal` does. So its guarantee, over all rows, holds
+    however bad the fit is, and a good fit evens out the coverage across x.
+
+    Args:
+        log: use the logarithm of the score, so that x scales the cost and never makes it negative. That
+            suits scores that are probabilities, such as `LAC`.
+        delta, non_empty, seed: as for `Conformal`.
+
+    Examples:
+        >>> probs, labels, age = torch.randn(100, 3).softmax(1), torch.randint(3, (100,)), torch.rand(100)
+        >>> rule = ts.CovariateConformal(ts.scores.LAC(), 0.1).calibrate(probs, labels, covariates=age)
+        >>> rule(probs[:5], covariates=age[:5]).shape
+        torch.Size([5, 3])
+    """
+
+    _settings = ("score", "alpha", "log", "delta", "non_empty", "tuning", "seed")
+    per_row = ("covariates",)
+    coefficients: Tensor
+
+    def __init__(
+        self,
+        score: nn.Module,
+        alpha: float,
+        *,
+        log: bool = False,
+        delta: float | None = None,
+        non_empty: bool = False,
+        tuning: float = 0.3,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(score, alpha, delta=delta, non_empty=non_empty, tuning=tuning, seed=seed)
+        self.log = checks.flag("log", log)
+        self.register_buffer("coefficients", unfitted())
+
+    def _learns(self) -> bool:
+        return True
+
+    def _checked_value(self, value: Any, rows: Tensor, checker: Checker) -> Tensor:
+        x = checks.per_row("covariates", value, rows)[..., None].flatten(1)
+        if not 1 <= x.shape[1] <= _MAX_COVARIATES:
+            raise ValueError(
+                f"covariates must have 1 to {_MAX_COVARIATES} columns, got {x.shape[1]}; project them"
+            )
+        # In one dtype whatever was given, so that equal covariates give equal bits.
+        return to_float64(checks.finite("covariates", x.float(), checker))
+
+    def _store(
+        self, facts: SplitFacts, scores: Tensor, labels: Tensor, tuning: Tensor, **per_row: Tensor
+    ) -> ConformalFacts:
+        x = per_row["covariates"]
+        self.coefficients = _quantile_slopes(x[tuning], self._linked(scores[0, tuning]), self.alpha)
+        return super()._store(facts, self._residuals(scores.T, x).T, labels, tuning)
+
+    def _sets(self, probs: Tensor, version: int, checker: Checker, **per_row: Tensor) -> Tensor:
+        residuals = self._residuals(
+            scores_of(self.chosen_score, probs, checker), per_row["covariates"], checker
+        )
+        return residuals >= on_device_of(self.float32_threshold if version else self.threshold, probs)
+
+    def _p_values(self, scores: Tensor, version: int, **per_row: Tensor) -> Tensor:
+        return super()._p_values(self._residuals(scores, per_row["covariates"]), version)
+
+    def _linked(self, scores: Tensor, checker: Checker = AT_ONCE) -> Tensor:
+        if self.log and checker.bad_row(lambda: (scores < 0) & scores.isfinite()) is not None:
+            raise ValueError(
+                f"log=True needs scores that are never negative, got {scores.min():g}; use log=False"
+            )
+        return to_float64(scores).clamp(min=0).log() if self.log else to_float64(scores)
+
+    def _residuals(self, scores: Tensor, x: Tensor, checker: Checker = AT_ONCE) -> Tensor:
+        if x.shape[1] != len(self.coefficients):
+            raise ValueError(
+                f"got {x.shape[1]} covariates a row, but the calibration had {len(self.coefficients)}; give "
+                "the same"
+            )
+        return self._linked(scores, checker) - row_sum(x * cast_to(self.coefficients, x))[:, None]
+
+
+def _quantile_slopes(x: Tensor, y: Tensor, level: float) -> Tensor:
+    """The slopes [D] of the line, with an intercept, of least pinball loss for `x` [n, D] and `y` [n].
+
+    It is solved exactly, through the dual: maximise y·a over a in [level − 1, level]ⁿ with [1 x]ᵀa = 0.
+    """
+    from scipy.optimize import linprog  # Slow to import, and seldom needed.
+
+    finite = y[y.isfinite()]
+    if not len(finite) or finite.min() == finite.max():
+        return x.new_zeros(x.shape[1])
+    # Only the side of the line on which a point lies matters, so the extremes can stand in for infinities.
+    span = finite.max() - finite.min()
+    target = (y.clamp(finite.min(), finite.max()) / span).cpu().numpy()
+    spread, center = torch.std_mean(x, 0, correction=0)
+    spread = torch.where(spread > 0, spread, torch.inf)
+    design = np.column_stack([np.ones(len(x)), ((x - center) / spread).cpu().numpy()])
+    result = linprog(
+        -target, A_eq=design.T, b_eq=np.zeros(design.shape[1]), bounds=(level - 1, level), method="highs-ipm"
+    )
+    if not result.success:
+        raise ValueError(f"the quantile regression failed: {result.message}; give fewer covariates")
+    return -x.new_tensor(result.eqlin.marginals[1:]) * span / spread

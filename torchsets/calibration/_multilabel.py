@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from torchsets._core import checks
-from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.devices import cast_to
 from torchsets._core.errors import TooFewRowsWarning, warn
-from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Calibrated, Promise
+from torchsets._parts.part import digest
 from torchsets.calibration import _ranks
-from torchsets.calibration._rule import RuleFacts
+from torchsets.calibration._split import RuleFacts
 
 
 class Conformal(Calibrated[RuleFacts]):

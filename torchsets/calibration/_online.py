@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from torchsets._core import checks
 from torchsets._core.arithmetic import at_labels
-from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows
 from torchsets._core.devices import unfitted
-from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Calibrated, Promise
-from torchsets.calibration._rule import RuleFacts
+from torchsets._parts.part import digest
+from torchsets.calibration._split import RuleFacts
 from torchsets.scores._score import scores_at, scores_of
 
 _QUANTILES = 1001

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchsets._core import checks
 from torchsets._core.arithmetic import at_labels, to_float64, weighted_sum
-from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows
 from torchsets._core.devices import cast_to
 from torchsets._core.errors import RowError, warn

@@ -1,28 +1,126 @@
-"""The steps that every kind of split conformal prediction takes."""
+"""What every kind of split conformal prediction shares, and a score that is tuned."""
 
 import copy
+import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from torchsets import metrics
 from torchsets._core import checks
-from torchsets._core.arithmetic import top_class
-from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.arithmetic import at_labels, top_class
+from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows, in_cache
 from torchsets._core.devices import on_host
 from torchsets._core.draws import shuffled
+from torchsets._core.grouping import as_units, one_of_each_unit
 from torchsets._core.modules import all_or_nothing
-from torchsets._core.units import as_units, one_of_each_unit
-from torchsets._parts.part import checked_values, is_built_in, title
+from torchsets._parts.fitted import Calibrated, ThresholdFacts
+from torchsets._parts.part import Part, is_built_in, title
 from torchsets.calibration._ranks import rank
-from torchsets.calibration._rule import ScoreFacts, ScoreRule, versions
-from torchsets.calibration._tuned import Tuned, worths
+from torchsets.rewards import Reward
 from torchsets.scores._score import scores_at, scores_of
 from torchsets.taxonomy._matching import listed
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleFacts(ThresholdFacts):
+    classes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreFacts(RuleFacts):
+    versions: int
+
+
+R = TypeVar("R", bound=ScoreFacts)
+
+
+class ScoreRule(Calibrated[R]):
+    """A rule that compares scores with thresholds.
+
+    Rounding a float64 threshold is not enough for float32 rows: their scores round at every step, and a
+    group of ties could land just below it. So a calibration in float64 is done in float32 too. What it
+    keeps has a first dimension of V = 1 or 2 *versions*, and the first is in the calibration's own dtype.
+    """
+
+    def __init__(self, score: nn.Module) -> None:
+        super().__init__()
+        self.score = checks.module("score", score, "scores.LAC()")
+
+    def _checked_probs(self, probs: Any) -> Tensor:
+        self._calibration()
+        return checks.probs(probs)
+
+    def _matched(self, probs: Tensor) -> tuple[Tensor, int]:
+        """Checked probabilities in a dtype that was calibrated, and the version to use for them."""
+        facts, is_float32 = self._calibration(), probs.dtype == torch.float32
+        checks.same_classes(probs.shape[1], facts.classes, "the calibration")
+        if facts.versions == 1:
+            return probs if is_float32 else probs.float(), 0
+        return probs, int(is_float32)
+
+
+def versions(probs: Tensor) -> list[Tensor]:
+    return [probs] if probs.dtype == torch.float32 else [probs, probs.float()]
+
+
+class Tuned(Part):
+    """In place of a score: the one of `candidates` that gives the smallest sets, or the best mean `reward`.
+
+    A conformal rule compares them at its α on its fraction `tuning` of the rows, which then set no threshold.
+    Its `chosen_score` is the winner, the first among ties, and the summary shows each one's figure.
+
+    Examples:
+        >>> probs = (3 * torch.randn(1000, 10)).softmax(1)
+        >>> rule = ts.Conformal(ts.Tuned([ts.scores.APS(), ts.scores.LAC()]), alpha=0.1)
+        >>> rule.calibrate(probs, probs.multinomial(1)).chosen_score
+        LAC()
+    """
+
+    _settings = ("candidates", "reward")
+
+    def __init__(self, candidates: Iterable[nn.Module], reward: Reward | None = None) -> None:
+        super().__init__()
+        found = tuple(candidates) if isinstance(candidates, Iterable) else ()
+        if not found:
+            raise TypeError(f"candidates must be a list of one or more scores, got {candidates!r}")
+        if not isinstance(reward, Reward | None):
+            raise TypeError(
+                f"reward must be one of torchsets.rewards that has a method `reward`, got {reward!r}"
+            )
+        self.candidates = tuple(checks.module("each candidate", one, "scores.RAPS(0.01, 2)") for one in found)
+        self.reward = reward
+        self._submodules = nn.ModuleList(found)
+
+    def forward(self, probs: Any) -> Tensor:
+        raise TypeError(
+            "Tuned gives no scores itself; use it as the score of a conformal rule, which chooses"
+        )
+
+
+def worths(tuned: Tuned, probs: Tensor, labels: Tensor, quantile: Callable[[Tensor], Tensor]) -> list[float]:
+    """Of each candidate: its mean reward, or minus its mean size, at the `quantile` of true-class scores."""
+
+    def worth(candidate: nn.Module) -> float:
+        scores = scores_of(candidate, probs)
+        mask = scores >= quantile(at_labels(scores, labels))
+        value = (
+            -metrics.mean_size(mask)
+            if tuned.reward is None
+            else metrics.mean_reward(mask, labels, tuned.reward)
+        )
+        if not math.isfinite(value):
+            raise ValueError(
+                f"the reward of {type(candidate).__name__}'s sets is {value}; use a finite reward"
+            )
+        return float(value)
+
+    return list(map(worth, tuned.candidates))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -280,7 +378,7 @@ def has_own_calibrate(rule: nn.Module) -> bool:
 def calibrate_on_probs(
     rule: SplitConformal[Any], probs: Tensor, labels: Tensor, per_row: Mapping[str, Tensor], only: Restriction
 ) -> None:
-    rule._calibrate(probs, labels, checked_values(rule, probs, per_row, AT_ONCE), only)
+    rule._calibrate(probs, labels, rule._checked_values(probs, per_row, AT_ONCE), only)
 
 
 def calibrate_on_scores(
@@ -292,7 +390,7 @@ def calibrate_on_scores(
     only: Restriction,
 ) -> None:
     """For a rule whose score is not `Tuned`."""
-    rule._calibrate_on_scores(scores, labels, classes, checked_values(rule, scores, per_row, AT_ONCE), only)
+    rule._calibrate_on_scores(scores, labels, classes, rule._checked_values(scores, per_row, AT_ONCE), only)
 
 
 def too_many_ruled_out(labels: list[int]) -> ValueError:

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from torchsets._core import checks
 from torchsets._core.draws import shuffled
-from torchsets._core.units import first_of_each_unit, number_units
-from torchsets._parts.record import TrainingRecord
-from torchsets._parts.sketches import Order, sketches, unused_rows
+from torchsets._core.grouping import first_of_each_unit, number_units
+from torchsets._parts.record import Order, TrainingRecord, sketches, unused_rows
 from torchsets.classifier._step import Step
 from torchsets.data._batch import Batch
 

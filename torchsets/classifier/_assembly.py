@@ -29,9 +29,8 @@ from torchsets.classifier._set_steps import (
 from torchsets.classifier._stage_steps import StageStep
 from torchsets.classifier._step import Step
 from torchsets.classifier._unknown_step import UnknownStep
-from torchsets.data._features import Features
 from torchsets.data._kinds import Kind
-from torchsets.data._model import model_names, synonyms_of
+from torchsets.data._model import Features, model_names, synonyms_of
 from torchsets.data._source import Source
 from torchsets.selection._head import record_of
 from torchsets.taxonomy._names import as_names, check_order, of_taxonomies

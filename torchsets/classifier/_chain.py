@@ -8,25 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from torchsets._core import checks
-from torchsets._core.checker import AT_ONCE, NEVER, Checker, Deferred
-from torchsets._core.errors import NotCalibratedError
-from torchsets._core.grouping import Array
-from torchsets._core.trust import way_past
-from torchsets._core.units import Weighting
+from torchsets._core.checks import AT_ONCE, NEVER, Checker, Deferred
+from torchsets._core.errors import NotCalibratedError, way_past
+from torchsets._core.grouping import Array, Weighting
 from torchsets._parts.fingerprints import threshold_digest
-from torchsets._parts.fitted import Facts, facts_of, remembered
-from torchsets.classifier import _drift, _verdict
+from torchsets._parts.fitted import Facts, remembered
+from torchsets.assessment import _drift, _verdict
+from torchsets.assessment._evaluation import Evaluation, evaluation_of, model_figures
+from torchsets.assessment._summary import Summary, summarize
 from torchsets.classifier._allowed import ALLOWED, AllowedStep
-from torchsets.classifier._evaluation import Evaluation, evaluation_of, model_figures
-from torchsets.classifier._marks import Marks, mark_columns
+from torchsets.classifier._copies import Marks, mark_columns
 from torchsets.classifier._pipeline import Pipeline
-from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._readiness import Readiness
-from torchsets.classifier._screening import Identity, Screening
-from torchsets.classifier._seen import SeenRows
+from torchsets.classifier._screening import Identity, Screening, SeenRows
 from torchsets.classifier._selection_steps import LossStep
 from torchsets.classifier._step import Step
-from torchsets.classifier._summary import Summary, summarize
 from torchsets.data import Outputs
 from torchsets.data._batch import Batch
 from torchsets.data._forms import LISTS, TOP_CLASS, require_same_form
@@ -36,6 +32,7 @@ from torchsets.data._outputs import as_lists, in_the_order_of, outputs_from, val
 from torchsets.data._roles import Given
 from torchsets.data._source import Source
 from torchsets.data._tables import is_frame
+from torchsets.results._prediction import Prediction
 from torchsets.rewards import TopK
 from torchsets.taxonomy._names import Names, as_names, check_order, first_fitting
 
@@ -191,7 +188,7 @@ class Chain:
         batch.is_reused = bool(seen and SeenRows.from_json(seen).recur_in(screening.marks))
 
     def weighting(self, batch: Batch) -> Weighting:
-        facts = (facts_of(step.threshold) for step in self.pipeline.steps if step.threshold is not None)
+        facts = (step.threshold._facts for step in self.pipeline.steps if step.threshold is not None)
         return Weighting(
             len(batch), batch.units if any(one and one.by_unit for one in facts) else batch.copies
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchsets._parts.fitted import Facts, Fitted, facts_of
+from torchsets._parts.fitted import Facts, Fitted
 from torchsets._parts.record import TrainingRecord
 from torchsets.classifier._step import Status, Step
 from torchsets.data._batch import Batch
@@ -44,5 +44,5 @@ class ChoiceStep(Step):
         pass
 
     def status(self, stale: str | None) -> Status:
-        facts = None if self.choice is None else facts_of(self.choice)
+        facts = None if self.choice is None else self.choice._facts
         return Status() if facts is None else Status(tuple(facts.lines), rows=facts.rows)

@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchsets._core.grouping import Array
-from torchsets._core.units import Weighting
-from torchsets._parts.fitted import facts_of
-from torchsets.calibration import Conformal, WeightedConformal, _macro, _multilabel
+from torchsets._core.grouping import Array, Weighting
+from torchsets.assessment._verdict import Claim, worth
+from torchsets.calibration import Conformal, WeightedConformal, _multilabel, _ranks
 from torchsets.calibration._ranks import rank
 from torchsets.calibration._split import true_scores
-from torchsets.classifier._verdict import Claim, worth
 from torchsets.data._batch import Batch
 from torchsets.metrics._sets import covered, missed_fractions
 from torchsets.selection import Selector, Unknown
@@ -29,7 +27,7 @@ def of_rule(rule: nn.Module, batch: Batch, weighting: Weighting) -> list[Claim]:
     truth = "all true labels" if batch.kind.multilabel else "the true class"
     holds = f"holds {truth} at least {_percent(1 - rule.alpha)} of the time"
     missed = 1 - covered(batch.mask, batch.true_labels).numpy(force=True)
-    facts: Any = facts_of(rule)
+    facts: Any = rule._facts
     claim = _by_rank("coverage", f"The set {holds}.", missed, facts.rows, rule.alpha, "coverage")
     if isinstance(rule, _multilabel.Conformal):
         if rule.control == "all":
@@ -71,7 +69,7 @@ def of_rule(rule: nn.Module, batch: Batch, weighting: Weighting) -> list[Claim]:
 
 def of_unknown(unknown: Unknown, batch: Batch) -> list[Claim]:
     assert batch.unknown is not None
-    facts: Any = facts_of(unknown)
+    facts: Any = unknown._facts
     words = f"At most {_percent(unknown.alpha)} of the rows are flagged as unknown."
     flagged = batch.unknown.numpy(force=True).astype(float)
     return [_by_rank("flagged as unknown", words, flagged, facts.rows, unknown.alpha, "rate")]
@@ -82,7 +80,7 @@ def of_selector(selector: Selector, loss: Loss, batch: Batch) -> list[Claim]:
     if selector.risk is None:
         return []
     accepted, losses = batch.accepted.numpy(force=True), batch.losses.numpy(force=True).astype(float)
-    facts: Any = facts_of(selector)
+    facts: Any = selector._facts
     records = facts.groups or [{"risk": selector.risk, "rows": facts.rows, "accept_rate": accepted.mean()}]
     risks, rows = np.array([[x["risk"], x["rows"] * x["accept_rate"]] for x in records]).T
     scale = selector.largest_loss or (
@@ -183,8 +181,8 @@ def _by_rank(name: str, words: str, failures: Array, rows: int, alpha: float, st
 
 
 def _of_mean_class(claim: Claim, rule: Conformal, batch: Batch, weighting: Weighting) -> Claim:
-    facts: Any = facts_of(rule)
-    omega = np.array(_macro.importances(rule.class_weights, facts.classes, facts.allowed), float)
+    facts: Any = rule._facts
+    omega = np.array(_ranks.importances(rule.class_weights, facts.classes, facts.allowed), float)
 
     def row_weights(labels: Tensor) -> Array:
         own = labels.numpy(force=True)

@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from torchsets._core import checks
 from torchsets._core.devices import tracing
+from torchsets._core.errors import trust_setting
 from torchsets._core.modules import set_eval
-from torchsets._core.trust import trust_setting
 from torchsets._parts.fingerprints import threshold_digest
-from torchsets._parts.fitted import Fitted, keeping_dtype, set_facts
+from torchsets._parts.fitted import Fitted, keeping_dtype
 from torchsets._parts.part import is_built_in, title
 from torchsets._parts.record import TrainingRecord, starting_weights
+from torchsets.assessment._drift import Drift
+from torchsets.assessment._evaluation import Evaluation
+from torchsets.assessment._summary import Summary
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import SplitConformal
 from torchsets.classifier._allocation import split_weights
@@ -22,20 +25,16 @@ from torchsets.classifier._allowed import allowed_setting, warn_of_zero_priors
 from torchsets.classifier._assembly import assemble
 from torchsets.classifier._chain import Chain, ChainFacts, Data
 from torchsets.classifier._choice import Choice, holds_choice
-from torchsets.classifier._drift import Drift
-from torchsets.classifier._evaluation import Evaluation
 from torchsets.classifier._learning import learn
 from torchsets.classifier._nesting import is_nested, watch_assignments_of
-from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._selection_steps import check_true_risk
 from torchsets.classifier._stage_steps import stages_setting
-from torchsets.classifier._summary import Summary
 from torchsets.classifier._unknown_step import unknown_setting
 from torchsets.data import Outputs
-from torchsets.data._features import Layers, find_layer, layer_names
 from torchsets.data._kinds import Kind
-from torchsets.data._model import View, warn_if_multilabel
+from torchsets.data._model import Layers, View, find_layer, layer_names, warn_if_multilabel
 from torchsets.data._source import Unpack
+from torchsets.results._prediction import Prediction
 from torchsets.selection import Selector, SeleTrainer, Unknown
 from torchsets.selection._losses import LossSetting, loss_setting
 from torchsets.stages import Stage
@@ -251,7 +250,7 @@ class SetClassifier(Fitted[ChainFacts]):
         other = copy.deepcopy(self, {id(self.model): self.model, id(self.rule): self.rule.with_alpha(alpha)})
         if (facts := self._facts) and facts.thresholds:
             thresholds = facts.thresholds | {"rule": threshold_digest(other.rule)}
-            set_facts(other, replace(facts, thresholds=thresholds))
+            other._facts = replace(facts, thresholds=thresholds)
         return other
 
     def evaluate(self, data: Data) -> Evaluation:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from torchsets._core.grouping import Array, components, numbered
-from torchsets.classifier._marks import Marks
+from torchsets.classifier._copies import Marks
 from torchsets.taxonomy._matching import listed
 
 _LEVEL = 2e-4

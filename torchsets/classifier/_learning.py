@@ -9,22 +9,21 @@ import torch
 from torch import nn
 
 from torchsets._core import checks
-from torchsets._core.checker import AT_ONCE
+from torchsets._core.checks import AT_ONCE
 from torchsets._core.errors import rows_from
 from torchsets._core.grouping import first_rows
 from torchsets._core.modules import all_or_nothing
 from torchsets._parts.fingerprints import threshold_digest
-from torchsets._parts.sketches import Order
-from torchsets.classifier import _drift
+from torchsets._parts.record import Order
+from torchsets.assessment import _drift
 from torchsets.classifier._allocation import allocate, calibration_sets, sketches_of
 from torchsets.classifier._chain import Chain, ChainFacts, Data
-from torchsets.classifier._marks import Marks
-from torchsets.classifier._screening import Identity, Screening
-from torchsets.classifier._seen import SeenRows
+from torchsets.classifier._copies import Marks
+from torchsets.classifier._screening import Identity, Screening, SeenRows
 from torchsets.classifier._step import Step
 from torchsets.data import Outputs
 from torchsets.data._batch import Batch, Rows
-from torchsets.data._distributed import adopt_first
+from torchsets.data._loaders import adopt_first
 
 
 @torch.no_grad()

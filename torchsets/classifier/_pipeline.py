@@ -11,9 +11,8 @@ from torchsets._core.chunks import chunk_rows, room_for
 from torchsets._core.devices import tracing
 from torchsets._core.errors import rows_from
 from torchsets._core.modules import device_of, without_autocast
-from torchsets._parts.descriptions import difference
-from torchsets._parts.fitted import Calibrated, ThresholdFacts, facts_of, set_facts
-from torchsets._parts.part import loops
+from torchsets._parts.fitted import Calibrated, ThresholdFacts
+from torchsets._parts.part import difference, loops
 from torchsets.classifier._step import Fingerprint, Step
 from torchsets.data._batch import Batch
 
@@ -60,15 +59,15 @@ class Pipeline:
     def fit_prepared(self, step: Step, batch: Batch) -> None:
         with without_autocast(batch.values.device):
             step.fit(batch)
-        if step.threshold is not None and batch.units is not None and (facts := facts_of(step.threshold)):
-            set_facts(step.threshold, replace(facts, by_unit=True))
+        if step.threshold is not None and batch.units is not None and (facts := step.threshold._facts):
+            step.threshold._facts = replace(facts, by_unit=True)
 
     def stamp(self) -> None:
         """Note on every threshold, just after it was set, the fingerprint that it is valid for."""
         for watch in self.watches:
             watch.forget()
         for _, part, facts, now in self._thresholds():
-            set_facts(part, replace(facts, calibrated_under=now.settings, state=_sorted(now.state)))
+            part._facts = replace(facts, calibrated_under=now.settings, state=_sorted(now.state))
 
     def stale(self, noted: Mapping[str, str]) -> dict[str, Stale]:
         """The one rule: a threshold is stale if the fingerprint that it records is not that of the steps now.
@@ -82,7 +81,7 @@ class Pipeline:
         for step, part, facts, now in self._thresholds():
             then = now.state | inherited | (facts.state or {})
             if then != facts.state and not tracing():
-                set_facts(part, replace(facts, state=_sorted(then)))
+                part._facts = replace(facts, state=_sorted(then))
             changed = [key for key, x in now.state.items() if then[key] != x]
             if severe := [key for key in changed if not key.startswith(tolerant)]:
                 found[step.name] = Stale(_changed(severe[0]))
@@ -109,7 +108,7 @@ class Pipeline:
     def _thresholds(self) -> Iterator[tuple[Step, Calibrated[Any], ThresholdFacts, Fingerprint]]:
         """Each threshold that is set, with the settings upstream of it, and the state up to its own."""
         for place, step in enumerate(self.steps):
-            if step.threshold is not None and (facts := facts_of(step.threshold)):
+            if step.threshold is not None and (facts := step.threshold._facts):
                 fingerprints = [one.fingerprint() for one in self.steps[: place + 1]]
                 settings = {key: x for one in fingerprints[:-1] for key, x in one.settings.items()}
                 state = {key: x for one in fingerprints for key, x in one.state.items()}

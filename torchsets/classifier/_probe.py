@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchsets._core import checks
+from torchsets._core.errors import Trust, trust_setting
 from torchsets._core.modules import device_of, evaluating, within_wrappers
 from torchsets._core.progress import bar
-from torchsets._core.trust import Trust, trust_setting
 from torchsets._parts.fingerprints import weights_digest
 from torchsets._parts.part import title
-from torchsets._parts.record import TrainingRecord
-from torchsets._parts.sketches import Order, sketches
+from torchsets._parts.record import Order, TrainingRecord, sketches
 from torchsets.classifier._allocation import deal
-from torchsets.classifier._marks import Marks, mark_columns
+from torchsets.classifier._copies import Marks, mark_columns
 from torchsets.classifier._screening import Identity, Screening
 from torchsets.data import Outputs
 from torchsets.data._batch import Batch

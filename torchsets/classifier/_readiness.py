@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from torchsets._core.devices import tracing
-from torchsets._core.errors import NotCalibratedError
+from torchsets._core.errors import NotCalibratedError, way_past
 from torchsets._core.modules import within_wrappers
-from torchsets._core.trust import way_past
 from torchsets.classifier._pipeline import Pipeline, Stale
 from torchsets.data._origin import Origin, origin_of
 from torchsets.data._source import Source

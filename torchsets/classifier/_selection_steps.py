@@ -10,26 +10,25 @@ from torch import Tensor, nn
 from torchsets import rewards, scores
 from torchsets._core import checks
 from torchsets._core.errors import RowError
+from torchsets._core.grouping import Weighting
 from torchsets._core.modules import device_of, evaluating, is_trainable, without_autocast
-from torchsets._core.units import Weighting
-from torchsets._parts.fitted import facts_of
 from torchsets._parts.part import call_checked, is_built_in, title
 from torchsets._parts.record import TrainingRecord
+from torchsets.assessment._verdict import Claim
 from torchsets.calibration import OnlineConformal
 from torchsets.calibration._split import SplitConformal
 from torchsets.calibration._weighted import WeightedConformal
 from torchsets.classifier import _claims
 from torchsets.classifier._step import Status, Step, described, layers_digest, threshold_status
-from torchsets.classifier._verdict import Claim
 from torchsets.data._batch import Batch
 from torchsets.data._source import Source
 from torchsets.heads import Head, PlugIn
 from torchsets.rewards import TopK
 from torchsets.rewards._flat import Flat
 from torchsets.selection import Evidence, Selector, SeleTrainer
-from torchsets.selection._by_class import Classes
 from torchsets.selection._losses import AnswerError, Loss, LossSetting, loss_of
 from torchsets.selection._selector import (
+    Classes,
     check_losses,
     is_by_class,
     largest_risk,
@@ -103,7 +102,7 @@ class HeadStep(Step):
         self.may_misread = before_sets and head is not None and not is_built_in(head)
 
     def apply(self, batch: Batch) -> None:
-        if (training := facts_of(self.record)) and not training.kept:
+        if (training := self.record._facts) and not training.kept:
             return
         device = device_of(self.head) or batch.risk.device
         with without_autocast(device), evaluating(self.head):
@@ -126,7 +125,7 @@ class HeadStep(Step):
         note_result(self.record, self.head, result)
 
     def not_ready(self) -> str | None:
-        if facts_of(self.record) or not self.takes_rows():
+        if self.record._facts or not self.takes_rows():
             return None
         return (
             "the head is not trained; call fit, which trains it and then calibrates. For a head that was "
@@ -137,13 +136,13 @@ class HeadStep(Step):
         return {"head": described(self.head)}
 
     def state(self) -> dict[str, str | None]:
-        training, layers = facts_of(self.record), None if self.head is None else layers_digest(self.source)
+        training, layers = self.record._facts, None if self.head is None else layers_digest(self.source)
         return {"training": training.digest if training else None, "features": layers} | super().state()
 
     def status(self, stale: str | None) -> Status:
         name = "none, so the uncertainty is the plug-in risk" if self.head is None else title(self.head)
         heading = f"Head: {name}."
-        if not (training := facts_of(self.record)):
+        if not (training := self.record._facts):
             return Status((heading, *["  Not trained yet."] * self.takes_rows()))
         verdict = (
             "The head was kept" if training.kept else "It was not clearly better, so the baseline was kept"
@@ -222,7 +221,7 @@ class SelectorStep(Step):
                 f"The selector's risk={largest_risk(selector):g} is for {loss.words}. It does not bound how "
                 'often the top class is wrong; for that, use loss="top1".'
             )
-        facts = facts_of(selector)
+        facts = selector._facts
         if isinstance(loss, AnswerError) and self.promises and facts and not facts.of_answers:
             stale = stale or "it was set for the most probable class, which the rule's sets may lack"
         status = threshold_status(f"Selector: {title(selector)}.", selector, stale, caveat)

@@ -10,12 +10,13 @@ from torch.nn import functional as F
 from torchsets._core import checks
 from torchsets._core.arithmetic import top_class
 from torchsets._core.errors import RowError
+from torchsets._core.grouping import Weighting
 from torchsets._core.modules import evaluating
-from torchsets._core.units import Weighting
 from torchsets._parts.fingerprints import Watch
-from torchsets._parts.fitted import Calibrated, facts_of
-from torchsets._parts.part import call_checked, checked_values, is_built_in, title
+from torchsets._parts.fitted import Calibrated
+from torchsets._parts.part import call_checked, is_built_in, title
 from torchsets._parts.record import TrainingRecord
+from torchsets.assessment._verdict import Claim
 from torchsets.calibration import AverageSize, OnlineConformal, Tuned
 from torchsets.calibration._conformal import is_by_acceptance
 from torchsets.calibration._scaling import Scaling
@@ -31,7 +32,6 @@ from torchsets.classifier import _claims
 from torchsets.classifier._allowed import clear_the_rest
 from torchsets.classifier._probe import probe_of
 from torchsets.classifier._step import Status, Step, described, threshold_status
-from torchsets.classifier._verdict import Claim
 from torchsets.data._batch import Batch
 from torchsets.data._source import Source
 from torchsets.scores import Score
@@ -108,7 +108,7 @@ class ScalingStep(Step):
         return {name: described(getattr(self.scaling, name)) for name in names}
 
     def status(self, stale: str | None) -> Status:
-        if facts := facts_of(self.scaling):
+        if facts := self.scaling._facts:
             line = f"Temperature: {facts.temperature:.4g}, fitted on {facts.rows} rows."
             return Status((line,), rows=facts.rows, temperature=facts.temperature)
         lines = ("Temperature: not fitted yet.",) * self.takes_rows()
@@ -181,7 +181,7 @@ class RuleStep(Step):
         if (row := batch.checker.nan_row(witness)) is not None:
             raise RowError(row, "row {row} holds NaN, or overflows under the temperature; mend or drop it")
         if self.streams:
-            checked_values(self.rule, batch.probs, rule_values(self.rule, batch), batch.checker)
+            self.rule._checked_values(batch.probs, rule_values(self.rule, batch), batch.checker)
             with nullcontext() if self.is_trusted else evaluating(self.rule):
                 batch.true_scores = true_scores(self.rule.score, batch.probs, batch.true_labels)
 

@@ -8,16 +8,14 @@ from torch import Tensor
 from torchsets._core import checks
 from torchsets._core.errors import RowError
 from torchsets._core.modules import device_of, evaluating, training
-from torchsets._parts.descriptions import digest
-from torchsets._parts.fitted import facts_of, set_facts
-from torchsets._parts.part import is_built_in, title
+from torchsets._parts.part import digest, is_built_in, title
 from torchsets._parts.record import TrainingRecord
 from torchsets.classifier._step import Status, Step, described, layers_digest
 from torchsets.data._batch import Batch
 from torchsets.data._kinds import Kind
 from torchsets.data._source import Source
 from torchsets.stages import Affine, Stage
-from torchsets.stages._stage import StageFacts, learns, numbers_of, record_of_stage, takes
+from torchsets.stages._stage import StageFacts, learns, numbers_of, takes
 
 
 def stages_setting(stages: Any, kind: Kind) -> tuple[Stage, ...] | None:
@@ -44,7 +42,7 @@ class StageStep(Step):
     def __init__(self, stage: Stage, place: int, start: Mapping[str, Tensor], source: Source) -> None:
         super().__init__(stage)
         self.name = f"stage {place + 1}" if place else "stage"
-        self.stage, self.start, self.record = stage, start, record_of_stage(stage)
+        self.stage, self.start, self.record = stage, start, stage._record
         self.source = source
         self.takes_views = takes(stage.forward, "view_logits")
         self.needs = ("values",) if type(stage) is Affine else ("values", "features", "view_logits")
@@ -67,7 +65,7 @@ class StageStep(Step):
 
     def fit(self, batch: Batch) -> None:
         stage, record = self.stage, self.record
-        dealt, earlier = (record.labels, record.prints, record.used), facts_of(stage)
+        dealt, earlier = (record.labels, record.prints, record.used), stage._facts
         known = {
             name: x
             for name, x in numbers_of(stage).items()
@@ -84,12 +82,12 @@ class StageStep(Step):
             stage.to(logits.device).fit(logits, batch.true_labels, features, **more)
         stage.zero_grad()
         record.note_rows(*dealt)
-        words = facts.words if (facts := facts_of(stage)) else ""
+        words = facts.words if (facts := stage._facts) else ""
         numbers = {name: x for name, x in numbers_of(stage).items() if x != known.get(name)} or None
-        set_facts(stage, StageFacts(rows=len(batch), classes=batch.class_count, words=words, numbers=numbers))
+        stage._facts = StageFacts(rows=len(batch), classes=batch.class_count, words=words, numbers=numbers)
 
     def not_ready(self) -> str | None:
-        is_ready = facts_of(self.stage) or not self.takes_rows()
+        is_ready = self.stage._facts or not self.takes_rows()
         return (
             None
             if is_ready
@@ -101,12 +99,12 @@ class StageStep(Step):
 
     def state(self) -> dict[str, str | None]:
         layers = layers_digest(self.source) if "features" in self.needs else None
-        numbers = (facts := facts_of(self.stage)) and facts.numbers
+        numbers = (facts := self.stage._facts) and facts.numbers
         return {"features": layers, "numbers": digest(numbers) if numbers else None} | super().state()
 
     def status(self, stale: str | None) -> Status:
         heading = f"{self.name.capitalize()}: {title(self.stage)}."
-        if not (facts := facts_of(self.stage)):
+        if not (facts := self.stage._facts):
             return Status((heading, *["  Not fitted yet."] * self.takes_rows()))
         return Status((heading, f"  Fitted on {facts.rows} rows. {facts.words}".rstrip()), rows=facts.rows)
 

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from torchsets._core.units import Weighting
-from torchsets._parts.descriptions import abridged, describe, digest
+from torchsets._core.grouping import Weighting
 from torchsets._parts.fingerprints import Watch, threshold_digest
-from torchsets._parts.fitted import Calibrated, facts_of, promise_of
+from torchsets._parts.fitted import Calibrated
+from torchsets._parts.part import abridged, describe, digest
 from torchsets._parts.record import TrainingRecord
-from torchsets.classifier._verdict import Claim
+from torchsets.assessment._verdict import Claim
 from torchsets.data._batch import Batch
-from torchsets.data._features import layer_names
+from torchsets.data._model import layer_names
 from torchsets.data._source import Source
 
 
@@ -142,9 +142,9 @@ def threshold_status(heading: str, part: Calibrated[Any], stale: str | None, cav
     """The `caveat` follows the part's promise, if that stands."""
     if stale:
         return Status((heading, f"  Out of date, so nothing is promised: {stale}."))
-    if (facts := facts_of(part)) is None:
+    if (facts := part._facts) is None:
         return Status((heading, "  Not calibrated yet."))
-    promise = promise_of(part)
+    promise = part._promise()
     first, *others = *promise.lines, *filter(None, [caveat])
     if facts.rows:
         first = f"Calibrated on {facts.rows} rows{', one of each unit' * facts.by_unit}. {first}"

@@ -3,11 +3,11 @@
 from typing import Any
 
 from torchsets._core import checks
-from torchsets._core.units import Weighting
+from torchsets._core.grouping import Weighting
 from torchsets._parts.part import title
+from torchsets.assessment._verdict import Claim
 from torchsets.classifier import _claims
 from torchsets.classifier._step import Status, Step, layers_digest, threshold_status
-from torchsets.classifier._verdict import Claim
 from torchsets.data._batch import Batch
 from torchsets.data._kinds import Kind
 from torchsets.data._source import Source

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from torchsets import rewards
 from torchsets._core import files
-from torchsets._parts.descriptions import digest
+from torchsets._parts.part import digest
 from torchsets.classifier._classifier import SetClassifier, chain_of
 from torchsets.cli import _inputs
 from torchsets.data._batch import Piece

@@ -1,18 +1,60 @@
-"""`torchsets evaluate`."""
+"""`torchsets evaluate`, `monitor` and `plan`."""
 
+import dataclasses
+import json
 import sys
 from argparse import Namespace
 from pathlib import Path
 
-from torchsets._core import extras
-from torchsets.classifier._verdict import BROKEN, NO_PROMISE
+from filelock import FileLock
+
+from torchsets._core import extras, files
+from torchsets._core.errors import warn
+from torchsets.assessment import _plan
+from torchsets.assessment._monitor import Monitor
+from torchsets.assessment._verdict import BROKEN, NO_PROMISE
 from torchsets.cli import _inputs
-from torchsets.cli._monitor import ALARM
 from torchsets.cli._predict import allowed_rows, as_json
 from torchsets.data._outputs import values_of
-from torchsets.report._classes import by_predicted_class
-from torchsets.report._findings import Findings
+from torchsets.report._findings import Findings, by_predicted_class
 from torchsets.report._page import write_findings
+
+ALARM = 3
+"""The exit status."""
+
+
+def monitor(options: Namespace) -> None:
+    _inputs.check_target(
+        options.state,
+        "monitor",
+        options.predictor,
+        options.outputs,
+        options.labels,
+        options.checkpoint,
+        options.map,
+    )
+    classifier, outputs = _inputs.predictor_and_outputs(options)
+    state = files.writable(options.state)
+    # Saving replaces the state's file, so the lock is on another.
+    with FileLock(state.with_name(f".{state.name}.torchsets-lock")):
+        if state.exists():
+            watcher = Monitor.load(options.state, classifier)
+            if options.delta not in (None, watcher.delta):
+                raise ValueError(
+                    f"{options.state} began with --delta {watcher.delta:g}, which cannot be changed"
+                )
+        else:
+            watcher = Monitor(classifier, 0.05 if options.delta is None else options.delta)
+        before = watcher.rows
+        watcher.update(outputs, outputs._some_labels, late=options.late).save(options.state)
+    if not (counted := watcher.rows != before):
+        warn(f"{options.outputs} was fed before, so its rows are not counted again")
+    rows, labelled = watcher.rows
+    found = {"alarm": watcher.alarm, "counted": counted, "rows": rows, "labelled_rows": labelled}
+    more = {"findings": watcher.findings, "evidence": watcher.evidence, "summary": watcher.summary}
+    print(json.dumps(found | more) if options.as_json else watcher.summary, flush=True)
+    if watcher.alarm:
+        sys.exit(ALARM)
 
 
 def evaluate(options: Namespace) -> None:
@@ -40,3 +82,11 @@ def evaluate(options: Namespace) -> None:
         _inputs.say("torchsets: warning: this predictor promises nothing, so --strict has nothing to test")
     if options.strict and found.verdict == BROKEN:
         sys.exit(ALARM)
+
+
+_ARGUMENTS = ("alpha", "risk", "delta", "margin", "classes", "accept_rate")
+
+
+def plan(options: Namespace) -> None:
+    found = _plan.plan(**{name: x for name in _ARGUMENTS if (x := getattr(options, name)) is not None})
+    print(json.dumps(dataclasses.asdict(found)) if options.as_json else found)

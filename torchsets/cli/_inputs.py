@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from torchsets import config, storage, views
 from torchsets._core import checks, files, markup
 from torchsets._core.devices import named_device
-from torchsets._core.trust import Trust
+from torchsets._core.errors import Trust
 from torchsets.classifier._classifier import SetClassifier
 from torchsets.data._folders import image_folder
 from torchsets.data._images import is_image

@@ -11,11 +11,9 @@ from typing import Any, TextIO
 
 from torchsets._core import markup
 from torchsets.cli._collect import collect
-from torchsets.cli._evaluate import evaluate
+from torchsets.cli._evaluate import evaluate, monitor, plan
 from torchsets.cli._fit import fit
-from torchsets.cli._monitor import monitor
 from torchsets.cli._options import parser
-from torchsets.cli._plan import plan
 from torchsets.cli._predict import predict
 
 _COMMANDS = {

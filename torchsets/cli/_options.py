@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from torchsets._core import __version__
-from torchsets._core.trust import WORDS
+from torchsets._core.errors import WORDS
 
 _INPUTS = """\
 A folder of images has a folder for each class, named as the model names it,

@@ -15,15 +15,15 @@ from torchsets._core.markup import for_spreadsheet, printable
 from torchsets._core.progress import bar
 from torchsets.classifier._allowed import ALLOWED, allowed_labels, allowed_setting
 from torchsets.classifier._classifier import SetClassifier
-from torchsets.classifier._prediction import Prediction
 from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
 from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
 from torchsets.data._outputs import Outputs, texts_of, values_of
+from torchsets.results._prediction import Prediction
 from torchsets.rewards import Reward
 from torchsets.taxonomy._names import taxonomies_in
-from torchsets.taxonomy._taxonomy import Taxonomy, distinct_names, leaf_names
+from torchsets.taxonomy._taxonomy import Taxonomy, leaf_names
 
 _Part = tuple[Prediction, Mapping[str, Sequence[str]]]
 """Some rows, and their "id" or "path"."""
@@ -103,7 +103,7 @@ def _lines(
     with_nodes: bool,
     with_answer: bool,
 ) -> Iterator[dict[str, Any]]:
-    names = part.classes if taxonomy is None or leaf_names(taxonomy) is None else distinct_names(taxonomy)
+    names = part.classes if taxonomy is None or leaf_names(taxonomy) is None else taxonomy._distinct_names
     nodes = taxonomy.nodes(part.mask, part.probs) if taxonomy is not None and with_nodes else None
     columns = part.sets(), part.probs.cpu().numpy(), part.uncertainty.tolist(), part.accepted.tolist()
     unknown = None if part.unknown is None else part.unknown.tolist()

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.devices import to_device
-from torchsets._core.grouping import joined
-from torchsets._core.units import as_units
+from torchsets._core.grouping import as_units, joined
 from torchsets.data._kinds import Kind
 from torchsets.data._origin import Origin
 from torchsets.data._outputs import Outputs, values_of

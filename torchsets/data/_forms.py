@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core import checks
-from torchsets._core.trust import way_past
+from torchsets._core.errors import way_past
 from torchsets.data._kinds import Kind
 from torchsets.data._roles import Given
 from torchsets.data._wide import mostly

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from torchsets._core import checks
-from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows, check_rows
 from torchsets._core.devices import small_array
-from torchsets._core.trust import way_past
-from torchsets._parts.part import Part, is_multilabel
+from torchsets._core.errors import way_past
+from torchsets._parts.part import Part
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,12 @@ class Kind:
 
     def check_part(self, name: str, part: object) -> None:
         """Refuse a rule or loss of this library that is made for the other kind of labels."""
-        if isinstance(part, Part) and is_multilabel(part) != self.multilabel:
-            needs = "any number of true labels" if is_multilabel(part) else "one true class"
+        if isinstance(part, Part) and part._multilabel != self.multilabel:
+            needs = "any number of true labels" if part._multilabel else "one true class"
             raise ValueError(
                 f"the {name} {type(part).__name__} is for {needs} a row, but outputs is {self.name!r}; use "
                 f"outputs={Kind(self.field, not self.multilabel).name!r}, or a {name} that is "
-                f"{'not ' if is_multilabel(part) else ''}from torchsets.multilabel"
+                f"{'not ' if part._multilabel else ''}from torchsets.multilabel"
             )
 
     def refuse_probabilities(self, values: Tensor, checker: Checker) -> None:

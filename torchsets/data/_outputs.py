@@ -14,10 +14,10 @@ from torch import Tensor
 
 from torchsets._core import checks, files
 from torchsets._core.arithmetic import top_class
-from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import check_rows
-from torchsets._core.trust import trust_setting
-from torchsets._core.units import as_units
+from torchsets._core.errors import trust_setting
+from torchsets._core.grouping import as_units
 from torchsets.data import _forms, _wide
 from torchsets.data._kinds import Kind, is_one_hot
 from torchsets.data._labels import as_labels, in_class_order

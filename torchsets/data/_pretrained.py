@@ -10,13 +10,13 @@ from torch import nn
 
 from torchsets._core import checks, files
 from torchsets._core.modules import set_eval
-from torchsets.data import _hugging_face, _own_models, _timm, _torchvision
+from torchsets.data import _makers, _own_models
 from torchsets.data._checkpoints import Checkpoint
-from torchsets.data._made import Request
+from torchsets.data._makers import Request
 from torchsets.data._model import mark_as_backbone
 from torchsets.data._origin import Origin, Preprocess
 
-_LIBRARIES = {"timm": _timm.make, "torchvision": _torchvision.make, "hf": _hugging_face.make}
+_LIBRARIES = {"timm": _makers.of_timm, "torchvision": _makers.of_torchvision, "hf": _makers.of_hugging_face}
 _MAKERS = _LIBRARIES | _own_models.MAKERS
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchsets._core.trust import Trust
+from torchsets._core.errors import Trust
 from torchsets.data._kinds import Kind
 from torchsets.data._tables import Column
 from torchsets.taxonomy._matching import listed

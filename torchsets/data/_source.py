@@ -9,17 +9,15 @@ import torch
 from torch import nn
 
 from torchsets._core import checks
-from torchsets._core.checker import Checker
-from torchsets._core.errors import rows_from
+from torchsets._core.checks import Checker
+from torchsets._core.errors import Trust, rows_from
 from torchsets._core.modules import device_of, evaluating
 from torchsets._core.progress import bar
-from torchsets._core.trust import Trust
 from torchsets._parts.fingerprints import weights_digest
-from torchsets.data import _distributed, _loaders
+from torchsets.data import _loaders
 from torchsets.data._batch import Batch, Piece, Rows
-from torchsets.data._features import Features
 from torchsets.data._kinds import Kind
-from torchsets.data._model import View, moved, require_logits, rows_in, run_once
+from torchsets.data._model import Features, View, moved, require_logits, rows_in, run_once
 from torchsets.data._origin import Origin, origin_of
 from torchsets.data._outputs import (
     Outputs,
@@ -62,7 +60,7 @@ class Source:
     trust: Trust = ()
 
     def has_peers(self) -> bool:
-        return self.distributed and _distributed.has_peers()
+        return self.distributed and _loaders.has_peers()
 
     def run(self, x: Any, checker: Checker) -> Batch:
         """The checked outputs for one input, on the model's device."""
@@ -129,10 +127,10 @@ class Source:
         examples: Iterator[list[int]] = iter(())
         if _loaders.may_repeat_rows(loader):
             own = loader.batch_sampler or ()
-            batches = _distributed.index_batches(loader)[0] if divided else list(map(list, own))
+            batches = _loaders.index_batches(loader)[0] if divided else list(map(list, own))
             examples = iter(_loaders.example_numbers(loader.dataset, batches))
             loader = _loaders.with_batches(loader, batches)
-        results = _distributed.divided_map(result, loader, self._parts) if divided else map(result, loader)
+        results = _loaders.divided_map(result, loader, self._parts) if divided else map(result, loader)
         shown = self.progress and not (divided and torch.distributed.get_rank())
         rows = 0
         for found in bar(results, "model", shown, total=total):
@@ -146,7 +144,7 @@ class Source:
                 yield replace(found, examples=numbers) if len(numbers) == len(found.outputs) else found
         if not (rows or may_be_empty):
             raise ValueError("the loader gave no rows; it is empty, or an iterator that was already used up")
-        if divided and len(set(_distributed.from_each(lambda: weights_digest(self.model)))) > 1:
+        if divided and len(set(_loaders.from_each(lambda: weights_digest(self.model)))) > 1:
             raise ValueError(
                 "the model's weights or statistics differ between the processes, so the outputs are those of "
                 "no single model; broadcast its state_dict first"

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchsets._core import checks
-from torchsets._core.trust import way_past
+from torchsets._core.errors import way_past
 from torchsets.data._roles import CONFIDENCE, Given, names_like
 from torchsets.taxonomy._matching import as_label, folded, listed
 

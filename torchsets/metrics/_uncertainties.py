@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsets._core import checks, ties
+from torchsets._core import checks, ranking
 from torchsets._core.arithmetic import to_float64
 from torchsets.metrics._sets import group_means
 
@@ -20,9 +20,9 @@ def risk_coverage(uncertainty: Any, losses: Any) -> tuple[Tensor, Tensor]:
         >>> ts.metrics.risk_coverage([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])[1]
         tensor([0.0000, 0.0000, 0.3333, 0.5000], dtype=torch.float64)
     """
-    _, rows, totals = ties.tie_groups(uncertainty, losses)
-    counts = ties.within_groups(rows)
-    means = (ties.within_groups(totals) / counts).repeat_interleave(counts)
+    _, rows, totals = ranking.tie_groups(uncertainty, losses)
+    counts = ranking.within_groups(rows)
+    means = (ranking.within_groups(totals) / counts).repeat_interleave(counts)
     accepted = torch.arange(1, len(means) + 1, device=means.device).to(means)
     return accepted / len(means), means.cumsum(0) / accepted
 
@@ -68,9 +68,9 @@ def risk_at(uncertainty: Any, losses: Any, accept_rate: float) -> Tensor:
         >>> ts.metrics.risk_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], accept_rate=0.75)
         tensor(0.3333, dtype=torch.float64)
     """
-    _, rows, totals = ties.tie_groups(uncertainty, losses)
-    cut = ties.cut_for_rate(rows, checks.number("accept_rate", accept_rate, 0, 1, "(]"))
-    return totals.new_tensor(ties.up_to(totals, *cut) / ties.up_to(rows, *cut))
+    _, rows, totals = ranking.tie_groups(uncertainty, losses)
+    cut = ranking.cut_for_rate(rows, checks.number("accept_rate", accept_rate, 0, 1, "(]"))
+    return totals.new_tensor(ranking.up_to(totals, *cut) / ranking.up_to(rows, *cut))
 
 
 def accept_rate_at(uncertainty: Any, losses: Any, risk: float) -> Tensor:
@@ -80,9 +80,9 @@ def accept_rate_at(uncertainty: Any, losses: Any, risk: float) -> Tensor:
         >>> ts.metrics.accept_rate_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], risk=0)
         tensor(0.5000, dtype=torch.float64)
     """
-    _, rows, totals = ties.tie_groups(uncertainty, losses)
-    cut = ties.cut_for_risk(rows, totals, checks.number("risk", risk, 0))
-    return totals.new_tensor(ties.up_to(rows, *cut) / int(rows[-1]))
+    _, rows, totals = ranking.tie_groups(uncertainty, losses)
+    cut = ranking.cut_for_risk(rows, totals, checks.number("risk", risk, 0))
+    return totals.new_tensor(ranking.up_to(rows, *cut) / int(rows[-1]))
 
 
 def class_risk(accepted: Any, losses: Any, labels: Any, classes: int) -> Tensor:

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from torchsets._core.grouping import Array
-from torchsets._parts.fitted import facts_of
+from torchsets.assessment._wealth import Family, Rows, beta_bound, slack, within_groups
 from torchsets.calibration import Conformal, OnlineConformal
 from torchsets.classifier import _claims
 from torchsets.classifier._classifier import SetClassifier, chain_of
-from torchsets.monitoring._watches import Family, Rows, beta_bound, slack, within_groups
 from torchsets.rewards import TopK
 from torchsets.selection import Selector
 
@@ -32,7 +31,7 @@ def families(c: SetClassifier) -> Iterator[Family | str]:
     elif isinstance(rule, OnlineConformal):
         yield "the long-run coverage, which holds for any data"
     elif "rule" in summary.rows and hasattr(rule, "alpha") and "rule" not in chain_of(c).readiness.stale():
-        yield _overall(rule.alpha, getattr(facts_of(rule), "effective_rows", summary.rows["rule"]))
+        yield _overall(rule.alpha, getattr(rule._facts, "effective_rows", summary.rows["rule"]))
     if c.selector is not None:
         if summary.risk is None:
             yield "the risk of the accepted rows, which has no certificate; give the selector a delta"

@@ -5,18 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchsets._core.grouping import Array
-from torchsets._parts.fitted import facts_of
+from torchsets.assessment._drift import Profile
+from torchsets.assessment._wealth import Family, Rows, beta_bound, histogram, of_all_rows, slack
 from torchsets.calibration import OnlineConformal
 from torchsets.calibration._ranks import rank
 from torchsets.classifier._classifier import SetClassifier, chain_of
-from torchsets.classifier._drift import Profile
-from torchsets.monitoring._watches import Family, Rows, beta_bound, histogram, of_all_rows, slack
 
 
 def families(c: SetClassifier) -> Iterator[Family | str]:
     """A string names something that cannot be watched, and why."""
     chain = chain_of(c)
-    if c.unknown is not None and (facts := facts_of(c.unknown)):
+    if c.unknown is not None and (facts := c.unknown._facts):
         place = rank(facts.rows, c.unknown.alpha)
 
         def flagged(rows: Rows, blocks: Array) -> Array:
@@ -33,7 +32,7 @@ def families(c: SetClassifier) -> Iterator[Family | str]:
         return
     if profile.reference is None:
         yield "the uncertainty or the predicted classes, for lack of a record; calibrate on new rows"
-        thresholds = [step.threshold and facts_of(step.threshold) for step in chain.pipeline.steps]
+        thresholds = [step.threshold and step.threshold._facts for step in chain.pipeline.steps]
         if not any(thresholds) or any(one and one.by_unit for one in thresholds):
             yield "the set sizes or the acceptance, for the same reason"
             return

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchsets.classifier._evaluation import Evaluation
+from torchsets.assessment._evaluation import Evaluation
 
 _COLUMNS = {
     "passes": ("passes", "d"),

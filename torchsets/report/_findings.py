@@ -1,8 +1,12 @@
 """What a classifier promised beside what it did on some rows, as the command line and the report show it."""
 
 import os
+import statistics
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -11,15 +15,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchsets import metrics
 from torchsets._core import intervals, markup
-from torchsets._core.units import Weighting
+from torchsets._core.arithmetic import at_labels
+from torchsets._core.grouping import Weighting
+from torchsets._core.markup import Table
+from torchsets.assessment import _verdict
+from torchsets.assessment._drift import verdict_of
+from torchsets.assessment._evaluation import changes_probabilities
+from torchsets.calibration import Conformal
 from torchsets.calibration._conformal import is_by_acceptance
-from torchsets.classifier import _verdict
+from torchsets.calibration._split import SplitConformal
 from torchsets.classifier._classifier import SetClassifier, chain_of
-from torchsets.classifier._drift import verdict_of
-from torchsets.classifier._evaluation import changes_probabilities
+from torchsets.classifier._pipeline import Pipeline
+from torchsets.classifier._set_steps import RuleStep
 from torchsets.metrics._sets import covered, missed_fractions
 from torchsets.report._outcome import Outcome
+from torchsets.selection._certificate import Target
 from torchsets.selection._selector import largest_risk
 
 _OF_PROBABILITIES = {"nll": ("cross-entropy", ".4f"), "brier": ("Brier score", ".4f"), "ece": ("ECE", ".2%")}
@@ -207,3 +219,173 @@ def _line(name: str, values: Tensor, style: str, expected: str = "", weights: Te
     mean = format(float((values * weights).sum() / weights.sum()), style) if len(values) else "no rows"
     interval = intervals.of_mean(values, weights) or ()
     return name, mean, " to ".join(format(end, style) for end in interval), expected
+
+
+_CLASSES, _PAIRS = 1000, 10
+
+
+def by_predicted_class(found: Findings) -> Table:
+    """With a selector, how often the answers are wrong; without one, how often the set misses."""
+    if found.rows.kind.multilabel or found.outcome.wrong is None:
+        return []
+    rows, selects = found.sample, found.classifier.selector is not None
+    top, wrong = rows.probs.argmax(1), found.outcome.wrong[found.weighting.sample]
+    counts = _sums(top, torch.ones_like(wrong), rows.class_count)
+    trials = _sums(top, rows.accepted, rows.class_count) if selects else counts
+    failures = _sums(top, wrong & rows.accepted if selects else wrong, rows.class_count)
+    low, high = intervals.of_rate(failures, trials)
+    heading = "wrong" if selects or not found.has_sets else "set misses"
+    return [
+        {"predicted class": found.name_of(label), "rows": f"{counts[label]:.0f}"}
+        | ({"answered": f"{trials[label]:.0f}"} if selects else {})
+        | _rate(heading, failures[label], trials[label], low[label], high[label])
+        for label in _worst(-low, counts)
+    ]
+
+
+def by_true_class(found: Findings) -> Table:
+    rows = found.sample
+    labels = rows.true_labels
+    row_of, labels = (
+        labels.nonzero().T if labels.ndim == 2 else (torch.ones_like(labels).cumsum(0) - 1, labels)
+    )
+    counts = _sums(labels, torch.ones_like(labels), rows.class_count)
+    hits = _sums(labels, rows.mask[row_of, labels], rows.class_count)
+    low, high = intervals.of_rate(hits, counts)
+    heading = "in the set" if found.has_sets else "top class right"
+    answered = _sums(labels, found.outcome.answered[found.weighting.sample][row_of], rows.class_count)
+    return [
+        {"true class": found.name_of(label), "rows": f"{counts[label]:.0f}"}
+        | ({"answered": f"{answered[label]:.0f}"} if 0 < found.outcome.answer_rate < 1 else {})
+        | _rate(heading, hits[label], counts[label], low[label], high[label])
+        for label in _worst(high, counts)
+    ]
+
+
+def confusions(found: Findings) -> Table:
+    """The most frequent pairs of a true class and a wrong top class."""
+    labels, top = found.sample.true_labels.cpu(), found.sample.probs.argmax(1).cpu()
+    pairs, counts = torch.stack([labels, top], 1)[labels != top].unique(dim=0, return_counts=True)
+    order, totals = counts.argsort(descending=True, stable=True)[:_PAIRS], labels.bincount().tolist()
+    return [
+        {
+            "true class": found.name_of(truth),
+            "taken for": found.name_of(taken),
+            "rows": str(count),
+            "of its rows": f"{count / totals[truth]:.0%}",
+        }
+        for (truth, taken), count in zip(pairs[order].tolist(), counts[order].tolist(), strict=True)
+    ]
+
+
+def errors_by_confidence(found: Findings) -> Tensor:
+    """The rows whose top class is wrong, the surest first. Where rounding ties them, the truth's least."""
+    probs, labels = found.rows.probs, found.rows.true_labels
+    confidence, top = probs.max(1)
+    rows = at_labels(probs, labels).argsort(stable=True)
+    rows = rows[confidence[rows].argsort(descending=True, stable=True)]
+    return rows[top[rows] != labels[rows]].cpu()
+
+
+def _sums(groups: Tensor, values: Tensor, count: int) -> Any:
+    return np.bincount(groups.numpy(force=True), values.numpy(force=True), count)
+
+
+def _worst(keys: Any, counts: Any) -> list[int]:
+    """The classes that have rows, by rising key, and then the larger first."""
+    order = np.lexsort((-counts, keys))
+    return order[counts[order] > 0][:_CLASSES].tolist()
+
+
+def _rate(heading: str, hits: float, rows: float, low: float, high: float) -> dict[str, str]:
+    return {
+        heading: f"{hits / rows:.1%}" if rows else "–",
+        "95% interval": f"{100 * low:.0f} to {high:.0%}" if rows else "–",
+    }
+
+
+_ALPHAS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3)
+_RISKS = [digit * 10.0**power for power in range(-4, 9) for digit in (1, 2, 5)]
+_DRAWS = 9
+
+
+@dataclass(frozen=True)
+class Sets:
+    """The sets at one α. `single` is the fraction that have one class."""
+
+    alpha: float
+    coverage: float
+    size: float
+    single: float
+
+
+def is_of_shortlists(found: Findings) -> bool:
+    """In a triage, α is chosen for the sets of the rejected rows, which all rows together would hide."""
+    rule = found.classifier.rule
+    return isinstance(rule, Conformal) and rule.by == "accepted" and not found.rows.accepted.all()
+
+
+def sets_by_alpha(found: Findings) -> Iterator[Sets]:
+    """From the scores that a conformal rule's calibration kept. Any other rule gives nothing."""
+    rule, mean = found.classifier.rule, found.weighting.mean
+    if not isinstance(rule, SplitConformal):
+        return
+    among = ~found.rows.accepted if is_of_shortlists(found) else torch.ones_like(found.rows.accepted)
+    for alpha in sorted({*_ALPHAS, rule.alpha}):
+        rows = found.rows.copy()
+        rows.values = rows.probs
+        # An α is refused where rows of classes that are not allowed would use it up.
+        with warnings.catch_warnings(action="ignore", category=UserWarning), suppress(ValueError):
+            mask = Pipeline([RuleStep(rule.with_alpha(alpha), False)]).run(rows, ["mask"]).mask
+            labels, sizes = rows.true_labels.to(mask.device), mask.sum(1)
+            coverage = mean(covered(mask, labels), among)
+            if isinstance(rule, Conformal) and rule.average == "macro":
+                own = found.weighting.sample
+                coverage = float(metrics.mean_class_coverage(mask[own], labels[own], rule.class_weights))
+            yield Sets(alpha, coverage, mean(sizes, among), mean(sizes == 1, among))
+
+
+def alpha_table(found: Findings, points: list[Sets]) -> Table:
+    return [
+        {
+            "α": f"{x.alpha:g}" + " (now)" * (x.alpha == found.classifier.rule.alpha),
+            "promised": f"{100 * (1 - x.alpha):.10g}%",
+            "covered": f"{x.coverage:.1%}",
+            "mean size": f"{x.size:.2f}",
+            "one class": f"{x.single:.1%}",
+        }
+        for x in points
+    ]
+
+
+def ranking(found: Findings) -> Tensor:
+    """The sample's uncertainties, with the rows that are flagged as unknown last."""
+    s, flagged = found.sample.uncertainty, found.sample.unknown
+    return s if flagged is None else s.masked_fill(flagged, torch.finfo(s.dtype).max)
+
+
+def risk_table(found: Findings) -> Table:
+    """For a selector, or for a rule with no α. With `delta`, it also certifies anew on resampled rows."""
+    selector, losses = found.classifier.selector, found.sample.losses
+    if selector is None and isinstance(found.classifier.rule, SplitConformal):
+        return []
+    own, s = None if selector is None else largest_risk(selector), ranking(found)
+    table = []
+    for risk in sorted({*[x for x in _RISKS if x < losses.mean()][-5:], *filter(None, [own])}):
+        line = {
+            "risk": f"{risk:g}" + " (now)" * (risk == own),
+            "accepted at best": f"{metrics.accept_rate_at(s, losses, risk):.1%}",
+        }
+        if selector is not None and selector.delta is not None and selector.by is None:
+            target = Target(None, risk, None, selector.delta, selector.largest_loss, selector.seed)
+            line["with a certificate"] = f"{_accepted(target, s, losses, found.summary.rows['selector']):.1%}"
+        table.append(line)
+    return table
+
+
+def _accepted(target: Target, s: Tensor, losses: Tensor, rows: int) -> float:
+    """The median acceptance rate over calibrations on so many `rows`, drawn from these."""
+    s, losses, generator = s.cpu(), losses.cpu(), torch.Generator().manual_seed(0)
+    draws = torch.randint(len(s), (_DRAWS, rows), generator=generator, device="cpu")
+    cuts = (target.cut(s[draw], losses[draw]) for draw in draws)
+    return statistics.median(float((s <= theta if tau else s < theta).double().mean()) for theta, tau in cuts)

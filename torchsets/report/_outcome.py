@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchsets._core.units import Weighting
+from torchsets._core.grouping import Weighting
 from torchsets.data._batch import Batch
 from torchsets.metrics._sets import covered
 

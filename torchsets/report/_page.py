@@ -8,8 +8,9 @@ import torch
 
 from torchsets._core import __version__, checks, extras, files
 from torchsets._core.markup import Table
-from torchsets.classifier import Data, SetClassifier, _verdict
-from torchsets.report import _classes, _plots, _tradeoffs
+from torchsets.assessment import _verdict
+from torchsets.classifier import Data, SetClassifier
+from torchsets.report import _findings, _plots
 from torchsets.report._findings import Findings
 from torchsets.report._outcome import of_100
 from torchsets.report._photos import Photos
@@ -126,14 +127,14 @@ def _of_predictor(name: str, found: Findings, photos: Photos) -> dict[str, Any]:
         own["first_rows"] = _first_rows(found, photos)
     if not found.measured:
         return own
-    points, risks = list(_tradeoffs.sets_by_alpha(found)), _tradeoffs.risk_table(found)
+    points, risks = list(_findings.sets_by_alpha(found)), _findings.risk_table(found)
     return own | {
-        "of_shortlists": _tradeoffs.is_of_shortlists(found),
-        "alphas": _tradeoffs.alpha_table(found, points),
+        "of_shortlists": _findings.is_of_shortlists(found),
+        "alphas": _findings.alpha_table(found, points),
         "alpha_plot": points and _plots.sizes_by_coverage(points, found.classifier.rule.alpha),
         "risks": risks,
         "risk_plot": risks and _plots.risks(found),
-        "worst": [x for x in (_classes.by_predicted_class(found), _classes.by_true_class(found)) if x],
+        "worst": [x for x in (_findings.by_predicted_class(found), _findings.by_true_class(found)) if x],
     }
 
 
@@ -148,7 +149,7 @@ def _first_rows(found: Findings, photos: Photos) -> list[dict[str, Any]]:
 
 
 def _of_probabilities(found: Findings, photos: Photos) -> dict[str, Any]:
-    errors, probs = _classes.errors_by_confidence(found), found.rows.probs
+    errors, probs = _findings.errors_by_confidence(found), found.rows.probs
     # Where only the first rows have images, the surest errors among those are shown too.
     rows = dict.fromkeys([*errors[:_CARDS].tolist(), *errors[errors < photos.count][:_CARDS].tolist()])
     cards = [
@@ -164,7 +165,7 @@ def _of_probabilities(found: Findings, photos: Photos) -> dict[str, Any]:
         for row in rows
     ]
     return {
-        "confusions": _classes.confusions(found),
+        "confusions": _findings.confusions(found),
         "reliability": _plots.reliability(found),
         "errors": cards,
         "error_count": len(errors),

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from torchsets import metrics, plots
-from torchsets.classifier._evaluation import changes_probabilities
+from torchsets.assessment._evaluation import changes_probabilities
 from torchsets.metrics._probabilities import BINS
-from torchsets.report._findings import Findings
-from torchsets.report._tradeoffs import Sets, ranking
+from torchsets.report._findings import Findings, Sets, ranking
 
 _INK = "#1c2430"
 _STYLE: Any = {

@@ -3,14 +3,29 @@
 In the formulas, I is the set, m its size, i the true class and p a row of probabilities.
 """
 
-from torchsets.rewards._additive import Additive, Linear, Proportional
 from torchsets.rewards._base import Reward
-from torchsets.rewards._block import BlockAdditive, BlockErrors, BlockMultiplicative, Discounted
-from torchsets.rewards._by_mass import Mass, Relative
-from torchsets.rewards._composite import Composite
+from torchsets.rewards._block import (
+    BlockAdditive,
+    BlockErrors,
+    BlockMultiplicative,
+    Composite,
+    Discounted,
+    Hierarchical,
+)
 from torchsets.rewards._cost_matrix import CostMatrix
-from torchsets.rewards._hierarchical import Hierarchical
-from torchsets.rewards._multiplicative import FBeta, IndifferenceZone, Multiplicative, Reject, TopK, Utility
+from torchsets.rewards._flat import (
+    Additive,
+    FBeta,
+    IndifferenceZone,
+    Linear,
+    Mass,
+    Multiplicative,
+    Proportional,
+    Reject,
+    Relative,
+    TopK,
+    Utility,
+)
 from torchsets.rewards._tree import Node, TreeConstrained, TreeDiscounted
 
 __all__ = [

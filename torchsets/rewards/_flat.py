@@ -1,17 +1,20 @@
-"""The solver for rewards that see only the size of a set."""
+"""Rewards that see only the size of a set or its mass, and their solver."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from torchsets._core import checks, devices
-from torchsets._core.arithmetic import running_sum
-from torchsets._core.ranking import largest_entries, prefixes, top_few
-from torchsets.rewards._base import Reward
-from torchsets.rewards._sizes import SizeTable, WithG, last_argmax
+from torchsets._core.arithmetic import row_sum, running_sum, top_class
+from torchsets._core.checks import AT_ONCE, Checker
+from torchsets._core.chunks import in_cache
+from torchsets._core.ranking import largest_entries, prefixes, sorted_values, top_few
+from torchsets._parts.part import Part
+from torchsets.rewards._base import Reward, SizeTable, WithG, discounts_of_hits, last_argmax, penalties
 
 _PREFIX = 8
 _MANY_CLASSES = 256  # With fewer, sorting all values is as quick.
@@ -69,3 +72,303 @@ class Flat(Reward, WithG):
             return x
         checks.same_classes(x.shape[1], len(self._weights), "weights")
         return x * devices.cast_to(self._weights, x)
+
+
+class Additive(Flat):
+    """R = d_i·1(i∈I) − g(m): a hit earns its class's weight, and a set of m classes costs g(m).
+
+    `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values. It need not be monotone or
+    convex, and +inf forbids a size. `weights` [N] are the d_i, 1 by default.
+
+    Examples:
+        >>> ts.rewards.Additive([0, 0, 0.1, 0.5])([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
+    """
+
+    _check_g = staticmethod(penalties)
+
+    def _value(self, mass: Tensor, g: Tensor) -> Tensor:
+        return mass - g
+
+    def payoffs(self, members: Tensor) -> Tensor:
+        return self._weighted(members) - self._g.of_sets(members)
+
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> Tensor:
+        g = self._g.cast_to(like)
+        # A best set earns at least as much as one of the cheapest size. Rounded rows may sum to over 1.
+        most = g.min() + 1.5 * self._weighted(torch.ones_like(like)).max() if own_sets else torch.inf
+        return -g[g.isfinite() & (g <= most)].max()
+
+    def best_payoffs(self, like: Tensor) -> Tensor:
+        g = self._g.cast_to(like)
+        hit = self._weighted(like.new_ones(1, like.shape[1])) - g[1:].min()
+        return torch.maximum(hit, -g[:-1].min())
+
+
+class _PerClassCost(Reward):
+    _settings = ("cost",)
+    per_row = ("cost",)
+
+    def __init__(self, cost: float) -> None:
+        super().__init__()
+        self.cost = checks.number("cost", cost, 0)
+
+    @abstractmethod
+    def _charged(self, size: Tensor) -> Tensor:
+        """How many classes of a set are paid for."""
+
+    def _checked_values(self, rows: Tensor, given: Mapping[str, Any], checker: Checker) -> Mapping[str, Any]:
+        if given.get("cost") is None:
+            return given
+        return {**given, "cost": checks.non_negative("cost", given["cost"], rows, checker)}
+
+    def _cost(self, reference: Tensor, cost: Any) -> Tensor:
+        """The cost of each row of `reference`, broadcastable to [B, 1]."""
+        if cost is None:
+            return reference.new_full((1, 1), self.cost)
+        return checks.column("cost", cost, reference.shape[0]).to(reference)[:, None]
+
+    def payoffs(self, members: Tensor, cost: Any = None) -> Tensor:
+        return members - self._cost(members, cost) * self._charged(members.sum(1, keepdim=True))
+
+    def _largest_regret(self, like: Tensor, own_sets: bool) -> float:
+        # Each class that its own set pays for has at least its cost as its probability.
+        return 2 if own_sets else 1 + self.cost * like.shape[1]
+
+    def best_payoffs(self, like: Tensor, cost: Any = None) -> Tensor:
+        return (1 - self._cost(like, cost) * self._charged(like.new_ones(1))).clamp(min=0)
+
+
+class Linear(_PerClassCost):
+    """R = 1(i∈I) − cost·m. The Bayes set is {i : p_i ≥ cost}, and may be empty.
+
+    `rule(probs, cost=costs)` replaces the cost with one for each row, [B].
+
+    Examples:
+        >>> ts.rewards.Linear(cost=0.25)([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
+    """
+
+    def _charged(self, size: Tensor) -> Tensor:
+        return size
+
+    def solve(self, probs: Tensor, cost: Any = None) -> Tensor:
+        return probs >= self._cost(probs, cost)
+
+
+class Proportional(_PerClassCost):
+    """R = 1(i∈I) − cost·max(m−1, 0). The Bayes set is the top class and {i : p_i ≥ cost}.
+
+    `rule(probs, cost=costs)` replaces the cost with one for each row, [B].
+
+    Examples:
+        >>> ts.rewards.Proportional(cost=0.6)([[0.5, 0.3, 0.2]])
+        tensor([[ True, False, False]])
+    """
+
+    def _charged(self, size: Tensor) -> Tensor:
+        return (size - 1).clamp(min=0)
+
+    def solve(self, probs: Tensor, cost: Any = None) -> Tensor:
+        return (probs >= self._cost(probs, cost)) | top_class(probs)
+
+
+class Multiplicative(Flat):
+    """R = d_i·1(i∈I)·g(m): a hit earns its class's weight, discounted by the size of the set.
+
+    `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, none negative. It need not
+    be monotone or convex. g(0) is ignored: the Bayes set is never empty. `weights` [N] are the d_i.
+
+    Examples:
+        >>> ts.rewards.Multiplicative(lambda m: 0.7**m)([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
+    """
+
+    _check_g = staticmethod(discounts_of_hits)
+
+    def _value(self, mass: Tensor, g: Tensor) -> Tensor:
+        return mass * g
+
+    def payoffs(self, members: Tensor) -> Tensor:
+        return self._weighted(members) * self._g.of_sets(members)
+
+    def _worst_payoff(self, like: Tensor, own_sets: bool) -> float | None:
+        return 0
+
+    def best_payoffs(self, like: Tensor) -> Tensor:
+        return self._weighted(like.new_ones(1, like.shape[1])) * self._g.cast_to(like).max()
+
+
+class TopK(Multiplicative):
+    """R = 1(i∈I)·1(m=k). The Bayes set is the k most probable classes, the lower index first among ties.
+
+    Examples:
+        >>> ts.rewards.TopK(2)([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
+    """
+
+    _settings = ("k",)
+
+    def __init__(self, k: int) -> None:
+        super().__init__(self._discount)
+        self.k = checks.integer("k", k, 1)
+
+    def _discount(self, sizes: Tensor) -> Tensor:
+        if self.k >= len(sizes):
+            raise ValueError(f"k must be at most the number of classes, {len(sizes) - 1}; got {self.k}")
+        return sizes == self.k
+
+    def _largest_regret(self, like: Tensor, own_sets: bool) -> None:
+        return None
+
+    def solve(self, probs: Tensor) -> Tensor:
+        return top_class(probs) if self.k == 1 else super().solve(probs)
+
+
+class FBeta(Multiplicative):
+    """R = 1(i∈I)·(1+β²)/(β²+m), the F-measure of the set. β = 0 is precision and β = inf is recall.
+
+    Examples:
+        >>> ts.rewards.FBeta(1)([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
+    """
+
+    _settings = ("beta",)
+
+    def __init__(self, beta: float) -> None:
+        super().__init__(self._discount)
+        self.beta = checks.number("beta", beta, 0, math.inf, "[]")
+
+    def _discount(self, sizes: Tensor) -> Tensor:
+        square = self.beta * self.beta
+        return torch.ones_like(sizes) if math.isinf(square) else (1 + square) / (square + sizes)
+
+
+class Utility(Multiplicative):
+    """R = 1(i∈I)·(a/m − b/m²), with 0 ≤ b ≤ a. (1.6, 0.6) is known as u65, and (2.2, 1.2) as u80.
+
+    Examples:
+        >>> ts.rewards.Utility(1.6, 0.6)([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
+    """
+
+    _settings = ("a", "b")
+
+    def __init__(self, a: float, b: float) -> None:
+        super().__init__(self._discount)
+        self.a = checks.number("a", a, 0, ends="()")
+        self.b = checks.number("b", b, 0, self.a, "[]")
+
+    def _discount(self, sizes: Tensor) -> Tensor:
+        return self.a / sizes - self.b / sizes**2
+
+
+class IndifferenceZone(Multiplicative):
+    """The true class alone earns 1, or r if it is the last class, the zone; any other set earns 0.
+
+    The Bayes set is the most probable other class if its p ≥ r·p_N, and else the zone.
+
+    Examples:
+        >>> ts.rewards.IndifferenceZone(3)([[0.5, 0.3, 0.2]])
+        tensor([[False, False,  True]])
+    """
+
+    _settings = ("r",)
+
+    def __init__(self, r: float) -> None:
+        super().__init__(self._discount)
+        self.r = checks.number("r", r, 0)
+
+    def _discount(self, sizes: Tensor) -> Tensor:
+        return sizes == 1
+
+    def _weighted(self, x: Tensor) -> Tensor:
+        return torch.cat([x[:, :-1], self.r * x[:, -1:]], 1)
+
+    def solve(self, probs: Tensor) -> Tensor:
+        return top_class(self._weighted(probs))
+
+
+class Reject(Multiplicative):
+    """The right class alone earns 1, all classes earn r, and any other set 0.
+
+    The Bayes set is the top class if max p > r, and else all classes.
+
+    Examples:
+        >>> ts.rewards.Reject(0.6)([[0.5, 0.3, 0.2]])
+        tensor([[True, True, True]])
+    """
+
+    _settings = ("r",)
+
+    def __init__(self, r: float) -> None:
+        super().__init__(self._discount)
+        self.r = checks.number("r", r, 0, 1, "[]")
+
+    def _discount(self, sizes: Tensor) -> Tensor:
+        return (sizes == 1) + self.r * (sizes == sizes[-1]).double()
+
+    def solve(self, probs: Tensor) -> Tensor:
+        return top_class(probs) | (probs.amax(1, keepdim=True) <= self.r)
+
+
+class Relative(Part):
+    """The set {i : p_i ≥ rho·max p}, which is that of `Linear` at the cost rho·max p. It has no `reward`.
+
+    Examples:
+        >>> ts.rewards.Relative(0.5)([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
+    """
+
+    _namespace = "rewards."
+    _settings = ("rho",)
+
+    def __init__(self, rho: float) -> None:
+        super().__init__()
+        self.rho = checks.number("rho", rho, 0, 1, "[]")
+
+    def forward(self, probs: Any) -> Tensor:
+        """The sets, a boolean [B, N], of probabilities [B, N]."""
+        return self._forward_checked(checks.probs(probs), AT_ONCE)
+
+    def _forward_checked(self, probs: Tensor, checker: Checker, /) -> Tensor:
+        return probs >= self.rho * probs.amax(1, keepdim=True)
+
+    def expected_reward(self, mask: Any, probs: Any) -> Tensor:
+        """Σ_I p − rho·max p·m as [B], for any sets [B, N] and probabilities [B, N]."""
+        probs = checks.probs(probs)
+        mask = checks.mask(mask, probs)
+        return row_sum(probs * mask) - self.rho * probs.amax(1) * mask.sum(1)
+
+
+class Mass(Part):
+    """The fewest most probable classes that hold `mass` together, or all if rounding leaves a row short.
+
+    That set maximises 1(Σ_I p ≥ mass)/m. It has no `reward`, and `mass` is no guarantee of coverage.
+
+    Examples:
+        >>> ts.rewards.Mass(0.75)([[0.5, 0.3, 0.2]])
+        tensor([[ True,  True, False]])
+    """
+
+    _namespace = "rewards."
+    _settings = ("mass",)
+
+    def __init__(self, mass: float) -> None:
+        super().__init__()
+        self.mass = checks.number("mass", mass, 0, 1, "(]")
+
+    def forward(self, probs: Any) -> Tensor:
+        """The sets, a boolean [B, N], of probabilities [B, N]."""
+        return in_cache(lambda rows: self._forward_checked(rows, AT_ONCE), checks.probs(probs))
+
+    def expected_reward(self, mask: Any, probs: Any) -> Tensor:
+        """1(Σ_I p ≥ mass)/m as [B], for any sets [B, N] and probabilities [B, N]."""
+        probs = checks.probs(probs)
+        mask = checks.mask(mask, probs)
+        # Summed from the largest, as for the sets, so that both agree where the mass is met exactly.
+        held = running_sum(sorted_values(probs * mask))[:, -1]
+        return torch.where(held >= self.mass, 1 / mask.sum(1).to(probs), 0)
+
+    def _forward_checked(self, probs: Tensor, checker: Checker, /) -> Tensor:
+        return largest_entries(probs, lambda ranked: 1 + (running_sum(ranked)[:, :-1] < self.mass).sum(1))

@@ -1,6 +1,6 @@
 """Abstention: heads that measure uncertainty, their training, and the selector that thresholds it."""
 
-from torchsets.selection._evidence import Evidence
+from torchsets.selection._head import Evidence
 from torchsets.selection._sele import sele_loss
 from torchsets.selection._selector import Selector
 from torchsets.selection._trainer import SeleResult, SeleTrainer

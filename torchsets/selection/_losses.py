@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchsets._core.arithmetic import as_floats, at_labels, sum_outside, to_float64, top_class, weighted_sum
-from torchsets._core.checker import Checker
-from torchsets._parts.part import checked_values, title, traceable
+from torchsets._core.checks import Checker
+from torchsets._parts.part import title, traceable
 from torchsets.rewards import Reward, TopK
 from torchsets.rewards._multilabel import LabelReward, chance_of_holding_all, label_regret
 
@@ -76,7 +76,7 @@ class _Regret(Loss):
         self.reward, self.words, self.failure = reward, _regret_in_words(reward), None
 
     def checked_values(self, probs: Tensor, values: Values, checker: Checker) -> Values:
-        return checked_values(self.reward, probs, values, checker)
+        return self.reward._checked_values(probs, values, checker)
 
     def largest(self, classes: int, own_sets: bool) -> float | None:
         bound = self.reward._largest_regret(

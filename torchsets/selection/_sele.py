@@ -1,16 +1,134 @@
-"""The SELE loss of Franc and Průša (2019)."""
+"""The SELE loss of Franc and Průša (2019).
 
+Sums of φ(s_j − s_i) over all pairs of n scores, without forming the pairs.
+
+Each function takes scores s [n] and weights w [n], and returns three sums [n]. At row i they are
+Σ_j φ(s_j − s_i), Σ_j φ'(s_j − s_i) and Σ_j w_j·φ'(s_i − s_j).
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
 from torchsets._core import checks
-from torchsets._core.arithmetic import to_float64
-from torchsets.selection import _pair_sums
+from torchsets._core.arithmetic import group_sums, to_float64
 
-_SURROGATES = {"logistic": _pair_sums.logistic, "hinge": _pair_sums.hinge, "step": _pair_sums.step}
+Sums = tuple[Tensor, Tensor, Tensor]
+
+_CELLS_PER_UNIT = 128
+_FLAT_BEYOND = 40
+
+
+def _in_rising_order(sums: Callable[[Tensor, Tensor], Sums]) -> Callable[[Tensor, Tensor], Sums]:
+    @functools.wraps(sums)
+    def in_any_order(s: Tensor, w: Tensor) -> Sums:
+        # On a CPU, integers sort twice as fast. A float's bits order alike once the negative ones are turned.
+        bits = s.view(torch.int64 if s.dtype == torch.float64 else torch.int32)
+        order = torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits).argsort()
+        first, second, third = (torch.empty_like(s).scatter_(0, order, x) for x in sums(s[order], w[order]))
+        return first, second, third
+
+    return in_any_order
+
+
+@_in_rising_order
+def step(s: Tensor, w: Tensor) -> Sums:
+    return (len(s) - torch.searchsorted(s, s)).to(s), torch.zeros_like(s), torch.zeros_like(s)
+
+
+@_in_rising_order
+def hinge(s: Tensor, w: Tensor) -> Sums:
+    # The first row that counts for each row. The minimum is for scores so large that s − 1 equals s.
+    first = torch.searchsorted(s, (s - 1).minimum(s.nextafter(s.new_tensor(-torch.inf))), right=True)
+    count = (len(s) - first).to(s)
+    values = _distances_above(s)[first] + count * (1 + (s[first] - s))
+    return values, count, torch.zeros_like(s).index_add_(0, first, w).cumsum(0)
+
+
+def logistic(s: Tensor, w: Tensor) -> Sums:
+    """On a grid if that is worth its cells, and else by a series, which takes any spread."""
+    cells = float(s.max() - s.min()) * _CELLS_PER_UNIT
+    return _on_grid(s, w, int(cells) + 2) if len(s) > 64 and cells < max(2**16, len(s)) else _by_series(s, w)
+
+
+def _on_grid(s: Tensor, w: Tensor, cells: int) -> Sums:
+    """Divide each row between its two cells, convolve with φ or φ', and interpolate back.
+
+    Each of the two linear steps is off by at most h²/8 times a second derivative, which is 2e-6 for h =
+    1/128.
+    """
+    place = (s - s.min()) * _CELLS_PER_UNIT
+    cell = place.long()
+    upper = place.frac_()
+
+    def spread(total: Tensor, uppers: Tensor) -> Tensor:
+        moved = group_sums(uppers, cell, cells)
+        return total - moved + moved.roll(1)
+
+    counts, weights = (
+        spread(cell.bincount(minlength=cells), upper),
+        spread(group_sums(w, cell, cells), w * upper),
+    )
+    size = 2 ** (2 * cells - 1).bit_length()
+    t = torch.arange(-size // 2, size // 2, device=s.device).roll(size // 2).to(s) / _CELLS_PER_UNIT
+    kernels = torch.stack([-F.logsigmoid(t), (-t).sigmoid(), t.sigmoid()])
+    grids = torch.fft.irfft(
+        torch.fft.rfft(torch.stack([counts, counts, weights]), size) * torch.fft.rfft(kernels)
+    )
+    first, second, third = (
+        grid.index_select(0, cell).lerp_(grid[1:].index_select(0, cell), upper) for grid in grids
+    )
+    return first, second, third
+
+
+@_in_rising_order
+def _by_series(s: Tensor, w: Tensor) -> Sums:
+    """With x = exp(−|t|), φ(t) = max(t, 0) + log(1 + x), and φ' is x/(1 + x) or one minus that.
+
+    Both are alternating series in x, and a sum of x^k over the rows on one side is a running sum.
+    """
+    # Beyond a gap of 40, x is nothing. Closing such gaps keeps the exponents small enough to be precise.
+    near = F.pad(s.diff().clamp(max=_FLAT_BEYOND).cumsum(0), (1, 0))
+    places = torch.stack([near, near, -near.flip(0), -near.flip(0)])
+    logs = torch.stack([torch.ones_like(w), w, torch.ones_like(w), w.flip(0)]).log()
+    # Counts and weights below each row, then above it, each row itself included.
+    logarithms, fractions = torch.zeros_like(places), torch.zeros_like(places)
+    for k, factor in enumerate(_alternating(20 if len(s) <= 64 else 8), 1):
+        powers = torch.add(logs, places, alpha=k).logcumsumexp(1).sub_(places, alpha=k).exp_()
+        logarithms.add_(powers, alpha=factor / k)
+        fractions.add_(powers, alpha=factor)
+    below, weight_below, (above, weight_above) = *fractions[:2], fractions[2:].flip(1)
+    own = torch.arange(len(s), 0, -1, device=s.device)
+    values = _distances_above(s) + logarithms[0] + logarithms[2].flip(0) - s.new_tensor(2).log()
+    return values, below + own - above - 0.5, w.cumsum(0) - weight_below + weight_above - w / 2
+
+
+def _distances_above(s: Tensor) -> Tensor:
+    """Σ_j max(s_j − s_i, 0) for rising scores, as a sum of gaps, in which nothing cancels."""
+    crossings = s.diff().flip(0) * torch.arange(1, len(s), device=s.device)
+    return F.pad(crossings.cumsum(0).flip(0), (0, 1))
+
+
+def _alternating(terms: int) -> list[float]:
+    """Factors c_k with Σ c_k·a_k = a_1 − a_2 + … to a relative 2/5.8^terms, for a_k = x^k or x^k/k.
+
+    They are the weights of Cohen, Rodriguez Villegas and Zagier for speeding up alternating series.
+    """
+    total = ((3 + 8**0.5) ** terms + (3 - 8**0.5) ** terms) / 2
+    coefficient, rest, factors = 1.0, total, []
+    for k in range(terms):
+        rest -= coefficient
+        factors.append((-1) ** k * rest / total)
+        coefficient *= (terms + k) * (terms - k) / ((k + 0.5) * (k + 1))
+    return factors
+
+
+_SURROGATES = {"logistic": logistic, "hinge": hinge, "step": step}
 
 
 def sele_loss(uncertainty: Any, losses: Any, surrogate: str = "logistic") -> Tensor:

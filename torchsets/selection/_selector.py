@@ -1,24 +1,204 @@
 """The threshold that decides which rows get an answer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchsets._core import checks, ties
-from torchsets._core.checker import AT_ONCE, Checker
+from torchsets._core import checks, ranking
+from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.devices import cast_to, unfitted
-from torchsets._core.draws import next_draws, row_draws
-from torchsets._core.errors import NothingAcceptedWarning, RowError, warn
-from torchsets._parts.descriptions import digest
-from torchsets._parts.fitted import Calibrated, Promise, read_record
-from torchsets.selection import _by_class
-from torchsets.selection._cuts import NOTHING, Target, monotone_risk
-from torchsets.selection._facts import SelectorFacts
-from torchsets.taxonomy._groups import parse_by
+from torchsets._core.draws import next_draws, row_draws, shuffled
+from torchsets._core.errors import NothingAcceptedWarning, RowError, TooFewRowsWarning, warn
+from torchsets._parts.fitted import Calibrated, Promise, ThresholdFacts, read_record
+from torchsets._parts.part import digest
+from torchsets.selection import _certificate
+from torchsets.selection._certificate import NOTHING, Target, monotone_risk
+from torchsets.taxonomy._matching import listed
+from torchsets.taxonomy._names import By, of_classes, parse_by
+from torchsets.taxonomy._taxonomy import Taxonomy
+
+_BASIS = ("rule.threshold", "head.training")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectorFacts(ThresholdFacts):
+    """`tied` says that over 1% of the calibration rows had the uncertainty θ.
+
+    `max_loss` is what the certificate took from the reward. `of_answers` says that a "top1" loss was that
+    of the first class of each set, which is not always the most probable of all.
+
+    In JSON, two entries of `state` are also the list `basis`, and older files have that alone.
+    With `by`, each of the `groups` has a cut of its own, and `tau` and `equivalent_cost` are None.
+    """
+
+    tau: float | None
+    equivalent_cost: float | None
+    groups: list[dict[str, Any]] | None = None
+    tied: bool | None = None
+    max_loss: float | None = None
+    of_answers: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | ({"basis": [self.state.get(key) for key in _BASIS]} if self.state else {})
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        basis = {key: value for key, value in zip(_BASIS, record.get("basis", ()), strict=False) if value}
+        return super().from_json({"state": basis or None, **record})
+
+
+_LINES = 100
+_POOLING = 10
+"""With a certificate, one row in so many decides which groups are pooled."""
+
+
+@dataclass(frozen=True)
+class Classes:
+    """What a classifier knows of its classes: how many, their names, and which can occur."""
+
+    count: int
+    names: Sequence[str] | None = None
+    allowed: Sequence[int] | None = None
+
+
+def fixed_count(by: By, risk: Any) -> int | None:
+    """How many classes these settings are for, if they say."""
+    if isinstance(by, Taxonomy | tuple):
+        return len(by)
+    return len(risk) if isinstance(risk, tuple) else None
+
+
+def risk_setting(risk: Any, by: By) -> float | tuple[float, ...]:
+    """`Selector(risk=…)`, checked."""
+    if by is None or not np.ndim(risk):
+        return checks.number("risk", risk, 0)
+    risks = checks.frozen(checks.per_class("risk", risk))
+    if isinstance(by, Taxonomy | tuple):
+        risks_of_groups(risks, int(of_classes(by, len(by)).max()) + 1)
+    return risks
+
+
+def checked_predicted(predicted: Any, s: Tensor, count: int | None) -> Tensor:
+    if predicted is None:
+        raise TypeError("a selector with by= needs each row's predicted class, as predicted=probs.argmax(1)")
+    found = checks.integers("predicted", predicted, len(s)).to(s.device)
+    if len(found) and not 0 <= found.min() <= found.max() < (count or checks.MAX_CLASSES):
+        raise ValueError(
+            f"predicted must lie in 0..{(count or checks.MAX_CLASSES) - 1}, got {int(found.min())}.."
+            f"{int(found.max())}; number the classes from 0"
+        )
+    return found
+
+
+def risks_of_groups(risk: Any, groups: int) -> list[Any]:
+    if isinstance(risk, tuple) and len(risk) != groups:
+        raise ValueError(
+            f"risk has {len(risk)} values, but by= makes {groups} groups; give one, or one for each"
+        )
+    return list(risk) if isinstance(risk, tuple) else [risk] * groups
+
+
+def cuts(
+    target: Target, by: By, risk: Any, min_rows: int | None, classes: Classes, *columns: Tensor
+) -> tuple[Tensor, list[dict[str, Any]]]:
+    """θ and τ [N + 1, 2], the last for any further class; and a record of each group.
+
+    The `columns` [n] are the uncertainties, the losses and the predicted classes. Given the last, each
+    group's rows are independent draws from that group, so the groups that have rows can divide δ.
+    """
+    s, losses, predicted = (x.cpu() for x in columns)
+    group_of = of_classes(by, classes.count)
+    count = int(group_of.max()) + 1
+    risks, names = risks_of_groups(risk, count), _names(by, group_of, classes.names)
+    pooled = torch.zeros(count + 1, dtype=torch.bool, device="cpu")
+    if min_rows is not None:
+        counts = group_of[predicted].bincount(minlength=count + 1)
+        if target.delta is not None:
+            # The rows of a pool that their own counts had formed would not be a sample of it.
+            order = shuffled(len(s), target.seed)
+            spent, rest = order.tensor_split([len(s) // _POOLING])
+            counts = group_of[predicted[spent]].bincount(minlength=count + 1) * (_POOLING - 1)
+            s, losses, predicted = s[rest], losses[rest], predicted[rest]
+        pooled = counts < min_rows
+    members = pooled[:count].nonzero()[:, 0].tolist()
+    risks.append(None if risk is None else min([risks[group] for group in members] or risks))
+    names.append(f"the pool of {listed([names[group] for group in members])}")
+    group_of = group_of.masked_fill(pooled[group_of], count)
+
+    group_of_row = group_of[predicted]
+    sizes = group_of_row.bincount(minlength=count + 1)
+    rows_of, tested = (
+        group_of_row.argsort(stable=True).split(sizes.tolist()),
+        max(1, int(sizes.count_nonzero())),
+    )
+    table, records = torch.tensor(NOTHING, dtype=torch.float64, device="cpu").repeat(count + 1, 1), []
+    for group in (
+        group_of[slice(None) if classes.allowed is None else list(classes.allowed)].unique().tolist()
+    ):
+        rows = rows_of[group]
+        delta = None if target.delta is None else target.delta / (tested + (not len(rows)))
+        own = replace(target, risk=risks[group], delta=delta, in_group=True)
+        theta, tau = own.cut(s[rows], losses[rows]) if len(rows) else NOTHING
+        table[group] = table.new_tensor([theta, tau])
+        accepted = float((s[rows] < theta).sum() + tau * (s[rows] == theta).sum())
+        more = None
+        if not accepted and own.risk is not None and delta is not None:
+            more = _certificate.rows_lacking(s[rows], losses[rows], own.risk, delta, own.max_loss)
+        record = {
+            "name": names[group],
+            "classes": (group_of == group).nonzero()[:, 0].tolist(),
+            "rows": len(rows),
+            "risk": own.risk,
+            "threshold": theta,
+        }
+        records.append(record | {"accept_rate": accepted / max(1, len(rows)), "more_rows": more})
+    if idle := [record["name"] for record in records if not record["accept_rate"]]:
+        warn(
+            f"nothing will be accepted for {len(idle)} of the {len(records)} predicted classes or groups: "
+            f"{listed(idle)}. The summary says what each lacks. Give more rows, pool small ones with "
+            "min_rows, or use coarser groups, such as by=taxonomy",
+            TooFewRowsWarning if len(idle) < len(records) else NothingAcceptedWarning,
+        )
+    return table[torch.cat([group_of, torch.tensor([count], device="cpu")])], records
+
+
+def in_words(records: Sequence[dict[str, Any]], with_risk: bool) -> list[str]:
+    """A line for each group, up to 100 of those with the most rows."""
+
+    def line(record: dict[str, Any]) -> str:
+        start = f"  {record['name']}: {record['rows']} rows, " + (
+            f"risk {record['risk']:g}, " if with_risk else ""
+        )
+        if record["accept_rate"]:
+            theta = (
+                "any uncertainty"
+                if record["threshold"] == math.inf
+                else f"threshold {record['threshold']:.4g}"
+            )
+            return f"{start}{theta}, accepts {record['accept_rate']:.1%}"
+        more = record["more_rows"]
+        return f"{start}accepts nothing" + (
+            "" if more is None else f"; needs at least {more} more labelled rows"
+        )
+
+    shown = sorted(sorted(range(len(records)), key=lambda index: -records[index]["rows"])[:_LINES])
+    rest = [f"  {len(records) - _LINES} more are in selector.groups."] * (len(records) > _LINES)
+    return [*(line(records[index]) for index in shown), *rest]
+
+
+def _names(by: By, group_of: Tensor, names: Sequence[str] | None) -> list[str]:
+    if isinstance(by, tuple):
+        return [f"group {number}" for number in sorted(set(by))]
+    if isinstance(by, Taxonomy):
+        blocks = dict(zip(group_of.tolist(), (path[0] for path in by.paths), strict=True))
+        return [str(blocks[group]) for group in range(len(blocks))]
+    return list(names) if names else [f"class {label}" for label in range(len(group_of))]
+
 
 _DELTA = 0.05
 
@@ -96,7 +276,7 @@ class Selector(Calibrated[SelectorFacts]):
         self.min_rows = None if min_rows is None else checks.integer("min_rows", min_rows, 1)
         if by is None and min_rows is not None:
             raise ValueError("min_rows pools small groups, so it needs by=, such as by='class'")
-        self.risk: Any = None if risk is None else _by_class.risk_setting(risk, self.by)
+        self.risk: Any = None if risk is None else risk_setting(risk, self.by)
         self.accept_rate = (
             None if accept_rate is None else checks.number("accept_rate", accept_rate, 0, 1, "(]")
         )
@@ -174,7 +354,7 @@ class Selector(Calibrated[SelectorFacts]):
         uncertainty: Any,
         losses: Any,
         predicted: Any,
-        classes: _by_class.Classes | None,
+        classes: Classes | None,
         max_loss: float | None,
     ) -> Self:
         s = checks.uncertainty(uncertainty).detach()
@@ -186,7 +366,7 @@ class Selector(Calibrated[SelectorFacts]):
             "the true risk" if self.true_risk else "losses", s if self.true_risk else losses, s
         )
         check_losses(self, losses, "has", max_loss)
-        values, rows, totals = ties.tie_groups(s, losses)
+        values, rows, totals = ranking.tie_groups(s, losses)
         if self.cost is not None:
             warn_if_never_worth_it(self, self.max_loss or float(losses.max()))
         if not needs_rows(self):
@@ -204,10 +384,8 @@ class Selector(Calibrated[SelectorFacts]):
             cost = monotone_risk(rows, totals, at) if self.cost is None else self.cost
         else:
             predicted = self._checked_predicted(predicted, s)
-            classes = classes or _by_class.Classes(
-                _by_class.fixed_count(self.by, self.risk) or int(predicted.max()) + 1
-            )
-            table, groups = _by_class.cuts(
+            classes = classes or Classes(fixed_count(self.by, self.risk) or int(predicted.max()) + 1)
+            table, groups = cuts(
                 target, self.by, self.risk, self.min_rows, classes, s, losses.detach(), predicted
             )
             table = table.to(values)
@@ -262,7 +440,7 @@ class Selector(Calibrated[SelectorFacts]):
 
     def _checked_predicted(self, predicted: Any, s: Tensor) -> Any:
         if is_by_class(self):
-            return _by_class.checked_predicted(predicted, s, _by_class.fixed_count(self.by, self.risk))
+            return checked_predicted(predicted, s, fixed_count(self.by, self.risk))
         return None
 
     def _matched(self, s: Tensor, predicted: Tensor | None) -> tuple[Tensor, Tensor, Any]:
@@ -289,7 +467,7 @@ class Selector(Calibrated[SelectorFacts]):
             claim = "It takes the uncertainty for the true risk, and needs no calibration."
             return Promise([f"{claim} Nothing is guaranteed."])
         facts, is_list = self._calibration(), isinstance(self.risk, tuple)
-        each = _by_class.in_words(facts.groups or [], is_list)
+        each = in_words(facts.groups or [], is_list)
         if self.threshold.isneginf().all() and not torch.as_tensor(self.tau, device="cpu").any():
             return Promise(["No threshold met its target, so nothing is accepted.", *each])
         new_rows = "random rows of new units" if facts.by_unit else "new rows"

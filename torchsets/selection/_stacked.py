@@ -1,6 +1,7 @@
-"""A head of few weights, on inputs that are cross-fitted."""
+"""Heads of few weights: one on cross-fitted inputs, and the linear ones of Franc and Průša (2019)."""
 
 import math
+from abc import abstractmethod
 
 import torch
 from torch import Tensor, nn
@@ -8,15 +9,15 @@ from torch.nn import functional as F
 
 from torchsets._core import checks
 from torchsets._core.arithmetic import group_sums, to_float64, top_class
-from torchsets._core.chunks import by_class_rows
+from torchsets._core.chunks import by_class_rows, by_rows
 from torchsets._core.devices import cast_to, unfitted
+from torchsets._core.errors import NotCalibratedError
 from torchsets._core.modules import without_autocast
-from torchsets._parts.fitted import facts_of
-from torchsets._parts.part import is_plain
 from torchsets.metrics import aurc
-from torchsets.selection._evidence import Encoded, Evidence
 from torchsets.selection._head import (
     LOG_FLOOR,
+    Encoded,
+    Evidence,
     Head,
     HeadFacts,
     Lesson,
@@ -26,8 +27,7 @@ from torchsets.selection._head import (
     vectors,
 )
 from torchsets.stages import Stacked as Experts
-from torchsets.stages._examples import FOLDS, Examples, centred
-from torchsets.stages._learned import cross_fitted
+from torchsets.stages._stage import FOLDS, Examples, centred, cross_fitted
 
 _GAIN = 3
 _RIDGES = (0.1, 1.0, 10.0)
@@ -81,7 +81,7 @@ class Stacked(Head):
     def _for_all_folds(self, evidence: Evidence, lesson: Lesson) -> Evidence:
         inputs, none = self._cross_fitted(evidence, lesson), evidence.risk.new_empty(len(evidence), 0)
         # The trainer copies its rows for each fold, and training reads nothing but the inputs.
-        return Encoded.of(Evidence(none, none, none, evidence.risk) if is_plain(self) else evidence, inputs)
+        return Encoded.of(Evidence(none, none, none, evidence.risk) if self._is_plain() else evidence, inputs)
 
     def _for_training(self, evidence: Evidence, lesson: Lesson) -> Evidence:
         assert isinstance(evidence, Encoded)
@@ -124,7 +124,7 @@ class Stacked(Head):
         checks.same_classes(evidence.probs.shape[1], len(self.class_effects), "the head's training data")
         width = self._facts.features if self._facts else 0
         features, logits = vectors(evidence, width) if width else None, evidence.logits
-        if facts_of(self.experts):
+        if self.experts._facts:
             logits = self.experts(logits, features, evidence.view_logits)
         effects = to_float64(self.class_effects)[evidence.probs.argmax(1)]
         if features is not None and self.feature_effects.shape[0]:
@@ -197,3 +197,102 @@ def _regression(
     ridge = min(found, key=lambda ridge: float((rest - found[ridge]).square().sum()))
     b = solved(ridge, grams.sum(0), moments.sum(0))
     return effects - center @ b, b, by_class + found[ridge]
+
+
+_MAX_WEIGHTS = 2**22
+_PER_CLASS_GAIN = 10
+
+
+class _PerClass(Head):
+    _sized_by_data = True
+    center: Tensor  # [N, D], for each predicted class.
+    scale: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("center", unfitted())
+        self.register_buffer("scale", unfitted())
+        self.weight = nn.Parameter(unfitted())
+        self.bias = nn.Parameter(unfitted())
+
+    @abstractmethod
+    def _terms(self, width: int) -> int:
+        """How many columns ψ makes of `width`."""
+
+    @abstractmethod
+    def _feature_map(self, x: Tensor) -> Tensor:
+        """ψ(x), [B, terms], of [B, D]."""
+
+    def prepare(self, evidence: Evidence, generator: torch.Generator) -> None:
+        x, predicted, classes = vectors(evidence, None).float(), _predicted(evidence), evidence.probs.shape[1]
+        if (count := classes * self._terms(x.shape[1])) > _MAX_WEIGHTS:
+            raise ValueError(
+                f"{type(self).__name__} would have {count} weights for {classes} classes and {x.shape[1]} "
+                f"features, above the limit of {_MAX_WEIGHTS}; give fewer features, or use Residual"
+            )
+        # Centring on each class changes no function that the head can express, but makes them easier to
+        # reach.
+        sums = x.new_zeros(classes, x.shape[1]).index_add(0, predicted, x)
+        self.center = (sums + x.mean(0)) / (predicted.bincount(minlength=classes)[:, None] + 1)
+        self.scale = inverse_spread((x - self.center[predicted]).square().mean(0).sqrt(), x.mean(0))
+        self.weight = nn.Parameter(x.new_zeros(classes, self._terms(x.shape[1])))
+        self.bias = nn.Parameter(x.new_zeros(classes))
+        self._facts = HeadFacts(features=0 if evidence.features is None else x.shape[1])
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        if self._facts is None:
+            raise NotCalibratedError(f"{type(self).__name__} is not trained; call fit on the classifier")
+        checks.same_classes(evidence.probs.shape[1], len(self.bias), "the head's training data")
+
+        def uncertainty(x: Tensor, predicted: Tensor) -> Tensor:
+            terms = self._feature_map((to_float64(x) - self.center[predicted]) * self.scale)
+            # The gain lets a few terms reach large weights at the trainer's rate, and keeps many from racing.
+            return (
+                _PER_CLASS_GAIN
+                * ((terms * self.weight[predicted]).sum(1) / terms.shape[1] ** 0.5 + self.bias[predicted])
+            ).float()
+
+        x = vectors(evidence, self._facts.features)
+        return by_rows(uncertainty, 48 * self.weight.shape[1], x, _predicted(evidence))
+
+
+class Linear(_PerClass):
+    """s = xᵀu_h + v_h, with one (u, v) for each predicted class h. x is the features, or else the logits.
+
+    h is the set's most probable class. It starts from nothing, so it suits few features and many rows.
+
+    Examples:
+        >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))
+        >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Linear())
+        >>> classifier.fit(ts.Outputs(logits=logits, features=features, labels=labels)).summary.rows
+        {'head': 200}
+    """
+
+    def _terms(self, width: int) -> int:
+        return width
+
+    def _feature_map(self, x: Tensor) -> Tensor:
+        return x
+
+
+class Quadratic(_PerClass):
+    """As `Linear`, on x and all products of two of its entries.
+
+    Examples:
+        >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))
+        >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Quadratic())
+        >>> classifier.fit(ts.Outputs(logits=logits, features=features, labels=labels)).summary.rows
+        {'head': 200}
+    """
+
+    def _terms(self, width: int) -> int:
+        return width * (width + 3) // 2
+
+    def _feature_map(self, x: Tensor) -> Tensor:
+        left, right = torch.triu_indices(x.shape[1], x.shape[1], device=x.device)
+        return torch.cat([x, x[:, left] * x[:, right]], 1)
+
+
+def _predicted(evidence: Evidence) -> Tensor:
+    """The most probable class of each set, [B], or of all classes where the set is empty."""
+    return evidence.probs.masked_fill(~evidence.mask & evidence.mask.any(1, keepdim=True), -1).argmax(1)

@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from torchsets._core import checks, intervals
 from torchsets._core.draws import shuffled
 from torchsets._core.errors import warn
+from torchsets._core.grouping import as_units, first_of_each_unit, number_units
 from torchsets._core.modules import all_or_nothing, is_trainable, training
 from torchsets._core.progress import bar
-from torchsets._core.units import as_units, first_of_each_unit, number_units
 from torchsets._parts.record import TrainingRecord
 from torchsets.metrics import aurc
-from torchsets.selection._evidence import Evidence
-from torchsets.selection._head import Lesson, for_all_folds, log_risk, prepared, record_of
+from torchsets.selection._head import Evidence, Lesson, for_all_folds, log_risk, prepared, record_of
 from torchsets.selection._sele import sele_loss
 
 _MORE_FOLDS = 4

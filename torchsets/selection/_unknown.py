@@ -15,9 +15,9 @@ from torchsets._core.chunks import by_rows
 from torchsets._core.devices import cast_to, unfitted
 from torchsets._core.draws import shuffled
 from torchsets._core.errors import TooFewRowsWarning, warn
-from torchsets._parts.descriptions import digest
 from torchsets._parts.fitted import Calibrated, Promise, ThresholdFacts
-from torchsets.stages._examples import centred
+from torchsets._parts.part import digest
+from torchsets.stages._stage import centred
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,16 +10,17 @@ from torch.nn import functional as F
 from torchsets._core.arithmetic import at_labels, to_float64
 from torchsets._core.chunks import by_class_rows
 from torchsets._core.devices import cast_to, on_device_of, unfitted
-from torchsets.stages._examples import (
+from torchsets.stages._stage import (
     FOLDS,
+    UNCHANGED,
     Examples,
+    Learned,
     centred,
     cross_entropy,
     is_masked,
     known_classes,
     redistributed,
 )
-from torchsets.stages._learned import UNCHANGED, Learned
 
 _PENALTIES = (math.inf, 100.0, 10.0, 1.0)
 _OFF_DIAGONAL = 30

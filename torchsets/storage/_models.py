@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torchsets._core.files import Name
 from torchsets._core.modules import device_of, within_wrappers
 from torchsets._parts.fingerprints import weights_digest
-from torchsets._parts.fitted import facts_of
 from torchsets.classifier import SetClassifier
 from torchsets.classifier._probe import Probe, probe_of, with_probe
 from torchsets.data._checkpoints import Checkpoint
-from torchsets.data._made import Request
+from torchsets.data._makers import Request
 from torchsets.data._model import model_names
 from torchsets.data._origin import Origin, named_origin, origin_of
 from torchsets.data._pretrained import built, full_name
@@ -23,7 +22,7 @@ from torchsets.data._pretrained import built, full_name
 
 def model_record(c: SetClassifier, path: Name) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Entries for the description, and the tensors of a probe."""
-    facts, record, tensors = facts_of(c), dict[str, Any](), {}
+    facts, record, tensors = c._facts, dict[str, Any](), {}
     origin = (facts and facts.origin) if c.model is None else origin_of(c.model, None, c.features)
     if origin and (origin.name or origin.test_image is not None):
         record["model"] = dataclasses.replace(origin, weights=None).stored_in(path).to_json()

@@ -1,32 +1,118 @@
 """Write and read the predictor file. docs/formats.md has its layout."""
 
+import dataclasses
 import hashlib
 import json
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from torchsets import config
 from torchsets._core import checks, files
-from torchsets._core.errors import NotCalibratedError
+from torchsets._core.errors import NotCalibratedError, trust_setting, way_past
 from torchsets._core.modules import all_or_nothing, device_of
-from torchsets._core.trust import trust_setting, way_past
-from torchsets._parts.descriptions import OWN_FUNCTION, abridged, describe, difference
 from torchsets._parts.fingerprints import threshold_digest, weights_digest
-from torchsets._parts.fitted import Calibrated, facts_of, read_record, set_facts
+from torchsets._parts.fitted import Calibrated, read_record
+from torchsets._parts.part import OWN_FUNCTION, Part, abridged, describe, difference, is_built_in, settings_of
 from torchsets.classifier._chain import ChainFacts
 from torchsets.classifier._choice import holds_choice
 from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of, parts_of
 from torchsets.data._origin import Origin
+from torchsets.rewards._base import WithG, table_of_g
 from torchsets.stages import Stage
-from torchsets.storage import _arguments, _models
+from torchsets.storage import _models
 from torchsets.taxonomy._names import first_fitting
+
+_OPTIONAL = ("allowed", "taxonomy", "stages", "unknown")
+
+
+def _described_arguments(c: SetClassifier, classes: int) -> dict[str, Any]:
+    """The constructor's arguments but the model, with each function g replaced by its table if it can be."""
+    found = {
+        name: describe(getattr(c, name))
+        for name in (*settings_of(c), "features", "split", "seed", "check_values", "taxonomy")
+        if name not in ("rule", "loss") and (name not in _OPTIONAL or getattr(c, name) is not None)
+    }
+    found |= {"trust": list(c.trust)} if c.trust else {}
+    found["rule"] = _tabulated(c.rule, classes, searched=True)
+    found["loss"] = None if c.loss is c.rule else _tabulated(c.loss, classes, searched=False)
+    chosen = {field.name: getattr(c.trainer, field.name) for field in dataclasses.fields(c.trainer)}
+    trainer = {
+        name: describe(value) for name, value in chosen.items() if name not in ("objective", "progress")
+    }
+    return found | {"trainer": {"type": "SeleTrainer", **trainer}}
+
+
+def _tabulated(part: Any, classes: int, searched: bool) -> Any:
+    description = describe(part)
+    if not isinstance(part, Part):
+        return description
+    if description.get("reward"):
+        description["reward"] = _tabulated(part.reward, classes, searched=False)
+    if "score" in description:
+        description["score"] = _tabulated(part.score, classes, searched=False)
+    if not isinstance(part, WithG) or description.get("g") != OWN_FUNCTION:
+        return description
+    table = table_of_g(part, classes, searched)
+    return description if table is None else description | {"g": table.tolist()}
+
+
+def own_parts(description: Any) -> Iterator[str]:
+    """The names of the user's classes in a description, and "function" for each function."""
+    if isinstance(description, dict):
+        if description.get("type", "").startswith("own "):
+            yield description["type"].removeprefix("own ")
+        description = list(description.values())
+    for item in description if isinstance(description, list) else ():
+        yield from own_parts(item)
+
+
+def attributes(parts: nn.Module) -> dict[str, dict[str, Any]]:
+    """The class and the plain attributes of each module that is not this library's, which no state holds."""
+    return {
+        path: {"class": type(module).__name__}
+        | {
+            name: repr(value)
+            for name, value in vars(module).items()
+            if isinstance(value, int | float | str | None) and not name.startswith("_") and name != "training"
+        }
+        for path, module in parts.named_modules()
+        if not is_built_in(module)
+    }
+
+
+def without_tables(value: Any, tensors: dict[str, Tensor], name: str) -> Any:
+    """`value` with a reference for each table of numbers, and each infinity, which go into `tensors`."""
+    if isinstance(value, dict):
+        return {key: without_tables(item, tensors, f"{name}.{key}") for key, item in value.items()}
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    if type(first) in (int, float) and (isinstance(value, list) or math.isinf(value)):
+        tensors[name] = torch.from_numpy(np.array(value))
+        return {"tensor": name}
+    if isinstance(first, dict):
+        return [without_tables(item, tensors, f"{name}.{index}") for index, item in enumerate(value)]
+    return value
+
+
+def with_tables(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [with_tables(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensors[value["tensor"]].tolist()
+    return {key: with_tables(item, tensors) for key, item in value.items()}
+
 
 _NAME, _VERSION = "torchsets predictor", 1
 _OPTIONS = {"features", "unpack", "trainer", "progress", "check_values", "distributed", "trust"}
@@ -51,7 +137,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
     chain = chain_of(c)
     chain.readiness.require()
     for part in (c.rule, c.selector, c.unknown):
-        if isinstance(part, Calibrated) and not facts_of(part):
+        if isinstance(part, Calibrated) and not part._facts:
             raise NotCalibratedError(
                 f"{type(part).__name__} has no threshold yet; call calibrate before saving"
             )
@@ -67,7 +153,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
             "calibrate again before saving"
         )
     classes = _classes(c)
-    arguments = _arguments.arguments(c, classes)
+    arguments = _described_arguments(c, classes)
     arguments["classes"] = describe(
         c.classes or first_fitting(classes, *chain.source.names.values(), facts.names if facts else None)
     )
@@ -75,10 +161,10 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
     of_model, tensors = _models.model_record(c, path)
     tensors |= _state(c, path)
     record = {
-        "arguments": _arguments.without_tables(arguments, tensors, "table"),
+        "arguments": without_tables(arguments, tensors, "table"),
         "weights": weights or weights_digest(c.model),
         "threshold": threshold_digest(c.rule),
-        "attributes": _arguments.attributes(parts_of(c)),
+        "attributes": attributes(parts_of(c)),
         "summary": c.summary.text,
     }
     text = json.dumps(record | of_model, allow_nan=False)
@@ -122,7 +208,7 @@ def load(
     if unknown := options.keys() - _OPTIONS:
         raise TypeError(f"load cannot change {sorted(unknown)}; build a new SetClassifier, and calibrate it")
     record, tensors = _read(path)
-    arguments = _arguments.with_tables(record["arguments"], tensors)
+    arguments = with_tables(record["arguments"], tensors)
     if model is None and not stored_outputs and record["weights"] and "name" in record.get("model", {}):
         model = _models.recorded_model(record, path, None, None)
     options["trust"] = trust_setting([*arguments.get("trust", ()), *trust_setting(options.get("trust"))])
@@ -139,7 +225,7 @@ def load(
 
     given: dict[str, Any] = {"rule": rule, "head": head, "loss": loss, "views": views, "stages": stages}
     for name, value in given.items():
-        if value is None and (own := sorted(set(_arguments.own_parts(arguments.get(name))))):
+        if value is None and (own := sorted(set(own_parts(arguments.get(name))))):
             raise ValueError(
                 f"{path} was calibrated with your own {' and '.join(own)} in its {name}, which a file cannot "
                 f"hold; pass the same to ts.load as {name}=…"
@@ -190,7 +276,7 @@ def _generators(c: SetClassifier) -> dict[str, torch.Generator]:
 
 def _state(c: SetClassifier, path: files.Name) -> dict[str, Tensor]:
     own = read_record(c.get_extra_state())
-    if (facts := facts_of(c)) and facts.origin:
+    if (facts := c._facts) and facts.origin:
         own["facts"]["origin"] = facts.origin.stored_in(path).to_json()
     extra = torch.frombuffer(bytearray(json.dumps(own).encode()), dtype=torch.uint8)
     state = parts_of(c).state_dict() | {"_extra_state": extra}
@@ -217,7 +303,7 @@ def _restore(
             parts_of(c).load_state_dict(state)
         except RuntimeError as error:
             changed = " ".join(str(error).split())
-    found = _arguments.attributes(parts_of(c))
+    found = attributes(parts_of(c))
     for name, saved in record["attributes"].items():
         now = found.get(name, {"class": None})
         changed = changed or difference({key: saved[key] for key in saved if key in now}, now, name)
@@ -227,10 +313,10 @@ def _restore(
         raise ValueError(f"{path} was calibrated with other parts: {changed}; pass them as they were")
     c.set_extra_state(own)
     # A classifier that was never calibrated has no facts, and still expects the model that it was saved with.
-    facts = facts_of(c) or ChainFacts(names=None, weights=None, finds_channels=True)
+    facts = c._facts or ChainFacts(names=None, weights=None, finds_channels=True)
     of_outputs = facts.origin.weights if facts.origin and c.model is not None else None
     origin = facts.origin and facts.origin.read_from(path)
-    set_facts(c, replace(facts, weights=record["weights"] or of_outputs, origin=origin))
+    c._facts = replace(facts, weights=record["weights"] or of_outputs, origin=origin)
     for name, generator in _generators(c).items():
         generator.set_state(tensors[name])
 
@@ -239,12 +325,12 @@ def _other_table(c: SetClassifier, saved: dict[str, Any]) -> str | None:
     """How the functions g that the user passed differ from the tables in their `saved` descriptions."""
     if not saved:
         return None
-    return difference(abridged(saved), abridged(_arguments.arguments(c, _classes(c))), "classifier")
+    return difference(abridged(saved), abridged(_described_arguments(c, _classes(c))), "classifier")
 
 
 def _classes(c: SetClassifier) -> int:
     """0 if it is not known."""
-    facts = facts_of(c)
+    facts = c._facts
     return facts.profile.classes if facts and facts.profile else len(c.classes or ())
 
 
@@ -272,7 +358,7 @@ def _stand_in(view: dict[str, Any]) -> Any:
     """Something with the description of a view that will never run."""
     if view == OWN_FUNCTION:
         return lambda x: x
-    own = next(_arguments.own_parts(view), None)
+    own = next(own_parts(view), None)
     return config.build(view) if own is None else type(own, (nn.Module,), {})()
 
 

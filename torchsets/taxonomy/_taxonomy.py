@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core import checks, files
-from torchsets._parts.descriptions import describe
+from torchsets._parts.part import describe
 from torchsets.taxonomy._class_files import entries_in
 from torchsets.taxonomy._tree import Tree
 
@@ -251,18 +251,9 @@ def require_taxonomy(taxonomy: Any) -> Taxonomy:
     return taxonomy
 
 
-def tree_of(taxonomy: Taxonomy) -> Tree:
-    return taxonomy._tree
-
-
 def leaf_names(taxonomy: Taxonomy) -> tuple[str, ...] | None:
     """None for a taxonomy that was made from block ids, and so has no names to compare."""
     return tuple(taxonomy.names) if taxonomy._named else None
-
-
-def distinct_names(taxonomy: Taxonomy) -> list[str]:
-    """The leaves, with as much of their paths as tells those of one name apart."""
-    return taxonomy._distinct_names
 
 
 describe.register(Taxonomy, Taxonomy._description)

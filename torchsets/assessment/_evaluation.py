@@ -5,18 +5,75 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchsets import metrics
-from torchsets._core import checks, markup
+from torchsets._core import checks, intervals, markup
 from torchsets._core.chunks import by_class_rows
-from torchsets._core.units import Weighting
+from torchsets._core.grouping import Weighting
+from torchsets.assessment import _verdict
+from torchsets.assessment._summary import Figures, Summary
 from torchsets.calibration import Conformal
-from torchsets.classifier import _breakdown, _verdict
-from torchsets.classifier._summary import Figures, Summary
 from torchsets.data._batch import Batch
 from torchsets.metrics._probabilities import calibration_error, row_figures
-from torchsets.metrics._sets import covered, missed_fractions
+from torchsets.metrics._sets import (
+    class_coverage,
+    class_rows,
+    covered,
+    missed_fractions,
+    weighted_over_classes,
+)
+
+
+def of_sides(batch: Batch, weights: Tensor) -> dict[str, Any]:
+    """The coverage of the accepted and of the rejected rows, which have `weights` [n] on the CPU."""
+    hits, accepted = covered(batch.mask, batch.true_labels).bool().cpu(), batch.accepted.cpu()
+    found: dict[str, Any] = {}
+    for side, rows in {"accepted": accepted, "rejected": ~accepted}.items():
+        mean, interval = _mean(hits[rows], weights[rows])
+        found |= {f"{side}_coverage": mean, f"{side}_coverage_interval": interval}
+    return found
+
+
+def of_classes(mask: Tensor, labels: Tensor, class_weights: Any) -> dict[str, Any]:
+    """From independent rows. The interval is Price and Bonett's, for a weighted sum of rates."""
+    rates, rows = class_coverage(mask, labels).cpu(), class_rows(mask, labels).cpu()
+    weights = weighted_over_classes(rates, class_weights)
+    if not (known := weights > 0).any():
+        return {}
+    rates, rows, weights, more = rates[known], rows[known], weights[known], 2 / int(known.sum())
+    adjusted = (rates * rows + more) / (rows + 2 * more)
+    center = float(weights @ adjusted)
+    half = 1.96 * float(weights.square() @ (adjusted * (1 - adjusted) / (rows + 2 * more))) ** 0.5
+    return {
+        "mean_class_coverage": float(weights @ rates),
+        "mean_class_coverage_interval": [max(0.0, center - half), min(1.0, center + half)],
+    }
+
+
+def of_predicted_classes(batch: Batch, weights: Tensor) -> list[dict[str, Any]]:
+    """A record for each class that is the top class of some row."""
+    predicted, accepted, losses = batch.probs.argmax(1).cpu(), batch.accepted.cpu(), batch.losses.cpu()
+    losses = losses.bool() if ((losses == 0) | (losses == 1)).all() else losses
+    labels, counts = predicted.unique(return_counts=True)
+    found = []
+    for label, rows in zip(
+        labels.tolist(), predicted.argsort(stable=True).split(counts.tolist()), strict=True
+    ):
+        own = rows[accepted[rows]]
+        risk, interval = _mean(losses[own], weights[own])
+        name = batch.names[label] if batch.names else None
+        record = {"class": label, "name": name, "rows": len(rows), "accepted": len(own)}
+        found.append(record | {"risk": risk, "risk_interval": interval})
+    return found
+
+
+def _mean(values: Tensor, weights: Tensor) -> tuple[float | None, list[float] | None]:
+    if not len(values):
+        return None, None
+    interval = intervals.of_mean(values, weights)
+    return float(values.to(torch.float64) @ weights / weights.sum()), interval and list(interval)
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,12 +206,12 @@ def evaluation_of(
     """From a labelled batch after all steps."""
     mask, labels, losses, sample = batch.mask, batch.true_labels, batch.losses, weighting.sample
     coverage = weighting.mean(covered(mask, labels))
-    more = _breakdown.of_sides(batch, weighting.weights)
-    more |= _breakdown.of_classes(
+    more = of_sides(batch, weighting.weights)
+    more |= of_classes(
         mask[sample], labels[sample], rule.class_weights if isinstance(rule, Conformal) else None
     )
     more["unknown_rate"] = None if batch.unknown is None else weighting.mean(batch.unknown)
-    more["predicted_classes"] = _breakdown.of_predicted_classes(batch, weighting.weights)
+    more["predicted_classes"] = of_predicted_classes(batch, weighting.weights)
     if batch.model_figures is not None:
         for prefix, x in {
             "": by_class_rows(row_figures, batch.probs, labels),

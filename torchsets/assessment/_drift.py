@@ -12,9 +12,9 @@ from torch import Tensor
 
 from torchsets._core import markup
 from torchsets._core.chunks import by_class_rows
-from torchsets._core.units import one_of_each_unit
+from torchsets._core.grouping import one_of_each_unit
 from torchsets._parts.fitted import Facts
-from torchsets.classifier._summary import Figures, Summary
+from torchsets.assessment._summary import Figures, Summary
 from torchsets.data._batch import Batch
 from torchsets.taxonomy._matching import listed
 

@@ -9,7 +9,7 @@ import torch
 from torchsets._core import checks, markup
 from torchsets.calibration import _ranks
 from torchsets.selection import _certificate
-from torchsets.selection._cuts import Target
+from torchsets.selection._certificate import Target
 
 _MOST_FOR_SETS, _MOST_FOR_A_RISK = 1_000_000, 100_000
 _RUNS, _POWER, _NEARLY = 200, 0.9, 0.8

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from torchsets._core import markup
-from torchsets._core.trust import WORDS, Trust
+from torchsets._core.errors import WORDS, Trust
 from torchsets.classifier._step import Status
 from torchsets.data._origin import Origin
 

@@ -1,0 +1,1 @@
+"""What judges a classifier: its summary, evaluation, verdict, drift, monitor and plan."""

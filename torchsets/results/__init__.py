@@ -1,0 +1,1 @@
+"""What a classifier answers, and what it guarantees of its answers."""
