@@ -15,15 +15,13 @@ from torch.nn import functional as F
 
 import torchsets as ts
 from timing import medians
-from torchsets.classifier._classifier import chain_of
-from torchsets.classifier._learning import screened
 from torchsets.classifier._probe import _screening
 from torchsets.data._photo_copies import photo_groups, thumbnails
 
 CHECKS = (
     "torchsets.data._source.thumbnails",
     "torchsets.data._batch.photo_groups",
-    "torchsets.classifier._learning.screened",
+    "torchsets.SetClassifier._screened",
     "torchsets.classifier._probe._screening",
 )
 
@@ -49,7 +47,9 @@ def on_a_folder(name: str, size: int | None, count: int) -> str:
         for number, x in enumerate((255 * pictures(count, 32)).byte().permute(0, 2, 3, 1).numpy()):
             (place := Path(folder, ("red", "green", "blue")[x.mean((0, 1)).argmax()])).mkdir(exist_ok=True)
             Image.fromarray(x).save(place / f"{number}.png")
-        for target, check in zip(CHECKS, (thumbnails, photo_groups, screened, _screening), strict=True):
+        for target, check in zip(
+            CHECKS, (thumbnails, photo_groups, ts.SetClassifier._screened, _screening), strict=True
+        ):
             mock.patch(target, timed(check)).start()
         start, loader = time.perf_counter(), ts.image_folder(folder, model, labels="folders")
         probed, outputs = ts.probe(model, loader)
@@ -64,8 +64,8 @@ def of_outputs(rows: int, times: int) -> Callable[[], object]:
     labels = torch.randint(100, (rows // times,))
     logits = torch.randn(rows // times, 100) + 3 * F.one_hot(labels, 100)
     outputs = ts.Outputs(logits=logits.repeat(times, 1), labels=labels.repeat(times))
-    chain = chain_of(ts.SetClassifier(None, ts.rewards.TopK(1)))
-    return lambda: screened(chain, outputs, labelled=True)
+    classifier = ts.SetClassifier(None, ts.rewards.TopK(1))
+    return lambda: classifier._screened(outputs, labelled=True)
 
 
 def of_photos(rows: int, one_scene: bool) -> Callable[[], object]:

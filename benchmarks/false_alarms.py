@@ -21,9 +21,7 @@ from torch.nn import functional as F
 import torchsets as ts
 from torchsets._core import markup
 from torchsets._core.grouping import places
-from torchsets.classifier._classifier import chain_of
 from torchsets.classifier._copies import Marks, mark_columns
-from torchsets.classifier._learning import screened
 from torchsets.classifier._screening import SeenRows
 from torchsets.data._batch import Batch
 from torchsets.data._photo_copies import photo_groups, thumbnails
@@ -135,9 +133,9 @@ CLEAN: dict[str, Draw] = {
 
 def fired(rows: ts.Outputs) -> str | None:
     """The check that these rows set off."""
-    chain = chain_of(ts.SetClassifier(None, ts.rewards.TopK(1), outputs=rows.kind))
+    classifier = ts.SetClassifier(None, ts.rewards.TopK(1), outputs=rows.kind)
     try:
-        return "copies" if screened(chain, rows, labelled=True)[1].copies else None
+        return "copies" if classifier._screened(rows, labelled=True)[1].copies else None
     except ValueError as error:
         return (
             "own answers" if "own answers" in str(error) else str(error).rpartition("--trust ")[2].rstrip(")")

@@ -20,8 +20,6 @@ from torch import Tensor
 import torchsets as ts
 from false_alarms import gaussian
 from timing import extra_megabytes, in_new_process, medians
-from torchsets.classifier._classifier import chain_of
-from torchsets.classifier._learning import screened
 
 SIZES = ((50_000, 1000), (1_000_000, 10))
 Draw = Callable[[int], tuple[Tensor, Tensor]]
@@ -96,7 +94,7 @@ def fired(frame: pl.DataFrame) -> str | None:
         return "reader"
     try:
         classifier = ts.SetClassifier(None, ts.rewards.TopK(1), outputs=rows.kind)
-        return "copies" if screened(chain_of(classifier), rows, True)[1].copies else None
+        return "copies" if classifier._screened(rows, True)[1].copies else None
     except ValueError:
         return "other checks"
 

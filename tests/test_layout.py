@@ -10,7 +10,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "torchsets"
 LAYERS = [
-    {"_core"},
+    {"_core", "storage.migrate"},
     {"_parts"},
     {"taxonomy", "views"},
     {"rewards", "scores", "results"},
@@ -44,7 +44,7 @@ def imported(path):
 
 
 def layer(module):
-    return [module.partition(".")[0] in names for names in LAYERS].index(True)
+    return [module in names or module.partition(".")[0] in names for names in LAYERS].index(True)
 
 
 def test_a_folder_imports_only_from_itself_and_from_lower_layers():

@@ -40,9 +40,10 @@ from torchsets.classifier._probe import probe
 from torchsets.data import Outputs
 from torchsets.data._folders import image_folder
 from torchsets.data._pretrained import pretrained
+from torchsets.results._guarantee import Guarantee
 from torchsets.results._prediction import Prediction
 from torchsets.selection import Evidence, Selector, SeleResult, SeleTrainer, Unknown, sele_loss
-from torchsets.storage import load, save
+from torchsets.storage._predictor import load, save
 from torchsets.taxonomy import Taxonomy
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "Drift",
     "Evaluation",
     "Evidence",
+    "Guarantee",
     "Monitor",
     "NotCalibratedError",
     "OnlineConformal",

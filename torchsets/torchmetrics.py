@@ -19,7 +19,9 @@ from torch import Tensor
 from torchsets import metrics
 from torchsets._core import checks, extras
 from torchsets._core.arithmetic import to_float64
+from torchsets._parts.part import digest
 from torchsets.metrics._sets import class_rows, covered
+from torchsets.results._guarantee import Guarantee
 from torchsets.results._prediction import Prediction
 from torchsets.selection._losses import NAMED
 
@@ -27,7 +29,7 @@ extras.require("torchmetrics", "torchmetrics")
 from torchmetrics import Metric  # noqa: E402
 from torchmetrics.utilities import dim_zero_cat  # noqa: E402
 
-__all__ = ["AURC", "AcceptRate", "Coverage", "MeanClassCoverage", "MeanSize", "SelectiveRisk"]
+__all__ = ["AURC", "AcceptRate", "Coverage", "FailureRate", "MeanClassCoverage", "MeanSize", "SelectiveRisk"]
 
 
 class _Ratio(Metric):
@@ -108,6 +110,39 @@ class SelectiveRisk(_Ratio):
     def update(self, prediction: Prediction, target: Tensor) -> None:
         losses = _losses(prediction, target, self.loss)
         self._add((losses & prediction.accepted).sum(), prediction.accepted.sum())
+
+
+class FailureRate(Metric):
+    """The rate of failures, or the mean loss, that a guarantee limits. Compare it with `guarantee.limit`.
+
+    Args:
+        guarantee: one of `classifier.guarantees`. The rate is over all the rows that count, of any group.
+    """
+
+    is_differentiable, higher_is_better, full_state_update = False, False, False
+
+    def __init__(self, guarantee: Guarantee, **options: Any) -> None:
+        super().__init__(**options)
+        if not isinstance(guarantee, Guarantee):
+            raise TypeError(f"guarantee must be one of classifier.guarantees, got {guarantee!r:.80}")
+        # A MetricCollection merges the metrics whose states have the same names and first values.
+        self.guarantee, self._state = guarantee, f"failures_{digest(guarantee.text)}"
+        self.add_state(self._state, to_float64(torch.zeros(2, device=self.device)), "sum")
+
+    def update(self, prediction: Prediction, target: Tensor, **per_row: Tensor) -> None:
+        mask = _whole(prediction).mask
+        labels = (
+            checks.multi_hot(target, mask)
+            if checks.is_multi_hot(target, mask)
+            else checks.labels(target, mask)
+        )
+        groups, failures = self.guarantee._judged(prediction, labels, per_row)
+        totals = getattr(self, self._state)
+        setattr(self, self._state, totals + totals.new_tensor([failures.sum(), (groups >= 0).sum()]))
+
+    def compute(self) -> Tensor:
+        failures, rows = getattr(self, self._state)
+        return (self.guarantee.scale * failures / rows).float()
 
 
 class AURC(Metric):

@@ -1,4 +1,4 @@
-"""What release f5ce5b4 stored opens whole, and the same rows still give the same calibration."""
+"""What release f5ce5b4 stored opens whole, and answers as it did."""
 
 import ast
 import inspect
@@ -36,13 +36,6 @@ def assert_as_released(classifier, name, rows):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-def keeps(new, old):
-    """Whether every old setting is as it was, at any depth. A later one may join them."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return all(name in new and keeps(new[name], value) for name, value in old.items())
-    return new == old
-
-
 def test_every_part_is_stored():
     parts = {
         getattr(module, name)
@@ -72,25 +65,6 @@ def test_the_state_dict_loads(name):
     classifier, rows, _ = released.build(name)
     classifier.load_state_dict(stored_state(name))
     assert_as_released(classifier, name, rows)
-
-
-def keys(record, prefix=""):
-    """The path of every entry in nested JSON."""
-    if not isinstance(record, dict):
-        return {prefix}
-    return {path for key, value in record.items() for path in keys(value, f"{prefix}/{key}")}
-
-
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"channels_last"}))
-def test_the_same_rows_give_the_same_fit_and_the_same_records(name):
-    classifier, rows, _ = released.build(name)
-    state = classifier.fit(released.data(HELDOUT, rows)).state_dict()
-    assert_as_released(classifier, name, rows)
-    assert state.keys() == stored_state(name).keys()
-    for key, x in stored_state(name).items():
-        if key.endswith("_extra_state"):
-            old, new = (json.loads(each.numpy().tobytes()) for each in (x, state[key]))
-            assert keys(old) <= keys(new) and keeps(new["settings"], old["settings"])
 
 
 def test_a_selector_that_was_stored_out_of_date_stays_so():

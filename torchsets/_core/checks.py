@@ -26,6 +26,10 @@ class Checker:
             return None
         return self.bad_row(x.isnan)
 
+    def found_any(self) -> bool:
+        """Whether a look that was put off has found a bad row."""
+        return False
+
     def _first(self, bad: Tensor) -> int | None:
         return int(bad.nonzero()[0, 0]) if bad.any() else None
 

@@ -1,5 +1,6 @@
 """95% intervals for what is measured on independent rows."""
 
+import math
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -41,3 +42,38 @@ def standard_error(figure: Callable[[Tensor], Any], rows: int) -> float:
     generator = torch.Generator().manual_seed(0)
     draws = (torch.randint(rows, (rows,), generator=generator, device="cpu") for _ in range(100))
     return statistics.stdev(float(figure(draw)) for draw in draws)
+
+
+def beta_bound(first: Any, second: Any, chance: float) -> Any:
+    """The upper quantile of Beta(first, second). That is 0 where `first` is 0, and 1 where `second` is."""
+    from scipy.special import betainccinv  # Slow to import.
+
+    first, second = np.atleast_1d(first, second)
+    found = betainccinv(np.maximum(first, 1), np.maximum(second, 1), chance)
+    return np.where(second <= 0, 1, np.where(first <= 0, 0, found))
+
+
+def sampling_slack(rows: float, chance: float, thresholds: int = 1) -> float:
+    """How far a rate can lie above its value on the `rows` that set its own threshold.
+
+    For one threshold that is the bound of Dvoretzky, Kiefer and Wolfowitz. Several get a further allowance.
+    """
+    return math.sqrt(-math.log(chance) / (2 * rows)) + (thresholds > 1) * math.sqrt(thresholds / rows)
+
+
+def effective_rows(weights: Any, failures: Any, groups: Any, count: int) -> Any:
+    """The effective sample size of each of `count` groups, on the cautious side.
+
+    The entries [n] are independent, and each has `failures` out of its weight. The size is Kish's, or less
+    where the heavy entries fail more often.
+    """
+
+    def mean_weight(by: Any) -> Any:
+        return ratio(np.bincount(groups, weights * by, count), np.bincount(groups, by, count))
+
+    return ratio(np.bincount(groups, weights, count), np.maximum(mean_weight(weights), mean_weight(failures)))
+
+
+def ratio(top: Any, bottom: Any) -> Any:
+    """0 where `bottom` is."""
+    return np.divide(top, bottom, out=np.zeros(len(top)), where=bottom > 0)

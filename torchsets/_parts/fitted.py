@@ -1,7 +1,6 @@
 """Parts that learn from data, and the typed facts that they keep beside their tensors."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torchsets._core.devices import has_float64
 from torchsets._core.errors import NotCalibratedError
 from torchsets._parts.part import Part, abridged, describe, difference
+from torchsets.storage import migrate
 
 STATE_FORMAT = 1
 
@@ -49,19 +49,10 @@ class ThresholdFacts(Facts):
     state: dict[str, str] | None = None
 
     @property
-    def new_row(self) -> str:
-        """What a guarantee is for."""
-        return "a random row of a new unit" if self.by_unit else "a new row"
-
-
-@dataclass(frozen=True)
-class Promise:
-    """What a calibration guarantees: in sentences for the summary, and as figures where it has any."""
-
-    lines: list[str]
-    coverage: float | None = None
-    risk: float | None = None
-    mean_class_coverage: float | None = None
+    def scope(self) -> str:
+        """The rows that a guarantee is for."""
+        rows = "a random row of a new unit" if self.by_unit else "new rows"
+        return f"for {rows} like the calibration's"
 
 
 F = TypeVar("F", bound=Facts)
@@ -109,14 +100,14 @@ class Fitted(Part, Generic[F]):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-class Calibrated(Fitted[T], ABC):
+class Calibrated(Fitted[T]):
     """A part with a threshold from held-out rows."""
 
     _sized_by_data = True
 
-    @abstractmethod
-    def _promise(self) -> Promise:
-        """Of a part that is calibrated."""
+    def _notes(self) -> list[str]:
+        """Sentences for the summary, besides those of its guarantees."""
+        return []
 
     def _calibration(self) -> T:
         if self._facts is None:
@@ -154,4 +145,4 @@ def read_record(state: Tensor) -> dict[str, Any]:
             f"this state has the newer format {record['format']}, and this version reads up to "
             f"{STATE_FORMAT}; upgrade torchsets"
         )
-    return record
+    return migrate.state_record(record)

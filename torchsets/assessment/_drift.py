@@ -19,7 +19,7 @@ from torchsets.data._batch import Batch
 from torchsets.taxonomy._matching import listed
 
 _STANDARD_ERRORS, _CLASSES_CHANCE = 3, 0.002
-_DOUBT_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
+_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,10 +81,10 @@ class Profile(Facts):
 
     Attributes:
         sizes: a pair of a size and its rows, for each size that occurs.
-        under: the digests of the thresholds, in the order of the chain.
+        under: the digests of the thresholds, in the order of the steps.
         predicted: a pair of a class and its rows, for each top class that occurs.
         reference: for a monitor, a profile as JSON of one row of each unit, if no part was trained on them.
-        doubts: in a reference, pairs of a rank from 1 and the value of 1 − the top probability at it.
+        doubts: in a reference, quantiles of 1 − the top probability, as pairs of a rank from 1 and the value.
         of_selector: those are of the uncertainty instead. Without a selector, that depends on a threshold
             from the same rows.
     """
@@ -155,10 +155,10 @@ def with_reference(profile: Profile, batch: Batch) -> Profile:
         batch = batch[one_of_each_unit(batch.units)]
         reference = profile_of(batch, [])
     uncertainty = getattr(batch, "uncertainty", None)
-    doubts = 1 - batch.probs.amax(1) if uncertainty is None else uncertainty
-    doubts = doubts.float().clamp(-1e30, 1e30).sort().values
-    ranks = sorted({math.ceil(level * len(doubts)) for level in _DOUBT_LEVELS})
-    pairs = [[rank, float(doubts[rank - 1])] for rank in ranks]
+    values = 1 - batch.probs.amax(1) if uncertainty is None else uncertainty
+    values = values.float().clamp(-1e30, 1e30).sort().values
+    ranks = sorted({math.ceil(level * len(values)) for level in _QUANTILES})
+    pairs = [[rank, float(values[rank - 1])] for rank in ranks]
     return replace(
         profile, reference=replace(reference, doubts=pairs, of_selector=uncertainty is not None).to_json()
     )

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchsets import metrics
 from torchsets._core import checks, intervals, markup
@@ -14,7 +14,6 @@ from torchsets._core.chunks import by_class_rows
 from torchsets._core.grouping import Weighting
 from torchsets.assessment import _verdict
 from torchsets.assessment._summary import Figures, Summary
-from torchsets.calibration import Conformal
 from torchsets.data._batch import Batch
 from torchsets.metrics._probabilities import calibration_error, row_figures
 from torchsets.metrics._sets import (
@@ -24,6 +23,7 @@ from torchsets.metrics._sets import (
     missed_fractions,
     weighted_over_classes,
 )
+from torchsets.results._guarantee import Guarantee
 
 
 def of_sides(batch: Batch, weights: Tensor) -> dict[str, Any]:
@@ -74,6 +74,10 @@ def _mean(values: Tensor, weights: Tensor) -> tuple[float | None, list[float] | 
         return None, None
     interval = intervals.of_mean(values, weights)
     return float(values.to(torch.float64) @ weights / weights.sum()), interval and list(interval)
+
+
+Line = tuple[str, str, str, str]
+"""A figure's name, its value, its interval, and what was expected of it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -142,6 +146,7 @@ class Evaluation(Figures):
     unknown_rate: float | None = None
     predicted_classes: list[dict[str, Any]] | None = None
     _units: int | None = None
+    _lines: list[Line] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys(["verdict", "promises", *super().__iter__()]))
@@ -201,15 +206,18 @@ def model_figures(batch: Batch) -> Tensor | None:
 
 
 def evaluation_of(
-    batch: Batch, weighting: Weighting, summary: Summary, rule: nn.Module, claims: Sequence[_verdict.Claim]
+    batch: Batch,
+    weighting: Weighting,
+    summary: Summary,
+    guarantees: Sequence[Guarantee],
+    steps: Sequence[str],
 ) -> Evaluation:
-    """From a labelled batch after all steps."""
+    """From a labelled batch after all of the active `steps`. The `guarantees` include mere aims."""
     mask, labels, losses, sample = batch.mask, batch.true_labels, batch.losses, weighting.sample
     coverage = weighting.mean(covered(mask, labels))
     more = of_sides(batch, weighting.weights)
-    more |= of_classes(
-        mask[sample], labels[sample], rule.class_weights if isinstance(rule, Conformal) else None
-    )
+    class_weights = next((x._class_weights for x in guarantees if x._class_weights is not None), None)
+    more |= of_classes(mask[sample], labels[sample], class_weights)
     more["unknown_rate"] = None if batch.unknown is None else weighting.mean(batch.unknown)
     more["predicted_classes"] = of_predicted_classes(batch, weighting.weights)
     if batch.model_figures is not None:
@@ -219,9 +227,8 @@ def evaluation_of(
         }.items():
             more |= {f"{prefix}nll": weighting.mean(x[:, 0]), f"{prefix}brier": weighting.mean(x[:, 1])}
             more[f"{prefix}ece"] = float(calibration_error(x[sample]))
-    units = None if batch.units is None else batch.units.numpy(force=True)
-    promises = _verdict.judged(claims, weighting.weights.numpy(), units)
-    return Evaluation(
+    promises = _verdict.judged(guarantees, batch, weighting)
+    found = Evaluation(
         verdict=_verdict.overall([x["verdict"] for x in promises]),
         promises=promises,
         rows=len(mask),
@@ -240,3 +247,76 @@ def evaluation_of(
         **more,
         _units=weighting.units,
     )
+    return replace(found, _lines=_lines(found, batch, weighting, guarantees, steps))
+
+
+def _lines(
+    figures: Evaluation,
+    rows: Batch,
+    weighting: Weighting,
+    guarantees: Sequence[Guarantee],
+    steps: Sequence[str],
+) -> list[Line]:
+    """The table of all figures. One that was not promised is left out where it says nothing new."""
+    mask, labels, accepted, weights = rows.mask, rows.true_labels, rows.accepted, weighting.weights
+    promised, has_sets = {x.name: _bound_of(x) for x in guarantees}, bool((mask.sum(1) != 1).any())
+    losses = rows.losses.bool() if ((rows.losses == 0) | (rows.losses == 1)).all() else rows.losses
+
+    def line(name: str, values: Tensor, style: str = ".2%", among: Any = slice(None)) -> Line:
+        return mean_line(name, values.cpu()[among], style, promised.get(name, ""), weights[among])
+
+    lines = [line("coverage", covered(mask, labels).bool())]
+    parts = {"mean_class": ("mean class coverage", promised.get("mean class coverage"))}
+    for side in ("accepted", "rejected") if "selector" in steps else ():
+        parts[side] = f"coverage of the {side}", promised.get("coverage of each side")
+    for key, (name, promise) in parts.items():
+        if figures[f"{key}_coverage"] is not None and (promise or has_sets):
+            interval = " to ".join(f"{end:.2%}" for end in figures[f"{key}_coverage_interval"])
+            lines.append((name, f"{figures[f'{key}_coverage']:.2%}", interval, promise or ""))
+    if labels.ndim == 2:
+        lines.append(line("labels missed", missed_fractions(mask, labels)))
+    shown = {"risk of the accepted", "mean class coverage", *(x[0] for x in lines)}
+    for guarantee in (x for x in guarantees if not x.groups and x.name not in shown):
+        groups, failures = map(torch.from_numpy, _verdict.failures_in(guarantee, rows))
+        values = (
+            failures.bool()
+            if not (failures % 1).any() and guarantee.scale == 1
+            else failures * guarantee.scale
+        )
+        lines.append(line(guarantee.name, values, ".2%" if guarantee.scale == 1 else ".4f", groups >= 0))
+    lines += [line("mean set size", mask.sum(1), ".3f")] * has_sets
+    lines.append(line("mean loss", losses, ".4f"))
+    if "selector" in steps:
+        lines += [line("accepted", accepted), line("risk of the accepted", losses, ".4f", accepted.cpu())]
+    others = {"aurc": ("AURC", ".2%")}
+    others |= {"baseline_aurc": ("AURC of the plug-in risk", ".2%")} if "head" in steps else {}
+    others["augrc"] = "AUGRC", ".2%"
+    for key, name, style in [
+        ("nll", "cross-entropy", ".4f"),
+        ("brier", "Brier score", ".4f"),
+        ("ece", "ECE", ".2%"),
+    ]:
+        others[key] = name, style
+        others |= {f"model_{key}": (f"{name} of the model", style)} if changes_probabilities(figures) else {}
+    return lines + [
+        (name, format(figures[key], style), "", "")
+        for key, (name, style) in others.items()
+        if figures[key] is not None
+    ]
+
+
+def _bound_of(guarantee: Guarantee) -> str:
+    limit = guarantee.limit
+    if guarantee._style == "coverage":
+        return f"at least {1 - limit:.2%}" * guarantee._is_promised
+    is_loss = guarantee.scale != 1 or guarantee.name == "risk of the accepted"
+    return f"{'at most' if guarantee._is_promised else 'about'} {limit:{'g' if is_loss else '.2%'}}"
+
+
+def mean_line(name: str, values: Tensor, style: str, expected: str, weights: Tensor | None = None) -> Line:
+    """For the mean of `values` [n], with `weights` [n] in float64 on the CPU."""
+    values = values.cpu()
+    weights = torch.ones_like(values, dtype=torch.float64) if weights is None else weights
+    mean, interval = _mean(values, weights)
+    ends = " to ".join(format(end, style) for end in interval or ())
+    return name, "no rows" if mean is None else format(mean, style), ends, expected

@@ -4,13 +4,11 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from torchsets._core import checks, files, markup
@@ -19,11 +17,9 @@ from torchsets._core.errors import warn
 from torchsets._core.grouping import Array, as_units, first_of_each_unit, first_rows
 from torchsets._parts.part import digest
 from torchsets.assessment._seen import Seen
-from torchsets.assessment._wealth import BLOCK, Family, Rows, Stream
-from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.assessment._watches import Family, Rows, Stream, of_guarantee, of_predictions
+from torchsets.assessment._wealth import BLOCK
 from torchsets.data import Outputs
-from torchsets.metrics._sets import covered, missed_fractions
-from torchsets.monitoring import _labelled, _unlabelled
 from torchsets.results._prediction import Prediction
 
 _STANDARD_ERRORS, _CHANCE = 4.5, 1e-6
@@ -48,10 +44,10 @@ class Sampling:
         """Return how much each of these rows [B] counts towards the coverage of all rows, from 0 to 1.
 
         Labels `are_picked` if they came late or for only some rows, and `are_the_rest` if every row now has
-        one. Picked labels may favour accepted or rejected rows, and `doubt` would show that only after they
+        one. Picked labels may favour accepted or rejected rows, and `bias` would show that only after they
         had raised an alarm. So they always count in the stream's own mix of the two.
         """
-        is_fair = not are_picked or (are_the_rest and self.doubt() is None)
+        is_fair = not are_picked or (are_the_rest and self.bias() is None)
         if are_picked:
             self.counts[2:4] += [int(accepted.sum()), len(accepted)]
         self.counts[4] = accepted[::-1].argmax() if accepted.any() else self.counts[4] + len(accepted)
@@ -68,7 +64,7 @@ class Sampling:
     def _are_all_rejected(self) -> bool:
         return bool(self.usual and (1 - self.usual) ** int(self.counts[4]) < _CHANCE)
 
-    def doubt(self) -> str | None:
+    def bias(self) -> str | None:
         """Why the labelled rows seem not to be a random sample, if they do."""
         accepted, rows, own_accepted, own, streak = self.counts.tolist()
         if self._are_all_rejected():
@@ -94,6 +90,10 @@ class Monitor:
     While the rows are independent and like the calibration's, the chance of a false alarm, *ever*, is at most
     `delta`, however often you look. It remembers each row of `Outputs`, and counts it once.
 
+    Args:
+        classifier: a calibrated `SetClassifier`.
+        delta: the chance of a false alarm.
+
     Examples:
         >>> logits = 3 * torch.randn(3000, 5)
         >>> classifier = ts.SetClassifier(None, ts.Conformal(ts.scores.LAC(), 0.1))
@@ -102,15 +102,32 @@ class Monitor:
         (False, True)
     """
 
-    def __init__(self, classifier: SetClassifier, delta: float = 0.05) -> None:
-        if not isinstance(classifier, SetClassifier):
+    def __init__(self, classifier: Any, delta: float = 0.05) -> None:
+        if not hasattr(classifier, "_targets"):
             raise TypeError(f"classifier must be a calibrated SetClassifier, got {type(classifier).__name__}")
         self.classifier, self.delta = classifier, checks.number("delta", delta, 0, 1, "()")
-        chain = chain_of(classifier)
-        chain.readiness.require()
-        found = [list(_unlabelled.families(classifier)), list(_labelled.families(classifier))]
-        self._unwatched = [x for each in found for x in each if isinstance(x, str)]
-        families = [[x for x in each if isinstance(x, Family)] for each in found]
+        pipeline = classifier._current_pipeline()
+        pipeline.require_ready()
+        # Stored states have the risks last, wherever the selector stands among the steps.
+        targets = sorted(classifier._targets(), key=lambda x: x.name.startswith("risk of"))
+        profile = classifier._profile()
+        steps = [step for step in pipeline.steps if step.active]
+        is_set = any(step.threshold and step.threshold._facts for step in steps)
+        found = list(
+            of_predictions(
+                profile,
+                profile and classifier._names(profile.classes),
+                {step.name: step.threshold_count() for step in steps},
+                is_set and not classifier._was_set_by_unit(),
+            )
+        )
+        caveats = [*(x for x in found if isinstance(x, str)), *(x._monitor_caveat for x in targets)]
+        self._unwatched = list(dict.fromkeys(filter(None, caveats)))
+        families = [
+            [of_guarantee(x) for x in targets if x._is_watched and x.needs_labels == labelled]
+            for labelled in (False, True)
+        ]
+        families[0] += [x for x in found if isinstance(x, Family)]
         if not any(families):
             raise ValueError(
                 "there is nothing to watch; call calibrate on the classifier, with rows that no part saw"
@@ -120,9 +137,9 @@ class Monitor:
             Stream(families[0], part, "row"),
             Stream(families[1], part, "labelled row"),
         )
-        profile = chain.facts and chain.facts.profile
+        profile = classifier._facts and classifier._facts.profile
         self._sampling = Sampling(profile.accepted / profile.rows if profile else None)
-        self._facts, self._thresholds = chain.facts, chain.thresholds()
+        self._facts, self._thresholds = classifier._facts, classifier._threshold_digests()
         self._seen = Seen()
 
     def update(self, x: Any, labels: Any = None, *, late: bool = False, **per_row: Any) -> Self:
@@ -137,10 +154,10 @@ class Monitor:
             late: these rows were given before, and only their labels are new.
             per_row: as for the classifier, and `units`, of which one row each counts.
         """
-        chain = chain_of(self.classifier)
-        if chain.facts is not self._facts and chain.thresholds() != self._thresholds:
+        classifier = self.classifier
+        if classifier._facts is not self._facts and classifier._threshold_digests() != self._thresholds:
             raise ValueError("the classifier was calibrated again since this monitor began; start a new one")
-        x, units = chain.as_outputs(x), per_row.pop("units", None)
+        x, units = classifier._as_outputs(x), per_row.pop("units", None)
         is_loader = isinstance(x, DataLoader)
         x = self.classifier.collect(x) if is_loader else x
         if is_stored := isinstance(x, Outputs):
@@ -154,7 +171,7 @@ class Monitor:
             raise ValueError("late rows bring only their labels, and these have none; give labels")
         if not (count := len(prediction)):
             return self
-        has_label = np.zeros(count, bool) if labels is None else self._judge(rows, labels)
+        has_label = np.zeros(count, bool) if labels is None else self._take_labels(rows, labels)
         was_counted, was_labelled = np.full(count, late), np.zeros(count, bool)
         is_remembered = is_stored and (not is_loader or x.paths is not None)
         order = np.arange(count)
@@ -168,7 +185,7 @@ class Monitor:
         if units is not None:
             unit_of = as_units(units, prediction.mask).numpy(force=True)
             was_counted, was_labelled = _with_their_groups(unit_of, was_counted, was_labelled)
-        if is_stored and (copies := chain.copies_in(x)) is not None:
+        if is_stored and (copies := classifier._copies_in(x)) is not None:
             was_counted, was_labelled = _with_their_groups(copies, was_counted, was_labelled)
             order = _once_each(order, copies, has_label)
         new_label = has_label & ~was_labelled
@@ -181,8 +198,8 @@ class Monitor:
         self._add(rows, new, labelled)
         if is_remembered:
             self._seen.add(own, places, was_labelled | np.isin(unit_of, unit_of[labelled]))
-        if len(labelled) and (doubt := self._sampling.doubt()) and not self.alarm:
-            warn(_not_a_sample(doubt))  # With an alarm, the summary says it.
+        if len(labelled) and (bias := self._sampling.bias()) and not self.alarm:
+            warn(_not_a_sample(bias))  # With an alarm, the summary says it.
         return self
 
     @property
@@ -218,14 +235,15 @@ class Monitor:
         """What moved, by how much, since about when, and what to do; and what is not watched."""
         (rows, labelled), findings = self.rows, self.findings
         lines = [f"{'ALARM' if findings else 'No alarm'} after {rows} rows, {labelled} of them with labels."]
-        is_rate = not (self.classifier.selector and self.classifier.selector.largest_loss)
+        families = (*self._all.families, *self._labelled.families)
+        of_losses = [x.name for x in families if x.scale != 1]
         # The rates of these two families say much the same, so the first of each will do.
         keys = [
             x["family"] if x["family"] in ("the uncertainty", "the set sizes") else x["what"]
             for x in findings
         ]
         shown = [x for place, x in enumerate(findings) if keys.index(keys[place]) == place]
-        lines += [_in_words(x, is_rate) for x in shown[:_LISTED]]
+        lines += [_in_words(x, ".3g" if x["family"] in of_losses else ".1%") for x in shown[:_LISTED]]
         lines += [f"  {len(shown) - _LISTED} more rates moved."] * (len(shown) > _LISTED)
         if any(x["counted_in"] != "row" for x in findings):
             lines.append(f"A promise no longer holds. {_REMEDY}")
@@ -238,12 +256,13 @@ class Monitor:
                 f"A false alarm has a chance of at most {self.delta:g}, over all looks, if the rows are "
                 "independent. Only labels can confirm a promise."
             )
-            if rough := [x.name for x in (*self._all.families, *self._labelled.families) if not x.is_proven]:
+            if rough := [x.name for x in families if not x.is_proven]:
                 lines.append(f"That chance rests on an approximate bound for {' and for '.join(rough)}.")
-        if doubt := self._sampling.doubt():
-            lines.append(f"{_not_a_sample(doubt).capitalize()}.")
+        if bias := self._sampling.bias():
+            lines.append(f"{_not_a_sample(bias).capitalize()}.")
         for words, stream in {"Watched": self._all, "Watched with labels": self._labelled}.items():
             lines += [f"{words}: {', '.join(x.name for x in stream.families)}."] * bool(stream.families)
+            lines += [f"  {x.guarantee.text}" for x in stream.families if x.guarantee]
         return markup.lines([*lines, *(f"It cannot watch {x}." for x in self._unwatched)])
 
     def save(self, path: files.Name) -> None:
@@ -256,7 +275,7 @@ class Monitor:
         files.write_whole(path, lambda file: file.write(content))
 
     @classmethod
-    def load(cls, path: files.Name, classifier: SetClassifier) -> Self:
+    def load(cls, path: files.Name, classifier: Any) -> Self:
         """Go on where `save` left off, with the classifier that it was watching."""
         try:
             with safetensors.safe_open(path, "np") as file:
@@ -289,37 +308,31 @@ class Monitor:
         Monitor.__init__(self, *state[:2])
         self._restore(state[2])
 
-    def _judge(self, rows: Rows, labels: Any) -> Array:
-        """Note how the classifier did on each row, and return which [B] have a label."""
-        chain, p = chain_of(self.classifier), rows.prediction
-        known = np.ones(len(p), bool)
-        if not chain.source.kind.multilabel and not checks.is_multi_hot(labels, p.mask):
-            labels = checks.integers("labels", labels, len(p))
+    def _take_labels(self, rows: Rows, labels: Any) -> Array:
+        """Check the labels and give them to the rows. Returns which rows [B] have one."""
+        kind, mask = self.classifier._source.kind, rows.prediction.mask
+        known = np.ones(len(mask), bool)
+        if not kind.multilabel and not checks.is_multi_hot(labels, mask):
+            labels = checks.integers("labels", labels, len(mask))
             known, labels = (labels != -1).numpy(force=True), labels.masked_fill(labels == -1, 0)
-        labels = chain.source.kind.labels(labels, p.mask)
-        by_share = getattr(self.classifier.rule, "control", None) == "share"
-        missed = missed_fractions(p.mask, labels) if by_share else 1 - covered(p.mask, labels)
-        losses = chain.losses(p, labels, rows.per_row)
-        rows.labels, rows.missed, rows.losses = (
-            x.numpy(force=True) for x in (labels, missed, losses.cpu().double())
-        )
+        rows.labels = kind.labels(labels, mask)
         return known
 
     def _add(self, rows: Rows, new: Array, labelled: Array) -> None:
         """Count the `new` rows, and the labels of the `labelled` ones. Both are lists of row numbers."""
-        by_group = getattr(self.classifier.rule, "by", None) == "group"
-        if len(labelled) and by_group and "group" not in rows.per_row:
-            raise ValueError("the rule has a promise for each group; give each row's, as group=")
+        # All are judged before any is counted, so that a refusal changes nothing.
+        unlabelled, with_labels = rows[new], rows[labelled]
+        for stream, own in ((self._all, unlabelled), (self._labelled, with_labels)):
+            guarantees = [x.guarantee for x in stream.families if x.guarantee and len(own.prediction)]
+            own.failures = {x: x._judged(own.prediction, own.labels, own.per_row) for x in guarantees}
         if len(new):
-            own = _taken(rows, new)
-            self._sampling.add_rows(own.accepted)
-            self._all.add(own)
+            self._sampling.add_rows(unlabelled.accepted)
+            self._all.add(unlabelled)
         if len(labelled):
-            own = _taken(rows, labelled)
             are_the_rest = self.rows[0] - self.rows[1] == len(labelled)
             are_picked = not np.array_equal(new, labelled)
-            own.weights = self._sampling.add_labelled(own.accepted, are_picked, are_the_rest)
-            self._labelled.add(own)
+            with_labels.weights = self._sampling.add_labelled(with_labels.accepted, are_picked, are_the_rest)
+            self._labelled.add(with_labels)
 
     def _arrays(self) -> dict[str, Array]:
         streams = {"all": self._all, "labelled": self._labelled}
@@ -346,17 +359,16 @@ class Monitor:
         return digest([*(x.tolist() for x in self._arrays().values()), *more])
 
 
-def _in_words(x: Mapping[str, Any], losses_are_rates: bool) -> str:
-    style = ".1%" if losses_are_rates or x["family"] != "the certified risk" else ".3g"
+def _in_words(x: Mapping[str, Any], style: str) -> str:
     return (
         f"  {x['what'][0].upper()}{x['what'][1:]}: {x['rate']:{style}} in place of {x['usual']:{style}}, "
         f"since about {x['counted_in']} {x['since']} (found at {x['found_at']})."
     )
 
 
-def _not_a_sample(doubt: str) -> str:
+def _not_a_sample(bias: str) -> str:
     return (
-        f"{doubt}, so they look like no random sample, and many of them do not count towards the coverage of "
+        f"{bias}, so they look like no random sample, and many of them do not count towards the coverage of "
         "all rows. Label rows drawn at random, whatever was predicted for them"
     )
 
@@ -376,25 +388,10 @@ def _is_sorted(rows: Rows, index: Array) -> bool:
     """Whether those at `index` are grouped by their label or top class, or ordered by their confidence."""
     if len(index) <= BLOCK:
         return False
-    for classes in (rows.predicted, rows.labels):
+    for classes in (rows.predicted, None if rows.labels is None else rows.labels.numpy(force=True)):
         if classes is not None and classes.ndim == 1:
             stretches = 1 + np.count_nonzero(np.diff(classes[index]))
             if stretches <= len(index) / 2 and 1 < stretches == len(np.unique(classes[index])):
                 return True
-    steps = np.diff(rows.doubt(of_selector=False)[index])
+    steps = np.diff(rows.uncertainty(of_selector=False)[index])
     return bool((steps > 1e-6).any() != (steps < -1e-6).any())
-
-
-def _taken(rows: Rows, index: Array) -> Rows:
-    if np.array_equal(index, np.arange(len(rows.prediction))):
-        return rows
-    own: Mapping[str, Any] = {
-        name: x[index] for name in ("labels", "missed", "losses") if (x := getattr(rows, name)) is not None
-    }
-    at: Tensor = torch.from_numpy(index)
-    return replace(
-        rows,
-        prediction=rows.prediction[at],
-        per_row={k: x[at] for k, x in rows.per_row.items()},
-        **own,
-    )

@@ -1,7 +1,7 @@
 """What was fitted and promised, in figures and in plain words."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -9,8 +9,40 @@ from torch import Tensor
 
 from torchsets._core import markup
 from torchsets._core.errors import WORDS, Trust
-from torchsets.classifier._step import Status
 from torchsets.data._origin import Origin
+from torchsets.results._guarantee import Guarantee
+
+
+@dataclass(frozen=True)
+class Status:
+    """One step's part of the summary.
+
+    Attributes:
+        lines: what it is, and what it has learned.
+        notes: sentences that follow its guarantees.
+        headline: a line that goes before those of all steps.
+        rows: how many it was fitted on.
+        guarantees, stale: the classifier adds the step's guarantees, and why they are void if they are.
+    """
+
+    lines: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    headline: str | None = None
+    rows: int | None = None
+    loss: str | None = None
+    head_kept: bool | None = None
+    temperature: float | None = None
+    guarantees: Sequence[Guarantee] = ()
+    stale: str | None = None
+
+    def promised(self) -> list[Guarantee]:
+        return [] if self.stale else [x for x in self.guarantees if x._is_promised]
+
+    def text(self) -> list[str]:
+        if self.stale:
+            return [self.lines[0], f"  Out of date, so nothing is promised: {self.stale}."]
+        promises = (f"{'Guarantee' if x.delta is None else 'Certified'}: {x.text}" for x in self.promised())
+        return [*self.lines, *(f"  {line}" for line in (*promises, *self.notes))]
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,20 +116,21 @@ def summarize(
     held: Mapping[str, list[Tensor]],
     origin: Origin | None = None,
 ) -> Summary:
-    """From the status of each step, and the rows that it has `held` on to, by its name.
-
-    A figure comes from the step that has it.
-    """
+    """From the status of each step, and the rows that it has `held` on to, by its name."""
     figures: dict[str, Any] = {
         name: next((x for status in statuses.values() if (x := getattr(status, name)) is not None), None)
-        for name in ("loss", "coverage", "mean_class_coverage", "risk", "head_kept", "temperature")
+        for name in ("loss", "head_kept", "temperature")
     }
+    limits = {x.name: x.limit for status in statuses.values() for x in status.promised()}
+    figures["risk"] = limits.get("risk of the accepted")
+    for name in ("coverage", "mean class coverage"):
+        figures[name.replace(" ", "_")] = 1 - limits[name] if name in limits else None
     lines = [status.headline for status in statuses.values() if status.headline]
-    lines += [line for status in statuses.values() for line in status.lines]
+    lines += [line for status in statuses.values() for line in status.text()]
     lines += origin.notes() if origin else []
     if copies:
         lines.append(f"Copies: {copies} of the rows repeated another. Each row counts once.")
-    if held:
+    if any(held.values()):
         each = [
             f"the {name} keeps {len(x)} rows of {x.shape[1]} numbers" for name in held for x in held[name]
         ]
@@ -108,5 +141,5 @@ def summarize(
             "as you would those."
         )
     lines += [f"Trusted: {word}. You vouch that {WORDS[word]}; that is not checked." for word in trust]
-    rows = {name: status.rows for name, status in statuses.items() if status.rows}
+    rows = {name: status.rows for name, status in statuses.items() if status.rows and not status.stale}
     return Summary(rows=rows, text=markup.lines(lines), copies=copies, trust=trust, **figures)

@@ -12,7 +12,6 @@ from torchsets._core import checks
 from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import in_cache
 from torchsets._core.errors import warn
-from torchsets._parts.fitted import Promise
 from torchsets._parts.part import digest
 from torchsets.calibration._split import ScoreFacts, ScoreRule, versions
 from torchsets.scores._score import at_least, scores_of
@@ -23,6 +22,10 @@ class AverageSize(ScoreRule[ScoreFacts]):
 
     The threshold is the lowest of all classes' scores at which the calibration sets' mean size is at most
     `size`. On new rows that holds up to sampling error, and no coverage is guaranteed.
+
+    Args:
+        score: one of `torchsets.scores`.
+        size: the mean number of classes that a set may have.
 
     Examples:
         >>> rule = ts.AverageSize(ts.scores.LAC(), size=1.5).calibrate([[0.9, 0.1], [0.6, 0.4]])
@@ -75,6 +78,5 @@ class AverageSize(ScoreRule[ScoreFacts]):
         warn(f"{message}, so every set is empty; raise size")
         return cut.nextafter(cut.new_tensor(math.inf))
 
-    def _promise(self) -> Promise:
-        size = f"Their sets have at most {self.size:g} classes on average."
-        return Promise([f"{size} No coverage is guaranteed."])
+    def _notes(self) -> list[str]:
+        return [f"Their sets have at most {self.size:g} classes on average."]

@@ -1,6 +1,7 @@
 """Split conformal prediction with the exact rank: overall, within groups, or given covariates."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, ClassVar
@@ -12,17 +13,28 @@ from torch.nn import functional as F
 
 from torchsets._core import checks
 from torchsets._core.arithmetic import row_sum, to_float64
-from torchsets._core.checks import AT_ONCE, Checker
+from torchsets._core.checks import AT_ONCE, NEVER, Checker
 from torchsets._core.devices import cast_to, on_device_of, unfitted
 from torchsets._core.errors import TooFewRowsWarning, warn
+from torchsets._core.grouping import Array
+from torchsets._core.intervals import beta_bound
 from torchsets._core.ranking import count_up_to
-from torchsets._parts.fitted import Promise
 from torchsets._parts.part import digest
 from torchsets.calibration import _ranks
-from torchsets.calibration._split import SplitConformal, SplitFacts, too_many_ruled_out
+from torchsets.calibration._split import (
+    Coverage,
+    SplitConformal,
+    SplitFacts,
+    holds_true_class,
+    too_many_ruled_out,
+    weighted_law,
+)
+from torchsets.results._guarantee import Guarantee, with_confidence
+from torchsets.results._prediction import Prediction
 from torchsets.scores import APS, LAC, Ancestor, Composite, Prevalence
 from torchsets.scores._score import at_least, scores_of
 from torchsets.taxonomy import Taxonomy
+from torchsets.taxonomy._matching import listed
 from torchsets.taxonomy._names import of_classes, parse_by
 
 
@@ -93,6 +105,7 @@ class Conformal(SplitConformal[ConformalFacts]):
 
     Args:
         score: one of `torchsets.scores`, or `Tuned`.
+        alpha: the fraction of the sets that may miss the true class.
         delta: makes coverage at least 1 − α for all but a fraction δ of calibrations, and not only on
             average.
         by: gives the guarantee within each group: "class"; "cluster", for classes with similar scores; the
@@ -278,10 +291,10 @@ class Conformal(SplitConformal[ConformalFacts]):
         names = (self.group_ids[short[:-1]] if self.by == "group" else short.nonzero()[:, 0]).tolist()
         if not names:
             return None
-        listed = ", ".join(map(str, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
-        found = f"the groups {listed} have fewer, so their sets hold all classes"
+        shown = ", ".join(map(str, names[:20])) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+        found = f"the groups {shown} have fewer, so their sets hold all classes"
         if self.by != "group":
-            found = f"the classes {listed} have fewer, so they are in every set"
+            found = f"the classes {shown} have fewer, so they are in every set"
         return (
             f"{_ranks.needs(self.alpha, self.delta)} in each group, and {found}. Give more rows, pool small "
             'groups with min_rows, or use by="cluster"; or promise the mean over the classes, with '
@@ -329,31 +342,122 @@ class Conformal(SplitConformal[ConformalFacts]):
             )
         return entries[torch.where(known, place, len(ids))][:, None]
 
-    def _promise(self) -> Promise:
-        facts, scope, limits = self._calibration(), "", []
-        if self.by is not None:
-            group = (
-                self.by if isinstance(self.by, str) else "block" if isinstance(self.by, Taxonomy) else "group"
+    def guarantees(self, classes: Sequence[str] | None = None) -> list[Guarantee]:
+        """What the calibration promises: the coverage of all rows and, with `by`, that of each group.
+
+        Args:
+            classes: their names, by which to call the groups.
+        """
+        facts, holds = self._calibration(), holds_true_class(self.alpha)
+        scope = f"{facts.scope}{with_confidence(self.delta)}"
+        shared: Any = {"limit": self.alpha, "rule": self, "rows": int(self.counts.sum())}
+        if self.average == "macro":
+            mean = "mean class" if facts.allowed is None else "mean allowed class"
+            text = f"In the {mean}{', by weight' * bool(self.class_weights)}, {holds}, {scope}."
+            return [_MeanClassCoverage.of(self, text, shared)]
+        sizes = self.counts.tolist()
+        ranks = {size: _ranks.rank(size, self.alpha, self.delta) for size in set(sizes)}
+        shared["beta"] = np.array([[ranks[size], size + 1 - ranks[size]] for size in sizes], float).T
+        if self.by is None:
+            return [_GroupCoverage(f"{holds.capitalize()}, {scope}.", delta=self.delta, **shared)]
+        if self._has_pool():  # Its rows are no plain sample of its classes.
+            shared["beta"][:, -1] /= 2
+        overall = _GroupCoverage(f"{holds.capitalize()}, {facts.scope}.", **shared)
+        overall._is_promised = all(ranks[size] <= _ranks.rank(size, self.alpha) for size in ranks)
+        part = self._word_for_group()
+        where = f"Within each {part}" + f" that had at least {self.min_rows} rows" * self._has_pool()
+        if part == "side" and not self._has_pool():
+            where = "Among the accepted rows, and among the rejected"
+        name, groups = f"coverage of each {part.replace('block', 'group')}", self._group_names(classes)
+        each = _GroupCoverage(
+            f"{where}, {holds}, {scope}.", delta=self.delta, name=name, groups=groups, **shared
+        )
+        each._is_by_acceptance, each._monitor_words = (
+            part == "side",
+            ("the coverage of each group", "misses among"),
+        )
+        return [overall, each]
+
+    def _notes(self) -> list[str]:
+        notes = ["Those with fewer rows have that guarantee together, and not each."] * self._has_pool()
+        if self.by is not None and self.delta is not None:
+            notes.append(
+                f"That confidence is for each {self._word_for_group()} by itself, and not for all at once."
             )
-            part = "side" if group == "accepted" else group
-            scope = f", within each {part}"
-            if self.min_rows is not None and self.by != "cluster":
-                scope += f" that had at least {self.min_rows} rows"
-                limits.append("Those with fewer rows have that guarantee together, and not each.")
-            elif part == "side":
-                scope = ", for the accepted rows and for the rejected ones"
-            if self.delta is not None:
-                limits.append(f"That confidence is for each {part} by itself, and not for all at once.")
-        elif self.average == "macro":
-            classes = "classes" if facts.allowed is None else "allowed classes"
-            weighted = " by their weights" * bool(self.class_weights)
-            scope = f", on average over the {classes}{weighted}, not over rows"
-        confidence = "" if self.delta is None else f"with {100 * (1 - self.delta):.10g}% confidence, "
-        lines = [f"Guarantee{scope}: {confidence}for {facts.new_row} like those, {self._holds()}.", *limits]
-        if facts.too_few:
-            lines.append(f"There were too few rows: {facts.too_few}.")
-        figure = "mean_class_coverage" if self.average == "macro" else "coverage"
-        return Promise(lines + self._tuning_in_words(), **{figure: 1 - self.alpha})
+        if self.average == "macro":
+            notes.append("That is a mean over the classes, and not over rows.")
+        if too_few := self._calibration().too_few:
+            notes.append(f"There were too few rows: {too_few}.")
+        return notes + super()._notes()
+
+    def _has_pool(self) -> bool:
+        """Whether the last group is the one that `min_rows` forms."""
+        return self.min_rows is not None and self.by != "cluster"
+
+    def _word_for_group(self) -> str:
+        if isinstance(self.by, str):
+            return "side" if self.by == "accepted" else self.by
+        return "block" if isinstance(self.by, Taxonomy) else "group"
+
+    def _group_names(self, classes: Sequence[str] | None) -> list[str]:
+        if self.by == "accepted":
+            names = ["rejected rows", "accepted rows"]
+        elif self.by == "group":
+            names = [*(f"group {number}" for number in self.group_ids.tolist()), "other groups"]
+        else:
+            names = list(classes or (f"class {label}" for label in range(len(self.groups))))
+        members: list[list[str]] = [[] for _ in range(len(self.counts))]
+        for name, group in zip(names, self.groups.tolist(), strict=True):
+            members[group].append(name)
+        return [listed(own) for own in members]
+
+
+class _GroupCoverage(Coverage):
+    """Each row's group is that of the threshold which it met."""
+
+    rule: Conformal
+    per_row = ("group",)
+
+    def failures(self, prediction: Prediction, labels: Tensor, group: Any = None) -> tuple[Tensor, Tensor]:
+        rule, (groups, missed) = self.rule, super().failures(prediction, labels)
+        if rule.by == "group" and group is None:
+            raise ValueError("the rule has a promise for each group; give each row's, as group=")
+        if rule.by in _OF_ROWS:
+            group = (
+                checks.integers("group", group, len(missed)) if rule.by == "group" else prediction.accepted
+            )
+            return rule._of_groups(rule.groups, group.to(missed.device), NEVER)[:, 0], missed
+        return groups if rule.by is None else on_device_of(rule.groups, labels)[labels], missed
+
+    def _upper_bounds(self, chance: float) -> Array | None:
+        if not self._has_proven_bounds():
+            return super()._upper_bounds(chance)
+        ranks, rest = self.beta
+        is_pool = (np.arange(len(ranks)) == len(ranks) - 1) & self.rule._has_pool()
+        return beta_bound(ranks, np.where(is_pool | (ranks == 0), 0, rest), chance)
+
+    def _has_proven_bounds(self) -> bool:
+        """The Beta law is exact for each threshold, but not for a mix of several."""
+        return self.rule.by is None or bool(self.groups)
+
+
+class _MeanClassCoverage(Coverage):
+    rule: Conformal
+    _monitor_caveat = "the mean class coverage itself; the miss rate over rows stands in for it"
+
+    @classmethod
+    def of(cls, rule: Conformal, text: str, fields: Any) -> Guarantee:
+        weights, labels = (
+            np.array(rule._importances(rule._calibration()), float),
+            rule.sorted_labels[0].numpy(force=True),
+        )
+        beta = weighted_law(weights[labels] / np.bincount(labels)[labels], rule.alpha)
+        guarantee = cls(text, name="mean class coverage", beta=beta, **fields)
+        guarantee._class_weights = weights
+        return guarantee
+
+    def _usual_rates(self) -> Array:
+        return np.array([float((self.rule.sorted_scores[0] < self.rule.threshold).cpu().double().mean())])
 
 
 def is_by_acceptance(rule: nn.Module) -> bool:
@@ -390,6 +494,8 @@ class CovariateConformal(Conformal):
     however bad the fit is, and a good fit evens out the coverage across x.
 
     Args:
+        score, alpha: as for `Conformal`.
+        tuning: the fraction of the rows that fits the coefficients.
         log: use the logarithm of the score, so that x scales the cost and never makes it negative. That
             suits scores that are probabilities, such as `LAC`.
         delta, non_empty, seed: as for `Conformal`.

@@ -12,10 +12,13 @@ from torchsets._core import checks
 from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.devices import cast_to
 from torchsets._core.errors import TooFewRowsWarning, warn
-from torchsets._parts.fitted import Calibrated, Promise
+from torchsets._parts.fitted import Calibrated
 from torchsets._parts.part import digest
 from torchsets.calibration import _ranks
 from torchsets.calibration._split import RuleFacts
+from torchsets.metrics._sets import missed_fractions
+from torchsets.results._guarantee import Guarantee, percent
+from torchsets.results._prediction import Prediction
 
 
 class Conformal(Calibrated[RuleFacts]):
@@ -25,6 +28,7 @@ class Conformal(Calibrated[RuleFacts]):
     need not be independent. A row with no true label loses nothing.
 
     Args:
+        alpha: the expected loss that is allowed.
         control: "all", where a row loses 1 if its set lacks any true label, so that all are held with
             probability at least 1 − α; or "share", where it loses the fraction of its true labels that is
             missed.
@@ -86,9 +90,24 @@ class Conformal(Calibrated[RuleFacts]):
             probs = probs.float()  # So that 0.1 in float32 still ties with 0.1 in float64.
         return probs >= cast_to(self.threshold, probs)
 
-    def _promise(self) -> Promise:
-        promise = f"holds all true labels with probability at least {100 * (1 - self.alpha):.10g}%"
+    def guarantees(self) -> list[Guarantee]:
+        """That the sets hold all true labels, or miss few of them, as `control` says."""
+        facts = self._calibration()
         if self.control == "share":
-            promise = f"misses at most {100 * self.alpha:.10g}% of the true labels on average"
-        line = f"Guarantee: for {self._calibration().new_row} like those, the set {promise}."
-        return Promise([line], coverage=1 - self.alpha if self.control == "all" else None)
+            text = (
+                f"The set misses at most {percent(self.alpha)} of the true labels on average, {facts.scope}."
+            )
+            return [_LabelsMissed(text, self.alpha, name="labels missed", rows=facts.rows)]
+        text = f"The set holds all true labels at least {percent(1 - self.alpha)} of the time, {facts.scope}."
+        return [_AllLabels(text, self.alpha, name="coverage", rows=facts.rows)]
+
+
+class _AllLabels(Guarantee):
+    _style, _monitor_words = "coverage", ("the coverage", "misses")
+
+
+class _LabelsMissed(_AllLabels):
+    _style = "rate"
+
+    def failures(self, prediction: Prediction, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return super().failures(prediction, labels)[0], missed_fractions(prediction.mask, labels)

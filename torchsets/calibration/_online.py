@@ -12,7 +12,7 @@ from torchsets._core.arithmetic import at_labels
 from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows
 from torchsets._core.devices import unfitted
-from torchsets._parts.fitted import Calibrated, Promise
+from torchsets._parts.fitted import Calibrated
 from torchsets._parts.part import digest
 from torchsets.calibration._split import RuleFacts
 from torchsets.scores._score import scores_at, scores_of
@@ -39,6 +39,7 @@ class OnlineConformal(Calibrated[OnlineFacts]):
     (1 + (D + 1)·step)/(η_T·T) of α. Nothing is promised for any one row, or for a shorter stretch.
 
     Args:
+        score, alpha: as for `Conformal`.
         step: larger follows a change sooner, and makes the sizes vary more.
         decay: with 0, it keeps following. With 0.6 and a `step` near 0.1, it settles where nothing changes.
 
@@ -119,11 +120,11 @@ class OnlineConformal(Calibrated[OnlineFacts]):
         low, high = (float(self.quantiles[index]) for index in (math.floor(place), math.ceil(place)))
         return low + (high - low) * (place % 1)
 
-    def _promise(self) -> Promise:
+    def _notes(self) -> list[str]:
         facts = self._calibration()
         lines = [
             f"In the long run, {100 * self.alpha:.10g}% of the sets whose labels go to update miss, whatever "
             "the data. Nothing is promised for one row, or for a short stretch."
         ]
         so_far = f"So far, {facts.misses} of {facts.labels} missed. The threshold is {facts.cut:.4g}."
-        return Promise([*lines, so_far])
+        return [*lines, so_far]

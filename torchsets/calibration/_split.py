@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,11 +18,14 @@ from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows, in_cache
 from torchsets._core.devices import on_host
 from torchsets._core.draws import shuffled
-from torchsets._core.grouping import as_units, one_of_each_unit
+from torchsets._core.grouping import Array, as_units, one_of_each_unit
+from torchsets._core.intervals import effective_rows
 from torchsets._core.modules import all_or_nothing
 from torchsets._parts.fitted import Calibrated, ThresholdFacts
 from torchsets._parts.part import Part, is_built_in, title
 from torchsets.calibration._ranks import rank
+from torchsets.results._guarantee import Guarantee, percent, values_recur
+from torchsets.results._prediction import Prediction
 from torchsets.rewards import Reward
 from torchsets.scores._score import scores_at, scores_of
 from torchsets.taxonomy._matching import listed
@@ -103,7 +107,7 @@ class Tuned(Part):
         )
 
 
-def worths(tuned: Tuned, probs: Tensor, labels: Tensor, quantile: Callable[[Tensor], Tensor]) -> list[float]:
+def merits(tuned: Tuned, probs: Tensor, labels: Tensor, quantile: Callable[[Tensor], Tensor]) -> list[float]:
     """Of each candidate: its mean reward, or minus its mean size, at the `quantile` of true-class scores."""
 
     def worth(candidate: nn.Module) -> float:
@@ -125,7 +129,7 @@ def worths(tuned: Tuned, probs: Tensor, labels: Tensor, quantile: Callable[[Tens
 
 @dataclass(frozen=True, kw_only=True)
 class SplitFacts(ScoreFacts):
-    """`choice` is the candidate that `Tuned` chose, by its `worths` on another `tuning_rows` rows.
+    """`choice` is the candidate that `Tuned` chose on another `tuning_rows` rows. `worths` are their figures.
 
     `ruled_out` has the labels of the rows that score −∞ since their class was not allowed. `allowed` has the
     classes that can be in a set, unless all can.
@@ -154,6 +158,7 @@ class SplitConformal(ScoreRule[S]):
     `true_scores` reduces each batch, and `calibrate_on_scores` turns them into thresholds."""
 
     per_row: tuple[str, ...] = ()
+    sorted_scores: Tensor
 
     def __init__(self, score: nn.Module, alpha: float, non_empty: bool, tuning: float, seed: int) -> None:
         super().__init__(score)
@@ -260,7 +265,7 @@ class SplitConformal(ScoreRule[S]):
         score, found = self.score, None
         if isinstance(score, Tuned):
             tuning = self._tuning_rows(labels)
-            found = worths(
+            found = merits(
                 score,
                 probs[tuning],
                 labels[tuning],
@@ -326,17 +331,14 @@ class SplitConformal(ScoreRule[S]):
             )
         return {name: self._checked_value(value, rows, checker) for name, value in given.items()}
 
-    def _holds(self) -> str:
-        return f"the set holds the true class with probability at least {100 * (1 - self.alpha):.10g}%"
-
-    def _tuning_in_words(self) -> list[str]:
+    def _notes(self) -> list[str]:
         chose = f", and chose {title(self.chosen_score)}" if isinstance(self.score, Tuned) else ""
         facts, score = self._calibration(), self.score
         lines = [f"Another {facts.tuning_rows} rows served for tuning{chose}."] * self._learns()
         if isinstance(score, Tuned) and facts.worths:
             name, sign = ("mean size", -1) if score.reward is None else ("mean reward", 1)
             pairs = zip(score.candidates, facts.worths, strict=True)
-            lines += [f"  {title(one)}: {name} {sign * worth:.3f}" for one, worth in pairs]
+            lines += [f"  {title(one)}: {name} {sign * merit:.3f}" for one, merit in pairs]
         return lines
 
 
@@ -369,28 +371,48 @@ def _refuse_a_score_of_the_batch(score: nn.Module, probs: Tensor) -> None:
 
 
 def has_own_calibrate(rule: nn.Module) -> bool:
-    """Whether the next two do all that the rule's `calibrate` would."""
-    return getattr(type(rule), "calibrate", None) is SplitConformal.calibrate and "calibrate" not in vars(
-        rule
+    """Whether its `calibrate` is that of `SplitConformal`, whose two steps may be called apart."""
+    is_inherited = getattr(type(rule), "calibrate", None) is SplitConformal.calibrate
+    return is_inherited and "calibrate" not in vars(rule)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Coverage(Guarantee):
+    """That the sets of a split conformal `rule` hold the true class.
+
+    Attributes:
+        beta: [2, G], the `law` of each threshold's miss rate.
+    """
+
+    name: str = "coverage"
+    rule: SplitConformal[Any]
+    beta: Array
+
+    _style, _monitor_words = "coverage", ("the coverage", "misses")
+
+    def law(self, counted: float = 1) -> Array:
+        return self.beta
+
+    def _limits(self) -> Array:
+        return np.full(self.beta.shape[1], self.limit)
+
+    def _recognises(self, prediction: Prediction, labels: Tensor) -> bool:
+        kept = self.rule.sorted_scores[0].unique()
+        return values_recur(
+            kept[: len(kept) // 2], true_scores(self.rule.chosen_score, prediction.probs, labels)[:, 0]
+        )
+
+
+def holds_true_class(alpha: float) -> str:
+    return f"the set holds the true class at least {percent(1 - alpha)} of the time"
+
+
+def weighted_law(weights: Array, alpha: float) -> Array:
+    """An approximate `Guarantee.law` for calibration rows with these weights [n], by rising score."""
+    missed = weights * (weights.cumsum() - weights <= alpha * weights.sum())
+    return np.array([[alpha], [1 - alpha]]) * (
+        1 + effective_rows(weights, missed, np.zeros(len(weights), int), 1)
     )
-
-
-def calibrate_on_probs(
-    rule: SplitConformal[Any], probs: Tensor, labels: Tensor, per_row: Mapping[str, Tensor], only: Restriction
-) -> None:
-    rule._calibrate(probs, labels, rule._checked_values(probs, per_row, AT_ONCE), only)
-
-
-def calibrate_on_scores(
-    rule: SplitConformal[Any],
-    scores: Tensor,
-    labels: Tensor,
-    classes: int,
-    per_row: Mapping[str, Tensor],
-    only: Restriction,
-) -> None:
-    """For a rule whose score is not `Tuned`."""
-    rule._calibrate_on_scores(scores, labels, classes, rule._checked_values(scores, per_row, AT_ONCE), only)
 
 
 def too_many_ruled_out(labels: list[int]) -> ValueError:

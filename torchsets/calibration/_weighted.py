@@ -14,9 +14,16 @@ from torchsets._core.checks import Checker
 from torchsets._core.devices import cast_to, on_device_of, unfitted
 from torchsets._core.errors import TooFewRowsWarning, warn
 from torchsets._core.ranking import count_up_to
-from torchsets._parts.fitted import Promise
 from torchsets.calibration import _ranks
-from torchsets.calibration._split import SplitConformal, SplitFacts, too_many_ruled_out
+from torchsets.calibration._split import (
+    Coverage,
+    SplitConformal,
+    SplitFacts,
+    holds_true_class,
+    too_many_ruled_out,
+    weighted_law,
+)
+from torchsets.results._guarantee import Guarantee
 from torchsets.scores._score import scores_of
 
 
@@ -35,6 +42,7 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
     α, summed over the calibration rows. That is its p-value. The weights must be right up to a common factor.
 
     Args:
+        score, alpha: as for `Conformal`.
         class_weights: [N], the new frequency of each class over its old frequency, for a shift of the labels.
             Without them, calibration and prediction take a `weight=` [B] for each row, for a shift of the
             inputs.
@@ -131,21 +139,27 @@ class WeightedConformal(SplitConformal[WeightedFacts]):
         reached = count_up_to(cast_to(self.sorted_scores, scores)[version], scores)
         return (own + masses[reached]) / (own + masses[-1])
 
-    def _promise(self) -> Promise:
-        facts = self._calibration()
-        claim = f"for {facts.new_row} from the shifted source {self._holds()}"
-        lines = [
-            f"With their weights, the rows are worth {facts.effective_rows:.0f}.",
-            *self._tuning_in_words(),
-        ]
-        if self.estimated_from is None:
-            guarantee = f"Guarantee: if the weights are right, then {claim}."
-            return Promise([guarantee, *lines], coverage=1 - self.alpha)
-        aim = (
-            f"No coverage is guaranteed, since the mix of classes is an estimate from {self.estimated_from} "
-            f"unlabelled row{'s' * (self.estimated_from > 1)}."
-        )
-        return Promise([aim, f"The aim, with a margin for its error, is that {claim}.", *lines])
+    def guarantees(self) -> list[Guarantee]:
+        """The coverage of rows from the shifted source. With `estimated_from`, it is only an aim."""
+        facts, holds = self._calibration(), holds_true_class(self.alpha)
+        rows = "a random row of a new unit" if facts.by_unit else "rows"
+        text = f"For {rows} from the shifted source, {holds}, if the weights are right."
+        if self.estimated_from is not None:
+            text = f"The aim, which is no guarantee: for {rows} from the new mix, {holds}."
+        beta = weighted_law(self.masses[0].diff().numpy(force=True), self.alpha)
+        coverage = Coverage(text, self.alpha, rows=facts.effective_rows, rule=self, beta=beta)
+        coverage._is_promised = self.estimated_from is None
+        return [coverage]
+
+    def _notes(self) -> list[str]:
+        notes = [f"With their weights, the rows are worth {self._calibration().effective_rows:.0f}."]
+        if self.estimated_from is not None:
+            notes[:0] = [
+                "No coverage is guaranteed, since the mix of classes is an estimate from "
+                f"{self.estimated_from} unlabelled row{'s' * (self.estimated_from > 1)}.",
+                f"The aim, with a margin for its error, is that {holds_true_class(self.alpha)}.",
+            ]
+        return notes + super()._notes()
 
 
 def _with_margin(weights: Tensor, labels: Tensor, estimated_from: int) -> Tensor:

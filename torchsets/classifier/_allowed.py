@@ -13,8 +13,9 @@ from torchsets._core import checks
 from torchsets._core.arithmetic import row_sum, top_class
 from torchsets._core.devices import on_device_of, tracing
 from torchsets._core.errors import RowError, warn
+from torchsets.assessment._summary import Status
 from torchsets.calibration._split import SplitConformal
-from torchsets.classifier._step import Status, Step, described
+from torchsets.classifier._step import Step, described
 from torchsets.data._batch import Batch
 from torchsets.rewards._cost_matrix import CostMatrix, cheapest_allowed
 from torchsets.scores._score import scores_of
@@ -130,7 +131,7 @@ class AllowedStep(Step):
     def settings(self) -> dict[str, Any]:
         return {} if self.setting is None else {ALLOWED: described(self.setting)}
 
-    def status(self, stale: str | None) -> Status:
+    def status(self) -> Status:
         if self.setting is None:
             return Status()
         return Status((f"Allowed classes: {listed(self.setting, '; ')}. No other is in any set.",))

@@ -18,10 +18,8 @@ from torchsets._parts.record import Order
 from torchsets.calibration import Conformal
 from torchsets.calibration._ranks import rank
 from torchsets.classifier._allocation import allocate, deal, note_rows, sketches_of
-from torchsets.classifier._chain import Chain, Data
-from torchsets.classifier._choice import ChoiceFacts
-from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of
-from torchsets.classifier._learning import screened
+from torchsets.classifier._classifier import ARGUMENTS, Data, SetClassifier
+from torchsets.classifier._model_steps import Choice, ChoiceFacts
 from torchsets.classifier._selection_steps import evidence_of
 from torchsets.data import Outputs
 from torchsets.data._batch import Batch
@@ -73,10 +71,10 @@ class Winner:
         )
 
 
-def compare(rows: Batch, chain: Chain, alpha: float | None, trainer: SeleTrainer | None) -> Winner:
+def compare(rows: Batch, plain: SetClassifier, alpha: float | None, trainer: SeleTrainer | None) -> Winner:
     """In turn, each candidate must beat the best so far by two standard errors.
 
-    `rows` are in random order. The `chain` is that of a top-1 classifier. With `alpha`, the figure
+    `rows` are in random order. `plain` is a top-1 classifier. With `alpha`, the figure
     is the mean size at that coverage, and else the AURC. With a `trainer`, a head is tried too.
     """
     examples = Examples(rows.logits.float(), rows.true_labels, rows.features, rows.view_logits, rows.units)
@@ -85,7 +83,7 @@ def compare(rows: Batch, chain: Chain, alpha: float | None, trainer: SeleTrainer
     some = some[: max(_FEWEST_TO_COMPARE, _ENTRIES // rows.class_count)]
 
     def judge(batch: Batch) -> Batch:
-        return chain.pipeline.run_through(chain.loss_step, batch, _COLUMNS)
+        return plain._pipeline.run_through(plain._loss_step, batch, _COLUMNS)
 
     def candidate(stage: Learned | None, score: nn.Module, batch: Batch) -> Candidate:
         own = judge(batch[some])
@@ -143,21 +141,20 @@ def _area(batch: Batch) -> Figure:
     return lambda rows: aurc(risk[rows], losses[rows])
 
 
-OPTIONS = (
-    "features",
-    "outputs",
-    "views",
-    "classes",
-    "allowed",
-    "taxonomy",
-    "seed",
-    "trainer",
-    "unpack",
-    "progress",
-    "check_values",
-    "distributed",
-    "trust",
+_CHOSEN = (
+    "rule",
+    "selector",
+    "head",
+    "stages",
+    "loss",
+    "split",
+    "temperature",
+    "priors",
+    "model_priors",
+    "unknown",
 )
+OPTIONS = tuple(name for name in ARGUMENTS if name not in _CHOSEN)
+"""The arguments of `SetClassifier` that `auto` leaves to the user."""
 _MISSES, _ERRORS = 100, 150
 """A threshold is steady enough once it has these numbers over α, or over the risk, as its rows."""
 _LEARNING, _FEWEST_TO_LEARN = 0.7, 250
@@ -182,6 +179,8 @@ def auto(
     Args:
         model: or None, for stored outputs.
         data: a loader or `Outputs` of labelled rows that the model never trained on.
+        alpha: the fraction of the sets that may miss the true class.
+        risk: the fraction of the answers that may be wrong.
         delta: the chance that the certificate for `risk` may fail.
         options: `features`, `outputs`, `views`, `classes`, `allowed`, `taxonomy`, `seed`, `trainer`,
             `unpack`, `progress`, `check_values`, `distributed` or `trust`, as for `SetClassifier`. A model
@@ -197,43 +196,42 @@ def auto(
     if model is None and is_frame(data):
         known = {name: options[name] for name in ("classes", "outputs", "trust") if name in options}
         data = Outputs.load(data, **known)
-    scout = scouting(model, data if isinstance(data, Outputs) else None, alpha, risk, delta, options)
-    chain = chain_of(scout)
-    outputs = chain.outputs_of(data)
-    rows, _ = screened(chain, outputs, labelled=True)
-    _, rows = allocate(rows, chain.pipeline.steps, {}, scout.seed)
+    plain = plain_classifier(model, data if isinstance(data, Outputs) else None, alpha, risk, delta, options)
+    outputs = plain._outputs_of(data)
+    rows, _ = plain._screened(outputs, labelled=True)
+    _, rows = allocate(rows, plain._pipeline.steps, {}, plain.seed)
     count = len(rows if rows.units is None else rows.units.unique())
     needs = {
         name: x
         for name, x in {"rule": alpha and _MISSES / alpha, "selector": risk and _ERRORS / risk}.items()
         if x
     }
-    learning = 0 if scout.head is None else learning_rows(count, sum(needs.values()), risk is None)
+    learning = 0 if plain.head is None else learning_rows(count, sum(needs.values()), risk is None)
     sizes = {name: x / sum(needs.values()) * (count - learning) for name, x in needs.items()}
     if not learning:
         sizes |= {"temperature": count / 5} if outputs.form == SIMILARITIES else {}
-        classifier = _classifier(scout, Winner(), alpha, risk, delta, sizes)
+        classifier = _classifier(plain, Winner(), alpha, risk, delta, sizes)
         cause = (
             f"the thresholds need all {count} independent rows"
-            if scout.head
+            if plain.head
             else "the rows have one score each"
         )
         line = f"Nothing was learned or chosen: {cause}."
-        add_choice(classifier)._facts = ChoiceFacts(rows=0, lines=[line])
+        classifier._choice = Choice(ChoiceFacts(rows=0, lines=[line]))
         return classifier.fit(outputs)
 
     weights = {"choice": learning, "thresholds": count - learning}
-    own = deal(Order(rows.labels, sketches_of(rows)), rows.units, weights, scout.seed)["choice"]
-    winner = compare(rows[own].to(device_of(model)), chain, alpha, scout.trainer if risk else None)
+    own = deal(Order(rows.labels, sketches_of(rows)), rows.units, weights, plain.seed)["choice"]
+    winner = compare(rows[own].to(device_of(model)), plain, alpha, plain.trainer if risk else None)
     trained = [name for name in ("stage", "head") if getattr(winner, name) is not None]
     sizes |= {name: learning / len(trained) for name in trained}  # These are for a later `fit`.
-    classifier = _classifier(scout, winner, alpha, risk, delta, sizes)
+    classifier = _classifier(plain, winner, alpha, risk, delta, sizes)
     heading = f"Chosen by cross-validation on {len(own)} rows, which set no threshold:"
     lines = [heading, *(f"  {line}" for line in winner.lines)]
-    add_choice(classifier)._facts = ChoiceFacts(rows=len(own), lines=lines)
+    classifier._choice = Choice(ChoiceFacts(rows=len(own), lines=lines))
     # The choice and each trained part remember these rows, so no calibration takes them, now or later.
     rows.features = rows.features if winner.reads_features else None
-    steps = [step for step in chain_of(classifier).pipeline.steps if step.name in ("choice", *trained)]
+    steps = [step for step in classifier._pipeline.steps if step.name in ("choice", *trained)]
     note_rows(filter(None, (step.record for step in steps)), Order(rows.labels, sketches_of(rows, True)), own)
     return classifier.calibrate(outputs)
 
@@ -248,7 +246,7 @@ def learning_rows(count: int, needed: float, only_sets: bool) -> int:
     return rows if rows >= _FEWEST_TO_LEARN else 0
 
 
-def scouting(
+def plain_classifier(
     model: nn.Module | None,
     outputs: Outputs | None,
     alpha: Any,
@@ -284,19 +282,19 @@ def scouting(
 
 
 def _classifier(
-    scout: SetClassifier,
+    plain: SetClassifier,
     winner: Winner,
     alpha: float | None,
     risk: float | None,
     delta: float,
     split: dict[str, float],
 ) -> SetClassifier:
-    options = {name: getattr(scout, name) for name in OPTIONS if name != "features" or winner.reads_features}
+    options = {name: getattr(plain, name) for name in OPTIONS if name != "features" or winner.reads_features}
     sides: dict[str, Any] = {} if risk is None else {"by": "accepted", "non_empty": True}
     return SetClassifier(
-        scout.model,
-        rewards.TopK(1) if alpha is None else Conformal(winner.score, alpha, seed=scout.seed, **sides),
-        selector=None if risk is None else Selector(risk=risk, delta=delta, seed=scout.seed),
+        plain.model,
+        rewards.TopK(1) if alpha is None else Conformal(winner.score, alpha, seed=plain.seed, **sides),
+        selector=None if risk is None else Selector(risk=risk, delta=delta, seed=plain.seed),
         head=winner.head,
         loss=None if risk is None else "top1",
         stages=None if winner.stage is None else [winner.stage],

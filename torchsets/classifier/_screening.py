@@ -106,6 +106,16 @@ class Screening:
         if found := _labels.own_answers(self._independent_marks, self._like.names, self._columns):
             raise ValueError(f"{found}. {way_past('labels')}")
 
+    def mark_test_rows(self, batch: Batch, calibration: "SeenRows | None") -> None:
+        """Note on the rows what would make a good verdict false, or refuse it. Copies stay, as one unit."""
+        self.require_independent_rows()
+        self.require_true_labels()
+        if self.copies:
+            batch.copies = torch.from_numpy(self.groups)
+            batch.units = batch.copies if self.units is None else self.units
+        batch.misnumbering = self.misnumbering()
+        batch.is_reused = calibration is not None and calibration.recur_in(self.marks)
+
     def require_fit_to_learn_from(self) -> None:
         self.require_independent_rows()
         self.require_true_labels()

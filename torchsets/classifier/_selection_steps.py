@@ -1,4 +1,4 @@
-"""The links from the sets to the decision to accept them, in their order."""
+"""The steps that decide whether a row is accepted: the loss, the head, the selector, and unknown rows."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,19 +10,18 @@ from torch import Tensor, nn
 from torchsets import rewards, scores
 from torchsets._core import checks
 from torchsets._core.errors import RowError
-from torchsets._core.grouping import Weighting
 from torchsets._core.modules import device_of, evaluating, is_trainable, without_autocast
 from torchsets._parts.part import call_checked, is_built_in, title
 from torchsets._parts.record import TrainingRecord
-from torchsets.assessment._verdict import Claim
+from torchsets.assessment._summary import Status
 from torchsets.calibration import OnlineConformal
 from torchsets.calibration._split import SplitConformal
 from torchsets.calibration._weighted import WeightedConformal
-from torchsets.classifier import _claims
-from torchsets.classifier._step import Status, Step, described, layers_digest, threshold_status
+from torchsets.classifier._step import Step, described, layers_digest, threshold_status
 from torchsets.data._batch import Batch
 from torchsets.data._source import Source
 from torchsets.heads import Head, PlugIn
+from torchsets.results._guarantee import Guarantee
 from torchsets.rewards import TopK
 from torchsets.rewards._flat import Flat
 from torchsets.selection import Evidence, Selector, SeleTrainer
@@ -36,16 +35,23 @@ from torchsets.selection._selector import (
     warn_if_never_worth_it,
 )
 from torchsets.selection._trainer import note_result
+from torchsets.selection._unknown import Unknown
+from torchsets.taxonomy._names import Names
 
 
 class LossStep(Step):
-    """The plug-in risk, which is the uncertainty until a head replaces it; and with labels, the losses."""
+    """The plug-in risk, which is the uncertainty until a head replaces it; and with labels, the losses.
+
+    `is_plain` says that no row is flagged as unknown, so that the sets and probabilities are all that it
+    reads.
+    """
 
     name = "loss"
 
-    def __init__(self, loss: Loss, setting: LossSetting, rule: nn.Module) -> None:
+    def __init__(self, loss: Loss, setting: LossSetting, rule: nn.Module, is_plain: bool) -> None:
         super().__init__(None if setting is rule or isinstance(setting, str) else setting)
         self.loss, self.setting, self.is_rule = loss, setting, setting is rule
+        self.can_wait = is_plain and loss.failure is not None  # Only a sum of probabilities.
 
     def judged(self, batch: Batch) -> Tensor:
         """The sets that have the loss. A reward judges its own answers before they are cleared: to `Reject`,
@@ -63,8 +69,7 @@ class LossStep(Step):
         if (row := batch.checker.nan_row(risk)) is not None:
             raise RowError(
                 row,
-                "row {row} has a plug-in risk of NaN; mend logits that are NaN or overflow under the "
-                "temperature, or a reward that is NaN for its set",
+                "row {row} has a plug-in risk of NaN; mend a reward that is NaN for its set",
             )
         if batch.labels is not None:
             if batch.ruled_out is not None:  # A true class that was cleared is no hit.
@@ -75,7 +80,7 @@ class LossStep(Step):
     def settings(self) -> dict[str, Any]:
         return {"loss": described(self.setting)}
 
-    def status(self, stale: str | None) -> Status:
+    def status(self) -> Status:
         return Status((f"Loss: {self.loss.words}.",), loss=self.loss.words)
 
 
@@ -139,7 +144,7 @@ class HeadStep(Step):
         training, layers = self.record._facts, None if self.head is None else layers_digest(self.source)
         return {"training": training.digest if training else None, "features": layers} | super().state()
 
-    def status(self, stale: str | None) -> Status:
+    def status(self) -> Status:
         name = "none, so the uncertainty is the plug-in risk" if self.head is None else title(self.head)
         heading = f"Head: {name}."
         if not (training := self.record._facts):
@@ -156,16 +161,21 @@ class HeadStep(Step):
 
 
 class SelectorStep(Step):
+    """Accepts or rejects each row. `is_restricted` says that only some classes are allowed."""
+
     name, split_weight, needs = "selector", 1.0, ("uncertainty", "losses", "predicted", "unknown")
 
-    def __init__(self, selector: Selector | None, loss: LossStep, rule: nn.Module) -> None:
+    def __init__(
+        self, selector: Selector | None, loss: LossStep, rule: nn.Module, is_restricted: bool
+    ) -> None:
         super().__init__(selector)
+        self.is_restricted = is_restricted
         self.selector: Any = selector
         self.loss_step, self.rule, self.active = loss, rule, selector is not None
         self.alters, self.by_class = self.active, selector is not None and is_by_class(selector)
         self.threshold = selector if self.takes_rows() else None
         self.needs_labels = selector is not None and not selector.true_risk
-        self.promises = selector is not None and selector.risk is not None
+        self.has_target = selector is not None and selector.risk is not None
 
     def apply(self, batch: Batch) -> None:
         values = {"predicted": batch.probs.argmax(1)} if self.by_class else {}
@@ -206,13 +216,13 @@ class SelectorStep(Step):
     def settings(self) -> dict[str, Any]:
         return {"selector": described(self.selector)}
 
-    def status(self, stale: str | None) -> Status:
+    def status(self) -> Status:
         selector, loss = self.selector, self.loss_step.loss
         if selector is None:
             return Status(("Selector: none, so every row is accepted.",))
-        caveat = headline = None
+        caveats, headline = [], None
         if isinstance(self.rule, WeightedConformal) and self.takes_rows():
-            caveat = (
+            caveats.append(
                 "The selector ignores the rule's weights: that holds for rows like the calibration rows, "
                 "and not for those from the shifted source."
             )
@@ -221,14 +231,32 @@ class SelectorStep(Step):
                 f"The selector's risk={largest_risk(selector):g} is for {loss.words}. It does not bound how "
                 'often the top class is wrong; for that, use loss="top1".'
             )
-        facts = selector._facts
-        if isinstance(loss, AnswerError) and self.promises and facts and not facts.of_answers:
-            stale = stale or "it was set for the most probable class, which the rule's sets may lack"
-        status = threshold_status(f"Selector: {title(selector)}.", selector, stale, caveat)
-        return replace(status, headline=headline)
+        return replace(
+            threshold_status(f"Selector: {title(selector)}.", selector, *caveats), headline=headline
+        )
 
-    def claims(self, batch: Batch, weighting: Weighting) -> list[Claim]:
-        return _claims.of_selector(self.selector, self.loss_step.loss, batch) if self.active else []
+    def threshold_count(self) -> int:
+        return max(1, len(self.selector.groups))
+
+    def stale_reason(self) -> str | None:
+        if (
+            isinstance(self.loss_step.loss, AnswerError)
+            and self.has_target
+            and not self.selector._facts.of_answers
+        ):
+            return "it was set for the most probable class, which the rule's sets may lack"
+        return None
+
+    def guarantees(self, classes: Names | None) -> list[Guarantee]:
+        found: list[Guarantee] = self.selector._guarantees(self.loss_step.loss)
+        for risk in (
+            found if self.is_restricted and not isinstance(self.loss_step.setting, str | TopK) else ()
+        ):
+            risk._is_watched = False
+            risk._monitor_caveat = (
+                "the risk of the accepted rows, since its reward judges the sets before allowed= acts"
+            )
+        return found
 
 
 def loss_for(setting: LossSetting, rule: nn.Module, multilabel: bool) -> Loss:
@@ -291,3 +319,38 @@ def _require_blind_to_sets(head: nn.Module, evidence: Evidence, uncertainty: Any
 def evidence_of(batch: Batch) -> Evidence:
     features = None if batch.features is None else checks.floats("features", batch.features)
     return Evidence(batch.logits, batch.probs, batch.mask, batch.risk, features, batch.view_logits)
+
+
+class UnknownStep(Step):
+    """Flags the rows that are unlike the held-out ones."""
+
+    name, split_weight, needs, needs_labels = "unknown", 1.0, ("values", "features"), False
+    has_target = True
+
+    def __init__(self, unknown: Unknown, source: Source) -> None:
+        if not isinstance(unknown, Unknown):
+            raise TypeError(f"unknown must be an Unknown, such as Unknown(0.05); got {unknown!r}")
+        if source.kind.multilabel:
+            raise ValueError("Unknown is for one true class a row; leave it out with multi-label outputs")
+        super().__init__(unknown)
+        self.threshold = self.unknown = unknown
+        self.source = source
+
+    def apply(self, batch: Batch) -> None:
+        features = None if batch.features is None else checks.floats("features", batch.features)
+        batch.unknown = self.unknown(batch.logits, features)
+
+    def takes_rows(self) -> bool:
+        return True
+
+    def fit(self, batch: Batch) -> None:
+        self.unknown.calibrate(batch.logits, batch.features)
+
+    def state(self) -> dict[str, str | None]:
+        return {"features": layers_digest(self.source)} | super().state()
+
+    def status(self) -> Status:
+        return threshold_status(f"Unknown rows: {title(self.unknown)}.", self.unknown)
+
+    def guarantees(self, classes: Names | None) -> list[Guarantee]:
+        return self.unknown.guarantees()

@@ -9,32 +9,32 @@ from torch.nn import functional as F
 
 from torchsets._core import checks
 from torchsets._core.arithmetic import top_class
+from torchsets._core.checks import AT_ONCE
 from torchsets._core.errors import RowError
-from torchsets._core.grouping import Weighting
 from torchsets._core.modules import evaluating
 from torchsets._parts.fingerprints import Watch
-from torchsets._parts.fitted import Calibrated
+from torchsets._parts.fitted import Calibrated, ThresholdFacts
 from torchsets._parts.part import call_checked, is_built_in, title
 from torchsets._parts.record import TrainingRecord
-from torchsets.assessment._verdict import Claim
+from torchsets.assessment._summary import Status
 from torchsets.calibration import AverageSize, OnlineConformal, Tuned
 from torchsets.calibration._conformal import is_by_acceptance
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import (
     Restriction,
-    calibrate_on_probs,
-    calibrate_on_scores,
     has_own_calibrate,
     too_many_ruled_out,
     true_scores,
 )
-from torchsets.classifier import _claims
 from torchsets.classifier._allowed import clear_the_rest
 from torchsets.classifier._probe import probe_of
-from torchsets.classifier._step import Status, Step, described, threshold_status
+from torchsets.classifier._step import Step, described, threshold_status
 from torchsets.data._batch import Batch
 from torchsets.data._source import Source
+from torchsets.results._guarantee import Guarantee
 from torchsets.scores import Score
+from torchsets.stages._stage import takes
+from torchsets.taxonomy._names import Names
 
 
 class ModelStep(Step):
@@ -72,7 +72,7 @@ class ProbeStep(Step):
     def apply(self, batch: Batch) -> None:
         pass
 
-    def status(self, stale: str | None) -> Status:
+    def status(self) -> Status:
         if self.record is None:
             return Status()
         rows = int(self.record.used.sum())
@@ -107,7 +107,7 @@ class ScalingStep(Step):
         names = "temperature", "priors", "model_priors"
         return {name: described(getattr(self.scaling, name)) for name in names}
 
-    def status(self, stale: str | None) -> Status:
+    def status(self) -> Status:
         if facts := self.scaling._facts:
             line = f"Temperature: {facts.temperature:.4g}, fitted on {facts.rows} rows."
             return Status((line,), rows=facts.rows, temperature=facts.temperature)
@@ -116,11 +116,24 @@ class ScalingStep(Step):
 
 
 class ProbabilityStep(Step):
+    """The softmax or sigmoid. If a temperature came before it, the logits `may_overflow`."""
+
     name = "probabilities"
+
+    def __init__(self, may_overflow: bool) -> None:
+        super().__init__(None)
+        self.may_overflow = may_overflow
 
     def apply(self, batch: Batch) -> None:
         values, kind = batch.values, batch.kind
         batch.probs = values if kind.field == "probs" else kind.probs(values, batch.room.get("probs"))
+        if self.may_overflow:
+            # A softmax spreads NaN over the whole row.
+            witness = batch.probs.sum(1) if kind.multilabel else batch.probs[:, 0]
+            if (row := batch.checker.nan_row(witness)) is not None:
+                raise RowError(
+                    row, "row {row} holds NaN, or overflows under the temperature; mend or drop it"
+                )
 
 
 class TopClassStep(Step):
@@ -137,7 +150,13 @@ def rule_values(rule: nn.Module, batch: Batch) -> dict[str, Tensor]:
     return {"accepted": batch.accepted} if is_by_acceptance(rule) else batch.values_for(rule)
 
 
+class OwnThreshold(Calibrated[ThresholdFacts]):
+    """Holds the facts of a user's rule that states guarantees, so that they too can be found out of date."""
+
+
 class RuleStep(Step):
+    """Makes the sets."""
+
     name, split_weight = "rule", 1.0
 
     def __init__(self, rule: nn.Module, has_selector: bool, is_restricted: bool = False) -> None:
@@ -146,9 +165,12 @@ class RuleStep(Step):
         self.has_selector = has_selector and not is_by_acceptance(rule)
         self.is_restricted = is_restricted
         self.is_trusted = all(map(is_built_in, rule.modules())) and not isinstance(rule, Score)
-        self.threshold = rule if isinstance(rule, Calibrated) else None
+        if isinstance(rule, Calibrated):
+            self.threshold = rule
+        elif self.takes_rows() and hasattr(rule, "guarantees"):
+            self.threshold = OwnThreshold()
         self.alters, self.needs_labels = self.takes_rows(), not isinstance(rule, AverageSize)
-        self.promises = self.takes_rows() and self.needs_labels
+        self.has_target = self.takes_rows() and self.needs_labels
 
     @property
     def streams(self) -> bool:  # type: ignore[override]
@@ -175,11 +197,6 @@ class RuleStep(Step):
         return hasattr(self.rule, "calibrate")
 
     def prepare(self, batch: Batch) -> None:
-        # Logits can overflow under a temperature. A softmax then spreads NaN over the whole row.
-        is_softmax = batch.kind.field == "logits" and not batch.kind.multilabel
-        witness = batch.probs[:, 0] if is_softmax else batch.probs.sum(1)
-        if (row := batch.checker.nan_row(witness)) is not None:
-            raise RowError(row, "row {row} holds NaN, or overflows under the temperature; mend or drop it")
         if self.streams:
             self.rule._checked_values(batch.probs, rule_values(self.rule, batch), batch.checker)
             with nullcontext() if self.is_trusted else evaluating(self.rule):
@@ -189,13 +206,18 @@ class RuleStep(Step):
         rule, values = self.rule, rule_values(self.rule, batch)
         only = Restriction(batch.ruled_out, batch.allowed_labels)
         if self.streams:
-            calibrate_on_scores(rule, batch.true_scores, batch.true_labels, batch.class_count, values, only)
+            values = dict(rule._checked_values(batch.true_scores, values, AT_ONCE))
+            rule._calibrate_on_scores(batch.true_scores, batch.true_labels, batch.class_count, values, only)
             return
         with evaluating(rule):
             if has_own_calibrate(rule):
-                calibrate_on_probs(rule, batch.probs, batch.true_labels, values, only)
+                rule._calibrate(
+                    batch.probs, batch.true_labels, rule._checked_values(batch.probs, values, AT_ONCE), only
+                )
                 return
             rule.calibrate(batch.probs, batch.labels, **values)
+            if isinstance(self.threshold, OwnThreshold):
+                self.threshold._facts = ThresholdFacts(rows=len(batch))
             if (ruled_out := batch.ruled_out) is not None and ruled_out.any():
                 # Such a rule cannot be told. It is still right if it has counted each of them as a miss.
                 if ruled_out.ndim == 1:
@@ -210,14 +232,28 @@ class RuleStep(Step):
     def settings(self) -> dict[str, Any]:
         return {"rule": self.description}
 
-    def status(self, stale: str | None) -> Status:
+    def status(self) -> Status:
         heading = f"Rule: {title(self.rule)}."
         if self.threshold is None:
             return Status((heading, "  No coverage is guaranteed."))
-        caveats = ["That covers all rows, and does not carry over to the accepted ones."] * self.has_selector
+        caveats = ["No coverage is guaranteed."] * (not self.has_target)
+        if self.has_selector and self.has_target:
+            caveats.append("That covers all rows, and does not carry over to the accepted ones.")
         if self.is_restricted and isinstance(self.rule, OnlineConformal):
             caveats.append("That holds only while every true class is allowed.")
-        return threshold_status(heading, self.threshold, stale, " ".join(caveats))
+        return threshold_status(heading, self.threshold, *caveats)
 
-    def claims(self, batch: Batch, weighting: Weighting) -> list[Claim]:
-        return _claims.of_rule(self.rule, batch, weighting)
+    def threshold_count(self) -> int:
+        threshold = getattr(self.rule, "threshold", None)
+        count = len(threshold.unique()) if isinstance(threshold, Tensor) else 1
+        return 0 if isinstance(self.rule, OnlineConformal) else count
+
+    def guarantees(self, classes: Names | None) -> list[Guarantee]:
+        if not hasattr(self.rule, "guarantees"):
+            return []
+        found = self.rule.guarantees(**{"classes": classes} if takes(self.rule.guarantees, "classes") else {})
+        if not isinstance(found, list) or not all(isinstance(x, Guarantee) for x in found):
+            raise TypeError(
+                f"{type(self.rule).__name__}.guarantees must return a list of Guarantee, got {found!r:.80}"
+            )
+        return found

@@ -1,65 +1,36 @@
-"""The contract of one link in the classifier's chain."""
+"""The contract of a step, which is one link of a classifier."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import nn
 
-from torchsets._core.grouping import Weighting
 from torchsets._parts.fingerprints import Watch, threshold_digest
 from torchsets._parts.fitted import Calibrated
 from torchsets._parts.part import abridged, describe, digest
 from torchsets._parts.record import TrainingRecord
-from torchsets.assessment._verdict import Claim
+from torchsets.assessment._summary import Status
 from torchsets.data._batch import Batch
 from torchsets.data._model import layer_names
 from torchsets.data._source import Source
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    """All that decides what some steps make of a row, as JSON.
-
-    Attributes:
-        settings: by name. One that is absent counts as None.
-        state: digests of what was learned, under keys such as "head.weights". One that is absent is unknown.
-    """
-
-    settings: dict[str, Any]
-    state: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Status:
-    """A step's part of the summary: its `lines`, how many `rows` it was fitted on, and its figures.
-
-    A `headline` goes before the lines of all steps.
-    """
-
-    lines: tuple[str, ...] = ()
-    headline: str | None = None
-    rows: int | None = None
-    loss: str | None = None
-    coverage: float | None = None
-    mean_class_coverage: float | None = None
-    risk: float | None = None
-    head_kept: bool | None = None
-    temperature: float | None = None
+from torchsets.results._guarantee import Guarantee
+from torchsets.taxonomy._names import Names
 
 
 class Step(ABC):
-    """One link: an adapter around a module, which stays a submodule of the classifier and not of the step.
+    """One link of a classifier. It adapts a module, which stays a submodule of the classifier.
 
     A subclass defines `name` and `apply`. If it learns, it also defines `takes_rows`, `needs` and `fit`.
 
     Attributes:
         module: what is watched for changes.
         active: False if `apply` would do nothing.
-        alters: whether a threshold after it can only be set on what this step gives, and so by the
+        alters: whether it changes what a later threshold sees. Such a threshold must be set by the
             classifier.
-        promises: whether it has a target for coverage, risk or flags, which the verdict tests.
-        threshold: the module, if it has a threshold whose facts can hold a fingerprint.
+        has_target: whether it aims at a coverage, a risk or the like, which a change of the rows would void.
+        can_wait: whether `apply` adds only the uncertainty and the acceptance, and refuses nothing. At the
+            end of the list, such a step runs when one of those is first read.
+        threshold: the part whose `_facts` note what its threshold was set on, if it has one.
         record: where a step that is trained keeps which rows it saw. Without one, `calibrate` fits the step
             too.
     """
@@ -74,10 +45,9 @@ class Step(ABC):
     """The columns that `fit` reads, besides the labels, the units and the values per row."""
     needs_labels = True
     streams = False
-    """Whether those are so small that a loader's outputs need not be kept."""
+    """Whether those columns are so small that a loader's outputs need not be kept."""
     active = True
-    alters = False
-    promises = False
+    alters = has_target = can_wait = False
     threshold: Calibrated[Any] | None = None
     record: TrainingRecord | None = None
 
@@ -104,25 +74,31 @@ class Step(ABC):
         return None
 
     def settings(self) -> dict[str, Any]:
+        """As JSON. A later threshold is out of date once one of them has changed."""
         return {}
 
     def state(self) -> dict[str, str | None]:
-        """Digests by the word for what each is of. None stands for one that is unknown."""
+        """Digests of what it has learned, by the word for each. None stands for one that is unknown."""
         if self.watch is None:
             return {}
         found = {"weights": self.watch.weights(), "attributes": self.watch.settings()}
         return {"threshold": threshold_digest(self.module), **found}
 
-    def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.settings(), {f"{self.name}.{key}": x for key, x in self.state().items() if x})
+    def guarantees(self, classes: Names | None) -> list[Guarantee]:
+        """What its threshold promises or aims at. It is asked only once that is set."""
+        return []
 
-    def status(self, stale: str | None) -> Status:
-        """`stale` says why its threshold is out of date, if it is."""
+    def threshold_count(self) -> int:
+        """How many distinct thresholds it applies, or 0 if they move while it runs."""
+        return 1
+
+    def status(self) -> Status:
+        """Its part of the summary."""
         return Status()
 
-    def claims(self, batch: Batch, weighting: Weighting) -> list[Claim]:
-        """Its promises, and how labelled rows fared under them after all steps."""
-        return []
+    def stale_reason(self) -> str | None:
+        """Why its threshold promises nothing although it may predict, if there is such a reason."""
+        return None
 
 
 def described(setting: Any) -> Any:
@@ -138,21 +114,9 @@ def layers_digest(source: Source) -> str | None:
     return digest([name.removeprefix("module.") for name in layer_names(source.features.layers)])
 
 
-def threshold_status(heading: str, part: Calibrated[Any], stale: str | None, caveat: str | None) -> Status:
-    """The `caveat` follows the part's promise, if that stands."""
-    if stale:
-        return Status((heading, f"  Out of date, so nothing is promised: {stale}."))
+def threshold_status(heading: str, part: Calibrated[Any], *caveats: str) -> Status:
+    """Of a step with a threshold. The `caveats` follow its guarantees."""
     if (facts := part._facts) is None:
         return Status((heading, "  Not calibrated yet."))
-    promise = part._promise()
-    first, *others = *promise.lines, *filter(None, [caveat])
-    if facts.rows:
-        first = f"Calibrated on {facts.rows} rows{', one of each unit' * facts.by_unit}. {first}"
-    lines = (heading, *(f"  {line}" for line in [first, *others]))
-    return Status(
-        lines,
-        rows=facts.rows or None,
-        coverage=promise.coverage,
-        mean_class_coverage=promise.mean_class_coverage,
-        risk=promise.risk,
-    )
+    rows = [f"  Calibrated on {facts.rows} rows{', one of each unit' * facts.by_unit}."] * bool(facts.rows)
+    return Status((heading, *rows), notes=(*part._notes(), *caveats), rows=facts.rows or None)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from torchsets import rewards
 from torchsets._core import files
 from torchsets._parts.part import digest
-from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.classifier._classifier import SetClassifier
 from torchsets.cli import _inputs
 from torchsets.data._batch import Piece
 from torchsets.data._model import model_names
@@ -38,7 +38,7 @@ def collect(options: Namespace) -> None:
         _inputs.name_by(taxonomy, model)
     loader = _inputs.images_for(options, options.images, model, None if options.unlabelled else "model")
     more: Any = {"views": _inputs.views_for(options), "progress": sys.stderr.isatty()}
-    source = chain_of(SetClassifier(model, rewards.TopK(1), features=model.last_layer, **more)).source
+    source = SetClassifier(model, rewards.TopK(1), features=model.last_layer, **more)._source
     work = _Work(Path(options.output), source, loader)
     work.run()
     outputs = source.joined(work.pieces())

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchsets import config, rewards, storage, views
+from torchsets import config, rewards, views
 from torchsets._core import checks
 from torchsets._core.errors import NothingAcceptedWarning, trust_setting
 from torchsets._core.grouping import joined, one_of_each_unit
-from torchsets._parts.part import settings_of
 from torchsets.calibration import Conformal, WeightedConformal, estimate_priors
-from torchsets.classifier._auto import OPTIONS, auto, scouting
-from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.classifier._auto import OPTIONS, auto, plain_classifier
+from torchsets.classifier._classifier import SetClassifier
 from torchsets.classifier._probe import probe
 from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
@@ -25,10 +24,9 @@ from torchsets.data._forms import SIMILARITIES
 from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
 from torchsets.data._outputs import Outputs, values_of
+from torchsets.storage._predictor import save
 from torchsets.taxonomy import Taxonomy
 from torchsets.taxonomy._matching import as_label
-
-_KEPT = ("features", "classes", "taxonomy", "seed", "progress", "trust")
 
 
 def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetClassifier:
@@ -74,14 +72,14 @@ def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetCl
         "priors": ratios * old,
         "model_priors": old,
     }
-    settings = settings_of(c) | {name: getattr(c, name) for name in _KEPT} | changed
+    settings: dict[str, Any] = c._arguments() | {"split": None} | changed
     return SetClassifier(c.model, **settings)
 
 
 def _independent_probs(scaled: SetClassifier, rows: Outputs) -> torch.Tensor:
     """[n, N], of one row of each unit. Copies of a row would pass for evidence that its class is common."""
     probs: torch.Tensor = scaled(rows).probs.cpu().double()
-    keys = [chain_of(scaled).copies_in(rows), None if rows.units is None else rows.units.numpy(force=True)]
+    keys = [scaled._copies_in(rows), None if rows.units is None else rows.units.numpy(force=True)]
     units = joined(len(rows), *(x for x in keys if x is not None))
     return probs[np.sort(one_of_each_unit(torch.from_numpy(units), scaled.seed).numpy())]
 
@@ -129,7 +127,7 @@ def fit(options: Namespace) -> None:
     needs_labels = (
         options.auto
         or options.priors_from
-        or any(step.needs_labels for step in chain_of(classifier).learners(train=True))
+        or any(step.needs_labels for step in classifier._pipeline.learners(train=True))
     )
     if outputs.labels is None and needs_labels:
         raise ValueError(
@@ -144,13 +142,13 @@ def fit(options: Namespace) -> None:
             warnings.simplefilter("error", NothingAcceptedWarning)
         try:
             if options.auto:
-                kept = {name: getattr(classifier, name) for name in OPTIONS}
+                kept = classifier._arguments(*OPTIONS)
                 classifier = auto(classifier.model, outputs, **_targets(options), **kept)
             else:
                 classifier.fit(outputs)
         except NothingAcceptedWarning as warning:
             raise ValueError(f"{warning}. No predictor was written") from None
-    storage.save(classifier, options.output)
+    save(classifier, options.output)
     print(classifier.summary)
     if roles:
         _inputs.say(f"Read {options.heldout}: {roles}.")
@@ -244,7 +242,7 @@ def _build(
         if unknown := sorted(settings.keys() - set(OPTIONS)):
             raise ValueError(f"--auto takes no setting {unknown[0]}; leave out one of them")
         built = {name: config.build(value, name) for name, value in settings.items()}
-        return scouting(defaults.pop("model"), None, **_targets(options), options=defaults | built)
+        return plain_classifier(defaults.pop("model"), None, **_targets(options), options=defaults | built)
     if model is not None and settings.keys() & {"head", "stages", "unknown"}:
         defaults["features"] = model.last_layer
     if parts.get("loss") and "loss" not in own and not any(x.startswith("loss") for x in options.overrides):

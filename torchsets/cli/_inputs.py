@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from torchsets import config, storage, views
+from torchsets import config, views
 from torchsets._core import checks, files, markup
 from torchsets._core.devices import named_device
 from torchsets._core.errors import Trust
@@ -25,7 +25,7 @@ from torchsets.data._outputs import Outputs, outputs_from
 from torchsets.data._pretrained import pretrained
 from torchsets.data._roles import Given
 from torchsets.data._shards import holds_photos
-from torchsets.storage._predictor import load_with_its_model
+from torchsets.storage._predictor import load, load_with_its_model
 from torchsets.taxonomy import Taxonomy
 from torchsets.taxonomy._matching import Synonyms, as_label, label_order, labels_of, listed
 
@@ -201,7 +201,7 @@ def predictor_and_outputs(options: Namespace) -> tuple[SetClassifier, Outputs]:
 
 def predictor_for_outputs(options: Namespace, path: str, labelled: bool) -> tuple[SetClassifier, Outputs]:
     refuse_options(options, ["model", "checkpoint", "map", "skip_bad"], "is for images")
-    classifier = storage.load(options.predictor, stored_outputs=True, progress=False, trust=options.trust)
+    classifier = load(options.predictor, stored_outputs=True, progress=False, trust=options.trust)
     kind, trust = Kind.named(classifier.outputs), classifier.trust
     return classifier, read_outputs(options, path, kind, classifier.classes, labelled, trust)
 

@@ -17,6 +17,7 @@ from torchsets.data._origin import Origin
 from torchsets.data._outputs import Outputs, values_of
 from torchsets.data._photo_copies import photo_groups
 from torchsets.data._reading import PER_ROW
+from torchsets.results._prediction import Prediction
 
 _THUMBNAILS, _EXAMPLES = "thumbnails", "examples"
 
@@ -91,6 +92,7 @@ class Batch:
             classes=outputs.classes,
             views=outputs.views,
             origin=outputs.origin,
+            form=outputs.form,
         )
 
     @property
@@ -102,6 +104,10 @@ class Batch:
         """`labels`, for a step that `needs_labels`."""
         assert self.labels is not None
         return self.labels
+
+    def prediction(self) -> Prediction:
+        """Of rows after all steps."""
+        return Prediction(self.mask, self.probs, self.uncertainty, self.accepted, self.names, self.unknown)
 
     def change_logits(self, change: Callable[[Tensor], Tensor]) -> None:
         """Apply `change` to the logits [B, N], and to those of the views [B, V, N]."""

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -22,19 +21,18 @@ from torchsets._core.grouping import Weighting
 from torchsets._core.markup import Table
 from torchsets.assessment import _verdict
 from torchsets.assessment._drift import verdict_of
-from torchsets.assessment._evaluation import changes_probabilities
+from torchsets.assessment._evaluation import mean_line
+from torchsets.assessment._summary import Summary
 from torchsets.calibration import Conformal
-from torchsets.calibration._conformal import is_by_acceptance
 from torchsets.calibration._split import SplitConformal
-from torchsets.classifier._classifier import SetClassifier, chain_of
+from torchsets.classifier._classifier import SetClassifier
 from torchsets.classifier._pipeline import Pipeline
 from torchsets.classifier._set_steps import RuleStep
-from torchsets.metrics._sets import covered, missed_fractions
+from torchsets.metrics._sets import covered
 from torchsets.report._outcome import Outcome
 from torchsets.selection._certificate import Target
 from torchsets.selection._selector import largest_risk
 
-_OF_PROBABILITIES = {"nll": ("cross-entropy", ".4f"), "brier": ("Brier score", ".4f"), "ece": ("ECE", ".2%")}
 _ADVICE = {
     _verdict.KEPT: "These rows bear out every promise.",
     _verdict.BROKEN: "Do not rely on it for data like this. Either its calibration rows were unlike these, "
@@ -43,8 +41,6 @@ _ADVICE = {
     _verdict.NO_PROMISE: "There is no guarantee to test. To have one, fit with an alpha or a risk.",
 }
 _SYNONYM_LISTS = 100
-_Line = tuple[str, str, str, str]
-"""A figure's name, its value, its interval, and what was expected of it."""
 
 
 def short_names(names: Sequence[str]) -> list[str]:
@@ -68,33 +64,42 @@ class Findings:
     """
 
     def __init__(self, classifier: SetClassifier, data: Any) -> None:
-        chain, self.classifier = chain_of(classifier), classifier
-        chain.readiness.require()
-        outputs = chain.outputs_of(data)
-        self.paths, self._ids, self.noun = (
-            outputs.paths,
-            outputs.ids,
-            "rows" if outputs.paths is None else "images",
+        self.classifier, outputs = classifier, classifier._outputs_of(data)
+        self.paths, self._ids = outputs.paths, outputs.ids
+        self.noun = "rows" if outputs.paths is None else "images"
+        self.rows = rows = classifier._measured(outputs, labels=None)
+        self._names, self.prediction, self.measured = (
+            short_names(rows.names or ()),
+            rows.prediction(),
+            rows.labels is not None,
         )
-        self.rows = rows = chain.measured(outputs, labels=None)
-        self._names = short_names(rows.names or ())
-        self.prediction, self.summary = chain.prediction(rows), chain.summary()
-        self.measured, self._stale = rows.labels is not None, chain.readiness.stale()
-        self.weighting = chain.weighting(rows) if self.measured else Weighting(len(rows), None)
+        assess: Any = classifier._evaluation if self.measured else classifier._drift
+        self.figures = assess(rows)
+        self.summary: Summary = self.figures.summary
+        self.weighting = classifier._weighting(rows) if self.measured else Weighting(len(rows), None)
         self.sample, self.has_sets = rows[self.weighting.sample], bool((rows.mask.sum(1) != 1).any())
         self.outcome = Outcome(
-            rows, self.weighting, classifier.selector is not None, chain.loss_step.loss.is_top1
+            rows, self.weighting, classifier.selector is not None, classifier._loss_step.loss.is_top1
         )
         if self.measured:
-            self.figures: Any = chain.evaluation(rows, classifier.rule)
             self.verdict: str = self.figures.verdict
             self.heading, self.advice = _verdict.HEADINGS[self.verdict], _ADVICE[self.verdict]
-            expected, lines = "promised", self._measured_lines()
+            expected, lines = "promised", self.figures._lines
         else:
-            self.old, self.figures = chain.profile(), chain.drift(rows)
+            self.old: Any = classifier._profile()
             self.verdict = "drift" if self.figures.drifted else "no drift"
             self.heading, self.advice = self.verdict.capitalize(), verdict_of(self.figures)
-            expected, lines = "at calibration", self._drift_lines()
+            expected, lines = (
+                "at calibration",
+                [
+                    mean_line(
+                        "mean set size", rows.mask.sum(1), ".3f", f"{self.figures.calibration_mean_size:.3f}"
+                    ),
+                    mean_line(
+                        "accepted", rows.accepted, ".2%", f"{self.figures.calibration_accept_rate:.2%}"
+                    ),
+                ],
+            )
         self.lines = [
             dict(zip(("figure", "measured", "95% interval", expected), x, strict=True)) for x in lines
         ]
@@ -141,84 +146,6 @@ class Findings:
                 *self.notes(),
             ]
         )
-
-    def _coverage_line(self, name: str, key: str, promise: float | None) -> list[_Line]:
-        """Left out where it was not promised, and says no more than the risk does."""
-        if (value := self.figures[key]) is None or (promise is None and not self.has_sets):
-            return []
-        low, high = self.figures[f"{key}_interval"]
-        return [(name, f"{value:.2%}", f"{low:.2%} to {high:.2%}", _at_least(promise))]
-
-    def _drift_lines(self) -> list[_Line]:
-        drift = self.figures
-        return [
-            _line("mean set size", self.prediction.mask.sum(1), ".3f", f"{drift.calibration_mean_size:.3f}"),
-            _line("accepted", self.prediction.accepted, ".2%", f"{drift.calibration_accept_rate:.2%}"),
-        ]
-
-    def _measured_lines(self) -> list[_Line]:
-        c, summary, rows = self.classifier, self.summary, self.rows
-        mask, labels, line = rows.mask, rows.true_labels, partial(_line, weights=self.weighting.weights)
-        lines = [line("coverage", covered(mask, labels).bool(), ".2%", _at_least(summary.coverage))]
-        lines += self._coverage_line(
-            "mean class coverage", "mean_class_coverage", summary.mean_class_coverage
-        )
-        for side in ("accepted", "rejected") if c.selector is not None else ():
-            promise = summary.coverage if is_by_acceptance(c.rule) else None
-            lines += self._coverage_line(f"coverage of the {side}", f"{side}_coverage", promise)
-        if labels.ndim == 2:
-            is_promised = getattr(c.rule, "control", None) == "share" and "rule" not in self._stale
-            promised = f"at most {c.rule.alpha:.2%}" if is_promised else ""
-            lines.append(line("labels missed", missed_fractions(mask, labels), ".2%", promised))
-        if c.unknown is not None and rows.unknown is not None:
-            promised = f"at most {c.unknown.alpha:.2%}" * ("unknown" not in self._stale)
-            lines.append(line("flagged as unknown", rows.unknown, ".2%", promised))
-        lines += [line("mean set size", mask.sum(1), ".3f")] * self.has_sets
-        return lines + self._loss_lines() + self._probability_lines()
-
-    def _loss_lines(self) -> list[_Line]:
-        selector, accepted, losses = self.classifier.selector, self.rows.accepted, self.rows.losses
-        losses, weights = (
-            losses.bool() if ((losses == 0) | (losses == 1)).all() else losses,
-            self.weighting.weights,
-        )
-        lines = [_line("mean loss", losses, ".4f", "", weights)]
-        if selector is not None:
-            rate = risk = ""
-            if "selector" not in self._stale and selector.accept_rate is not None:
-                rate = f"about {selector.accept_rate:.2%}"
-            elif "selector" not in self._stale and selector.risk is not None:
-                risk = f"{'about' if selector.delta is None else 'at most'} {largest_risk(selector):g}"
-            lines.append(_line("accepted", accepted, ".2%", rate, weights))
-            lines.append(
-                _line("risk of the accepted", losses[accepted], ".4f", risk, weights[accepted.cpu()])
-            )
-        lines.append(("AURC", f"{self.figures.aurc:.2%}", "", ""))
-        if self.classifier.head is not None:
-            lines.append(("AURC of the plug-in risk", f"{self.figures.baseline_aurc:.2%}", "", ""))
-        return [*lines, ("AUGRC", f"{self.figures.augrc:.2%}", "", "")]
-
-    def _probability_lines(self) -> list[_Line]:
-        whose = {"": ""} | ({"model_": " of the model"} if changes_probabilities(self.figures) else {})
-        return [
-            (name + words, format(self.figures[prefix + key], style), "", "")
-            for key, (name, style) in _OF_PROBABILITIES.items()
-            for prefix, words in whose.items()
-            if self.figures[key] is not None
-        ]
-
-
-def _at_least(promise: float | None) -> str:
-    return "" if promise is None else f"at least {promise:.2%}"
-
-
-def _line(name: str, values: Tensor, style: str, expected: str = "", weights: Tensor | None = None) -> _Line:
-    """The mean of `values` [n], with `weights` [n] in float64 on the CPU."""
-    values = values.cpu()
-    weights = torch.ones_like(values, dtype=torch.float64) if weights is None else weights
-    mean = format(float((values * weights).sum() / weights.sum()), style) if len(values) else "no rows"
-    interval = intervals.of_mean(values, weights) or ()
-    return name, mean, " to ".join(format(end, style) for end in interval), expected
 
 
 _CLASSES, _PAIRS = 1000, 10

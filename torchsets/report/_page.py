@@ -9,7 +9,7 @@ import torch
 from torchsets._core import __version__, checks, extras, files
 from torchsets._core.markup import Table
 from torchsets.assessment import _verdict
-from torchsets.classifier import Data, SetClassifier
+from torchsets.classifier._classifier import Data, SetClassifier
 from torchsets.report import _findings, _plots
 from torchsets.report._findings import Findings
 from torchsets.report._outcome import of_100

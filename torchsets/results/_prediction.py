@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _SHOWN = 20
 _TENSORS = ("mask", "probs", "uncertainty", "accepted", "unknown")
+_DEFERRED = ("uncertainty", "accepted")
 
 
 @dataclass(eq=False)  # Not frozen, since Lightning sets the fields of a copy to convert them.
@@ -45,6 +46,26 @@ class Prediction:
     accepted: Tensor
     classes: tuple[str, ...] | None = None
     unknown: Tensor | None = None
+
+    @classmethod
+    def _deferring(cls, mask: Tensor, probs: Tensor, classes: Any, rest: Callable[[], Any]) -> "Prediction":
+        """One that takes `uncertainty` and `accepted` from `rest()`, when either is first read."""
+        prediction = cls.__new__(cls)
+        vars(prediction).update(mask=mask, probs=probs, classes=classes, unknown=None, _rest=rest)
+        return prediction
+
+    if not TYPE_CHECKING:  # Which would then take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Tensor:
+            own = vars(self)
+            if name in _DEFERRED and (rest := own.get("_rest")) is not None:
+                found = rest()
+                own.update({field: getattr(found, field) for field in _DEFERRED if field not in own})
+                own.pop("_rest", None)
+            return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*_TENSORS, "classes")}
 
     def __len__(self) -> int:
         return len(self.mask)

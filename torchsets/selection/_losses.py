@@ -28,6 +28,8 @@ class Loss:
     words = "a miss: the set lacks the true class"
     failure: str | None = "sets lack the true class"
     """Of rows whose loss is 1; or None if a loss can be more than a yes or a no."""
+    per_row: tuple[str, ...] = ()
+    """The names of the values per row that it takes."""
     is_top1 = False
     """Whether it is the same as an error of the most probable class."""
 
@@ -74,6 +76,7 @@ class AnswerError(_TopError):
 class _Regret(Loss):
     def __init__(self, reward: Reward) -> None:
         self.reward, self.words, self.failure = reward, _regret_in_words(reward), None
+        self.per_row = getattr(reward, "per_row", ())
 
     def checked_values(self, probs: Tensor, values: Values, checker: Checker) -> Values:
         return self.reward._checked_values(probs, values, checker)
@@ -119,6 +122,7 @@ class _LabelTopError(Loss):
 class _LabelRegret(Loss):
     def __init__(self, reward: LabelReward) -> None:
         self.reward, self.words, self.failure = reward, _regret_in_words(reward), None
+        self.per_row = getattr(reward, "per_row", ())
 
     def largest(self, classes: int, own_sets: bool) -> float | None:
         bound = self.reward._largest_regret(classes)

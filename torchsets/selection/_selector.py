@@ -10,19 +10,23 @@ import torch
 from torch import Tensor
 
 from torchsets._core import checks, ranking
+from torchsets._core.arithmetic import to_float64
 from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.devices import cast_to, unfitted
 from torchsets._core.draws import next_draws, row_draws, shuffled
 from torchsets._core.errors import NothingAcceptedWarning, RowError, TooFewRowsWarning, warn
-from torchsets._parts.fitted import Calibrated, Promise, ThresholdFacts, read_record
+from torchsets._core.grouping import Array
+from torchsets._parts.fitted import Calibrated, ThresholdFacts, read_record
 from torchsets._parts.part import digest
+from torchsets.results._guarantee import Guarantee, percent, values_recur, with_confidence
+from torchsets.results._prediction import Prediction
 from torchsets.selection import _certificate
 from torchsets.selection._certificate import NOTHING, Target, monotone_risk
+from torchsets.selection._losses import Loss
+from torchsets.storage import migrate
 from torchsets.taxonomy._matching import listed
 from torchsets.taxonomy._names import By, of_classes, parse_by
 from torchsets.taxonomy._taxonomy import Taxonomy
-
-_BASIS = ("rule.threshold", "head.training")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +36,6 @@ class SelectorFacts(ThresholdFacts):
     `max_loss` is what the certificate took from the reward. `of_answers` says that a "top1" loss was that
     of the first class of each set, which is not always the most probable of all.
 
-    In JSON, two entries of `state` are also the list `basis`, and older files have that alone.
     With `by`, each of the `groups` has a cut of its own, and `tau` and `equivalent_cost` are None.
     """
 
@@ -42,14 +45,6 @@ class SelectorFacts(ThresholdFacts):
     tied: bool | None = None
     max_loss: float | None = None
     of_answers: bool = False
-
-    def to_json(self) -> dict[str, Any]:
-        return super().to_json() | ({"basis": [self.state.get(key) for key in _BASIS]} if self.state else {})
-
-    @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> Self:
-        basis = {key: value for key, value in zip(_BASIS, record.get("basis", ()), strict=False) if value}
-        return super().from_json({"state": basis or None, **record})
 
 
 _LINES = 100
@@ -303,14 +298,9 @@ class Selector(Calibrated[SelectorFacts]):
             self.register_buffer("taus", unfitted())
             self.register_buffer("further", unfitted())
 
-    def _take_stored_delta(self, state_dict: Mapping[str, Any], prefix: str) -> None:
-        """A state without a certificate loads as it is, unless the user has asked for one."""
-        saved = state_dict.get(prefix + "_extra_state")
-        if self._has_default_delta and saved is not None and read_record(saved)["settings"]["delta"] is None:
-            vars(self)["delta"] = None
-
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        self._take_stored_delta(state_dict, prefix)
+        if prefix + "_extra_state" in state_dict:
+            migrate.selector_settings(self, read_record(state_dict[prefix + "_extra_state"]))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _implied_settings(self) -> dict[str, Any]:
@@ -462,34 +452,127 @@ class Selector(Calibrated[SelectorFacts]):
         theta, tau = table[predicted.clamp(max=theta.shape[0])].unbind(1)
         return s, theta, tau
 
-    def _promise(self) -> Promise:
+    def _guarantees(self, loss: Loss) -> list[Guarantee]:
+        """The risk of all accepted rows and, with `by`, that of each group.
+
+        Without `delta`, they are aims.
+        """
+        if self.risk is None:
+            return []
+        facts, limit = self._calibration(), largest_risk(self) or 0
+        bound = "about" if self.delta is None else "at most"
+        if loss.failure is None:
+            words = f"the accepted rows have a mean loss of {bound} {limit:g}"
+        else:
+            words = f"{bound} {percent(limit)} of the accepted {loss.failure}"
+        scope = f"{facts.scope}{with_confidence(self.delta)}"
+        shared: Any = {"limit": limit, "delta": self.delta, "selector": self, "loss": loss}
+        shared["scale"] = self.largest_loss or 1
+        overall = _Risk(f"{words.capitalize()}, {scope}.", name="risk of the accepted", **shared)
+        if not facts.groups:
+            return [overall]
+        part = f"each predicted {'class' if self.by == 'class' else 'group'}"
+        words = "the risk is as set for it" if len({x["risk"] for x in facts.groups}) > 1 else words
+        text = f"Within {part}, {words}, {scope}{' for all at once' * (self.delta is not None)}."
+        overall._is_watched = False  # It follows from the other.
+        return [
+            overall,
+            _Risk(text, name=f"risk of {part}", groups=[x["name"] for x in facts.groups], **shared),
+        ]
+
+    def _accepts_nothing(self) -> bool:
+        return bool(self.threshold.isneginf().all() and not torch.as_tensor(self.tau, device="cpu").any())
+
+    def _notes(self) -> list[str]:
         if not needs_rows(self):
-            claim = "It takes the uncertainty for the true risk, and needs no calibration."
-            return Promise([f"{claim} Nothing is guaranteed."])
-        facts, is_list = self._calibration(), isinstance(self.risk, tuple)
-        each = in_words(facts.groups or [], is_list)
-        if self.threshold.isneginf().all() and not torch.as_tensor(self.tau, device="cpu").any():
-            return Promise(["No threshold met its target, so nothing is accepted.", *each])
-        new_rows = "random rows of new units" if facts.by_unit else "new rows"
-        within = (
-            "" if self.by is None else f" within each predicted {'class' if self.by == 'class' else 'group'}"
-        )
+            return [
+                "It takes the uncertainty for the true risk, and needs no calibration. Nothing is guaranteed."
+            ]
+        facts = self._calibration()
+        each = in_words(facts.groups or [], isinstance(self.risk, tuple))
+        if self._accepts_nothing():
+            return ["No threshold met its target, so nothing is accepted.", *each]
+        notes = ["A single class can be worse."] * (self.by is None)
         if self.delta is None:
-            lines = [
+            new_rows = "random rows of new units" if facts.by_unit else "new rows"
+            within = f" within each predicted {'class' if self.by == 'class' else 'group'}" * (
+                self.by is not None
+            )
+            notes = [
                 f"It meets its target on those{within}; on {new_rows} that is an estimate, not a guarantee."
             ]
-        else:
-            bound = "the risk below" if is_list else f"{self.risk:g}"
-            scope = f"{within}, all at once." if within else ". A single class can be worse."
-            lines = [
-                f"Certified: with {100 * (1 - self.delta):.10g}% confidence, the accepted ones among "
-                f"{new_rows} like those have an expected loss of at most {bound}{scope}"
-            ]
         if self.by is None and self.cost is None and self.threshold.isfinite():
-            lines.append(
+            notes.append(
                 f"That is about the cut that is best if abstaining costs {self.equivalent_cost:.3g}."
             )
-        return Promise(lines + each, risk=None if self.delta is None else largest_risk(self))
+        return notes + each
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Risk(Guarantee):
+    """The mean `loss` of the rows that a `selector` accepts. A row's group is that of its predicted class."""
+
+    selector: Selector
+    loss: Loss
+
+    _is_by_acceptance = True
+
+    def __post_init__(self) -> None:
+        self.per_row = ("losses", *self.loss.per_row)
+        self._style = "loss" if self.loss.failure is None else "rate"
+        self._monitor_words = (
+            "the certified risk",
+            "losses among the accepted rows" + " of" * bool(self.groups),
+        )
+        self._is_promised = self._is_watched = self.delta is not None and not self.selector._accepts_nothing()
+        if not self._is_promised:
+            self._monitor_caveat = (
+                "the risk of the accepted rows, which has no certificate; give the selector a delta"
+            )
+
+    def failures(
+        self, prediction: Prediction, labels: Tensor, losses: Any = None, **per_row: Any
+    ) -> tuple[Tensor, Tensor]:
+        """`losses` [B] are those of the rows, if they are known already."""
+        probs, selector = prediction.probs, self.selector
+        if losses is None:
+            losses = self.loss.observed(
+                prediction.mask, probs, labels, self.loss.checked_values(probs, per_row, AT_ONCE)
+            )
+        # A class without a group is never accepted, so any will do.
+        group_of = torch.zeros(probs.shape[1], dtype=torch.long, device="cpu")
+        for group, record in enumerate(selector.groups):
+            group_of[record["classes"]] = group
+        return group_of.to(probs.device)[probs.argmax(1)].where(prediction.accepted, -1), to_float64(
+            losses
+        ) / self.scale
+
+    def law(self, counted: float = 1) -> Array:
+        """Beta(k + 1, n − k), for the most losses k with which n accepted calibration rows would have passed.
+
+        Without a certificate, the cut is the last of many tries on those rows, so they count half.
+        """
+        from scipy.stats import binom  # Slow to import.
+
+        facts, limits = self.selector._calibration(), self._risks()
+        rows = np.array([x["rows"] * x["accept_rate"] for x in facts.groups or ()] or [facts.rows * counted])
+        if self.delta is None:
+            return np.stack([rows / 2 * limits + 1, rows / 2 * (1 - limits) + 1]) * (rows > 0)
+        delta = self.delta / max(1, int((rows > 0).sum()))
+        counts = np.maximum(np.ceil(rows), [_certificate.rows_needed(x, delta, None) for x in limits])
+        passed = np.clip(binom.ppf(delta, counts, limits) - 1, 0, counts - 1)
+        return np.stack([passed + 1, counts - passed]) * (rows > 0)
+
+    def _risks(self) -> Array:
+        """[G], each group's own, in units of `scale`."""
+        return np.minimum(np.array([x["risk"] for x in self.selector.groups] or [self.limit]) / self.scale, 1)
+
+    def _limits(self) -> Array:
+        risks = self._risks()
+        return risks if self.groups else np.full_like(risks, risks.max())
+
+    def _recognises(self, prediction: Prediction, labels: Tensor) -> bool:
+        return values_recur(-self.selector.threshold.flatten(), -prediction.uncertainty)
 
 
 def largest_risk(selector: Selector) -> float | None:

@@ -15,8 +15,12 @@ from torchsets._core.chunks import by_rows
 from torchsets._core.devices import cast_to, unfitted
 from torchsets._core.draws import shuffled
 from torchsets._core.errors import TooFewRowsWarning, warn
-from torchsets._parts.fitted import Calibrated, Promise, ThresholdFacts
+from torchsets._core.grouping import Array
+from torchsets._core.intervals import beta_bound
+from torchsets._parts.fitted import Calibrated, ThresholdFacts
 from torchsets._parts.part import digest
+from torchsets.results._guarantee import Guarantee, percent
+from torchsets.results._prediction import Prediction
 from torchsets.stages._stage import centred
 
 
@@ -37,7 +41,8 @@ class Unknown(Calibrated[UnknownFacts]):
     calibration rows are remembered, and the others set the threshold by a conformal rank.
 
     Args:
-        neighbors: k.
+        alpha: the fraction of ordinary rows that may be flagged.
+        neighbors: k, the number of remembered rows that a row must be near.
         memory: the most rows to remember. Their features become part of the predictor.
         seed: fixes the halves.
 
@@ -136,12 +141,31 @@ class Unknown(Calibrated[UnknownFacts]):
 
         return by_rows(signs, 32 * (self.points.shape[0] + x.shape[1] + logits.shape[1]), logits, x)
 
-    def _promise(self) -> Promise:
+    def guarantees(self) -> list[Guarantee]:
+        """That few ordinary rows are flagged."""
+        facts = self._calibration()
+        text = f"At most {percent(self.alpha)} of the rows are flagged as unknown, {facts.scope}."
+        return [_FewFlagged(text, self.alpha, name="flagged as unknown", rows=facts.rows)]
+
+    def _notes(self) -> list[str]:
         facts = self._calibration()
         read = "features" if facts.features else "logits"
-        lines = [
-            f"Guarantee: {facts.new_row} like those is flagged with probability at most "
-            f"{100 * self.alpha:.10g}%. Nothing says how many strange rows are.",
+        return [
+            "Nothing says how many strange rows are flagged.",
             f"It compares the {read} with those of {facts.remembered} more. A flagged row is never accepted.",
         ]
-        return Promise(lines)
+
+
+class _FewFlagged(Guarantee):
+    needs_labels, _monitor_words = False, ("unknown rows", "rows flagged as unknown")
+
+    def failures(self, prediction: Prediction, labels: Tensor) -> tuple[Tensor, Tensor]:
+        assert prediction.unknown is not None
+        return torch.zeros_like(prediction.unknown, dtype=torch.long), prediction.unknown.float()
+
+    def _upper_bounds(self, chance: float) -> Array:
+        first, second = self.law()
+        return beta_bound(first, second, chance)
+
+    def _has_proven_bounds(self) -> bool:
+        return True

@@ -21,27 +21,22 @@ from torchsets._core.errors import NotCalibratedError, trust_setting, way_past
 from torchsets._core.modules import all_or_nothing, device_of
 from torchsets._parts.fingerprints import threshold_digest, weights_digest
 from torchsets._parts.fitted import Calibrated, read_record
-from torchsets._parts.part import OWN_FUNCTION, Part, abridged, describe, difference, is_built_in, settings_of
-from torchsets.classifier._chain import ChainFacts
-from torchsets.classifier._choice import holds_choice
-from torchsets.classifier._classifier import SetClassifier, add_choice, chain_of, parts_of
+from torchsets._parts.part import OWN_FUNCTION, Part, abridged, describe, difference, is_built_in
+from torchsets.classifier._classifier import ClassifierFacts, SetClassifier
+from torchsets.classifier._model_steps import Choice
 from torchsets.data._origin import Origin
 from torchsets.rewards._base import WithG, table_of_g
 from torchsets.stages import Stage
-from torchsets.storage import _models
-from torchsets.taxonomy._names import first_fitting
+from torchsets.storage import _models, migrate
 
-_OPTIONAL = ("allowed", "taxonomy", "stages", "unknown")
+_OF_THE_RUN = ("unpack", "progress", "distributed")
+"""The arguments of `SetClassifier` that a file does not hold."""
 
 
 def _described_arguments(c: SetClassifier, classes: int) -> dict[str, Any]:
     """The constructor's arguments but the model, with each function g replaced by its table if it can be."""
-    found = {
-        name: describe(getattr(c, name))
-        for name in (*settings_of(c), "features", "split", "seed", "check_values", "taxonomy")
-        if name not in ("rule", "loss") and (name not in _OPTIONAL or getattr(c, name) is not None)
-    }
-    found |= {"trust": list(c.trust)} if c.trust else {}
+    apart = (*_OF_THE_RUN, "rule", "loss", "trainer")
+    found = {name: describe(x) for name, x in c._arguments().items() if name not in apart}
     found["rule"] = _tabulated(c.rule, classes, searched=True)
     found["loss"] = None if c.loss is c.rule else _tabulated(c.loss, classes, searched=False)
     chosen = {field.name: getattr(c.trainer, field.name) for field in dataclasses.fields(c.trainer)}
@@ -115,7 +110,7 @@ def with_tables(value: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 _NAME, _VERSION = "torchsets predictor", 1
-_OPTIONS = {"features", "unpack", "trainer", "progress", "check_values", "distributed", "trust"}
+_OPTIONS = {*_OF_THE_RUN, "features", "trainer", "check_values", "trust"}
 
 
 def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
@@ -134,14 +129,14 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
     c = classifier
     if not isinstance(c, SetClassifier):
         raise TypeError(f"classifier must be a SetClassifier, got {type(c).__name__}; wrap it in one")
-    chain = chain_of(c)
-    chain.readiness.require()
-    for part in (c.rule, c.selector, c.unknown):
+    pipeline = c._current_pipeline()
+    pipeline.require_ready()
+    for part in (step.module for step in pipeline.steps):
         if isinstance(part, Calibrated) and not part._facts:
             raise NotCalibratedError(
                 f"{type(part).__name__} has no threshold yet; call calibrate before saving"
             )
-    facts = chain.facts
+    facts = c._facts
     weights, origin = (facts.weights, facts.origin) if facts else (None, None)
     if (
         c.model is not None
@@ -154,9 +149,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
         )
     classes = _classes(c)
     arguments = _described_arguments(c, classes)
-    arguments["classes"] = describe(
-        c.classes or first_fitting(classes, *chain.source.names.values(), facts.names if facts else None)
-    )
+    arguments["classes"] = describe(c.classes or c._names(classes))
 
     of_model, tensors = _models.model_record(c, path)
     tensors |= _state(c, path)
@@ -164,7 +157,7 @@ def save(classifier: SetClassifier, path: str | os.PathLike[str]) -> None:
         "arguments": without_tables(arguments, tensors, "table"),
         "weights": weights or weights_digest(c.model),
         "threshold": threshold_digest(c.rule),
-        "attributes": attributes(parts_of(c)),
+        "attributes": attributes(c._parts()),
         "summary": c.summary.text,
     }
     text = json.dumps(record | of_model, allow_nan=False)
@@ -209,9 +202,9 @@ def load(
         raise TypeError(f"load cannot change {sorted(unknown)}; build a new SetClassifier, and calibrate it")
     record, tensors = _read(path)
     arguments = with_tables(record["arguments"], tensors)
-    if model is None and not stored_outputs and record["weights"] and "name" in record.get("model", {}):
+    if model is None and not stored_outputs and record["weights"] and "name" in record["model"]:
         model = _models.recorded_model(record, path, None, None)
-    options["trust"] = trust_setting([*arguments.get("trust", ()), *trust_setting(options.get("trust"))])
+    options["trust"] = trust_setting([*arguments["trust"], *trust_setting(options.get("trust"))])
     check_weights = check_weights and "model" not in options["trust"]
     if model is not None:
         model = checks.module("model", model, "a network")
@@ -242,12 +235,9 @@ def load(
         if changed := _other_table(c, {name: arguments[name] for name in ("rule", "loss") if name in given}):
             raise ValueError(f"{path} was calibrated with another g: {changed}; leave that argument out")
     if (device := device_of(model)) is not None:
-        parts_of(c).to(device)
-    # An older file lacks some digests, which are taken now. It may also hold a threshold that promised
-    # nothing when it was saved, and that still answered.
-    words = {found.word for found in chain_of(c).readiness.stale().values()}
-    if stale_when_saved := words & {"threshold", *["model"] * bool(check_weights and record["weights"])}:
-        c.trust += tuple(filter(None, stale_when_saved))
+        c._parts().to(device)
+    c._adopt_thresholds()
+    migrate.loaded_predictor(c, had_same_model=bool(check_weights and record["weights"]))
     return c
 
 
@@ -262,15 +252,12 @@ def load_with_its_model(
     ).get("features")
     more: Any = {"features": features} if features else {}
     c = load(path, model, progress=progress, trust=trust, **more)
-    chain = chain_of(c)
-    chain.require_same_model(chain.origin(), chain.calibrated_origin())
+    c._require_same_model(c._origin(), c._calibrated_origin())
     return c
 
 
 def _generators(c: SetClassifier) -> dict[str, torch.Generator]:
-    found = {
-        f"random.{name}": getattr(part, "_generator", None) for name, part in parts_of(c).named_modules()
-    }
+    found = {f"random.{name}": getattr(part, "_generator", None) for name, part in c._parts().named_modules()}
     return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
 
 
@@ -279,7 +266,7 @@ def _state(c: SetClassifier, path: files.Name) -> dict[str, Tensor]:
     if (facts := c._facts) and facts.origin:
         own["facts"]["origin"] = facts.origin.stored_in(path).to_json()
     extra = torch.frombuffer(bytearray(json.dumps(own).encode()), dtype=torch.uint8)
-    state = parts_of(c).state_dict() | {"_extra_state": extra}
+    state = c._parts().state_dict() | {"_extra_state": extra}
     if odd := [name for name, value in state.items() if not isinstance(value, Tensor)]:
         raise TypeError(f"the state {odd[0]} is no tensor, so a file cannot hold it; keep it in a buffer")
     tensors = {
@@ -293,17 +280,17 @@ def _restore(
 ) -> None:
     state = {name.removeprefix("state."): x for name, x in tensors.items() if name.startswith("state.")}
     own = state.pop("_extra_state")
-    if holds_choice(state):
-        add_choice(c)
+    if "_choice._extra_state" in state:
+        c._choice = Choice()
     changed = difference(read_record(own)["settings"], abridged(describe(c)), "classifier")
-    if c.stages and "stages" not in record["arguments"]:
+    if c.stages and not record["arguments"]["stages"]:
         changed = "it has no stages"
     if not changed:
         try:
-            parts_of(c).load_state_dict(state)
+            c._parts().load_state_dict(state)
         except RuntimeError as error:
             changed = " ".join(str(error).split())
-    found = attributes(parts_of(c))
+    found = attributes(c._parts())
     for name, saved in record["attributes"].items():
         now = found.get(name, {"class": None})
         changed = changed or difference({key: saved[key] for key in saved if key in now}, now, name)
@@ -313,7 +300,7 @@ def _restore(
         raise ValueError(f"{path} was calibrated with other parts: {changed}; pass them as they were")
     c.set_extra_state(own)
     # A classifier that was never calibrated has no facts, and still expects the model that it was saved with.
-    facts = c._facts or ChainFacts(names=None, weights=None, finds_channels=True)
+    facts = c._facts or ClassifierFacts(names=None, weights=None, fixed_axes=False)
     of_outputs = facts.origin.weights if facts.origin and c.model is not None else None
     origin = facts.origin and facts.origin.read_from(path)
     c._facts = replace(facts, weights=record["weights"] or of_outputs, origin=origin)
@@ -345,9 +332,7 @@ def _check_model(
             )
     elif stored_outputs:
         raise ValueError("stored_outputs=True does without the model; leave out one of them")
-    elif check and (
-        change := _models.change_in(model, record["weights"], Origin.from_json(record.get("model", {})))
-    ):
+    elif check and (change := _models.change_in(model, record["weights"], Origin.from_json(record["model"]))):
         raise ValueError(
             f"{change} that {path} was calibrated with, so its guarantees do not hold; use that model, fit "
             f"again, or give ts.load check_weights=False and calibrate again. {way_past('model')}"
@@ -392,7 +377,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tenso
     text = metadata.get("description", "")
     if metadata.get("sha256") != _checksum(text, tensors):
         raise ValueError(f"{path} is damaged or was edited: its checksum is wrong; copy or save it again")
-    return json.loads(text), tensors
+    return migrate.predictor_record(json.loads(text)), tensors
 
 
 def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:

@@ -1,6 +1,7 @@
-"""The links that improve the model's logits."""
+"""The steps that improve the model's logits, and the one that stands for the choice of `auto`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -8,9 +9,11 @@ from torch import Tensor
 from torchsets._core import checks
 from torchsets._core.errors import RowError
 from torchsets._core.modules import device_of, evaluating, training
+from torchsets._parts.fitted import Facts, Fitted
 from torchsets._parts.part import digest, is_built_in, title
 from torchsets._parts.record import TrainingRecord
-from torchsets.classifier._step import Status, Step, described, layers_digest
+from torchsets.assessment._summary import Status
+from torchsets.classifier._step import Step, described, layers_digest
 from torchsets.data._batch import Batch
 from torchsets.data._kinds import Kind
 from torchsets.data._source import Source
@@ -102,7 +105,7 @@ class StageStep(Step):
         numbers = (facts := self.stage._facts) and facts.numbers
         return {"features": layers, "numbers": digest(numbers) if numbers else None} | super().state()
 
-    def status(self, stale: str | None) -> Status:
+    def status(self) -> Status:
         heading = f"{self.name.capitalize()}: {title(self.stage)}."
         if not (facts := self.stage._facts):
             return Status((heading, *["  Not fitted yet."] * self.takes_rows()))
@@ -114,3 +117,36 @@ class StageStep(Step):
         if is_built_in(self.stage):
             return batch.logits, features
         return batch.logits.clone(), None if features is None else features.clone()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChoiceFacts(Facts):
+    """`lines` are for the summary."""
+
+    rows: int
+    lines: list[str]
+
+
+class Choice(Fitted[ChoiceFacts]):
+    _facts_type = ChoiceFacts
+
+    def __init__(self, facts: ChoiceFacts | None = None) -> None:
+        super().__init__()
+        self.record, self._facts = TrainingRecord(), facts
+
+
+class ChoiceStep(Step):
+    """Keeps the rows that compared the candidates from every threshold."""
+
+    name, active = "choice", False
+
+    def __init__(self, choice: Choice | None) -> None:
+        super().__init__(None)
+        self.choice, self.record = choice, None if choice is None else choice.record
+
+    def apply(self, batch: Batch) -> None:
+        pass
+
+    def status(self) -> Status:
+        facts = None if self.choice is None else self.choice._facts
+        return Status() if facts is None else Status(tuple(facts.lines), rows=facts.rows)
