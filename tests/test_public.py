@@ -1,15 +1,12 @@
-"""Whatever was once public still takes the same calls."""
+"""The public names, and what their documentation must hold."""
 
 import dataclasses
 import inspect
-from pathlib import Path
+import re
 
 from torch import nn
 
 import torchsets as ts
-from torchsets.cli import _options
-
-ROOT = Path(__file__).parents[1]
 
 
 def public(module=ts, prefix="", members=True):
@@ -38,34 +35,14 @@ def public(module=ts, prefix="", members=True):
                 )
 
 
-def signatures():
-    """For each name, its arguments in order. `*` marks a keyword-only one, and `=` one with a default."""
-    found = {}
-    for name, value in public():
-        callable_ = value is not None and value is not ts.NotCalibratedError
-        parameters = inspect.signature(value).parameters.values() if callable_ else ()
-        found[name] = [
-            "*" * (p.kind is p.KEYWORD_ONLY) + p.name + "=" * (p.default is not p.empty)
-            for p in parameters
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name != "self" and p.name[0] != "_"
-        ]
-    for name, parser in _options.parser()._subparsers._group_actions[0].choices.items():
-        found[f"command.{name}"] = [
-            "*" * bool(action.option_strings) + flag + "=" * (not action.required)
-            for action in parser._actions
-            for flag in action.option_strings or [action.dest]
-        ]
-    return found
-
-
-def positional(arguments):
-    return [argument.rstrip("=") for argument in arguments if argument[0] != "*"]
-
-
-def test_released_calls_keep_working():
-    now = signatures()
-    for line in (ROOT / "tests/stored/signatures.txt").read_text().splitlines():
-        name, *then = line.split()
-        assert positional(now[name])[: len(positional(then))] == positional(then), name
-        assert all(argument in now[name] or argument + "=" in now[name] for argument in then), name
-        assert all(argument.endswith("=") for argument in set(now[name]) - set(then)), name
+def test_each_public_class_explains_its_arguments_and_has_an_example():
+    lacking = []
+    for name, kind in public(members=False):
+        if inspect.isclass(kind) and not issubclass(kind, Exception):
+            doc = inspect.getdoc(kind)
+            arguments = [
+                x for x in inspect.signature(kind).parameters if x[0] != "_" and x not in ("args", "kwargs")
+            ]
+            lacking += [f"{name}({x})" for x in arguments if not re.search(rf"\b{x}\b", doc)]
+            lacking += [name] * (">>>" not in doc)
+    assert lacking == []

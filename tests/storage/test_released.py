@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import json
 from pathlib import Path
 
 import pytest

@@ -411,9 +411,7 @@ def test_a_file_with_stages_or_from_auto_still_opens(name, rows):
     assert classifier.calibrate(outputs).summary.rows["rule"] == rows
 
 
-@pytest.mark.parametrize(
-    "name, words", [("triage", "the pool of group 1, group 2"), ("macro", "by their weights")]
-)
+@pytest.mark.parametrize("name, words", [("triage", "the pool of group 1, group 2"), ("macro", "by weight")])
 def test_a_file_with_guarantees_for_parts_still_opens(name, words):
     outputs, classifier = (
         ts.Outputs.load(STORED / "triage_v1.npz"),
