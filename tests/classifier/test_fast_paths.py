@@ -72,6 +72,9 @@ def test_ranked_scores_give_the_plain_bits(score, dtype):
         assert torch.equal(scores_at(score, probs, labels), true)
         for threshold in [*true[::9], *true.new_tensor([-torch.inf, 0, 1, 2])]:
             assert torch.equal(at_least(score, probs, threshold, AT_ONCE), plain >= threshold)
+        for rows in [slice(0), slice(-60, None), *(slice(at, at + 1) for at in range(0, len(probs), 7))]:
+            own = true[rows, None]  # A threshold that equals a score shows a change in its last bit.
+            assert torch.equal(at_least(score, probs[rows], own, AT_ONCE), plain[rows] >= own)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -99,6 +102,7 @@ def test_sums_and_sorts_give_the_bits_of_a_device(rows, dtype, monkeypatch):
 
     def results():
         sums = arithmetic.row_sum(probs), arithmetic.sum_outside(probs, mask)
+        sums += (arithmetic.running_sum(probs),)
         return *sums, arithmetic.top_class(probs), *ranking.sort_descending(probs), probs.clone()
 
     fast = results()

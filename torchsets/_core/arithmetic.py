@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from torchsets._core.devices import FEW_ENTRIES, has_float64, on_host, small_array, tracing
 
 _Operation = Callable[[Tensor, Tensor], Tensor]
+_FEW_TO_COMPARE = 2**12
 
 
 def row_sum(x: Tensor) -> Tensor:
@@ -39,6 +40,8 @@ def row_product(x: Tensor) -> Tensor:
 
 def running_sum(x: Tensor) -> Tensor:
     """Cumulative sums along the rows of `x` [B, N]. Adding a zero never changes the sum so far."""
+    if (array := small_array(x)) is not None:
+        return torch.from_numpy(array_running_sum(array))
     return _traced_scan(x, torch.add) if tracing() else _scan(x, Tensor.add_)
 
 
@@ -79,7 +82,7 @@ def _halves(columns: Any) -> Iterator[tuple[Any, Any]]:
 
 def _small_row_sum(x: NDArray[Any], factors: Any) -> Tensor:
     """The additions of `_fold`, on `x` [B, N] times `factors` [N, B]."""
-    columns, halves = _folding_room(x.shape, x.dtype, threading.get_ident())
+    columns, halves = _fold_workspace(x.shape, x.dtype, threading.get_ident())
     with np.errstate(all="ignore"):
         np.multiply(x.T, factors, columns)
         for left, right in halves:
@@ -88,10 +91,35 @@ def _small_row_sum(x: NDArray[Any], factors: Any) -> Tensor:
 
 
 @functools.lru_cache(64)
-def _folding_room(shape: tuple[int, int], dtype: Any, thread: int) -> tuple[NDArray[Any], list[Any]]:
+def _fold_workspace(shape: tuple[int, int], dtype: Any, thread: int) -> tuple[NDArray[Any], list[Any]]:
     """An array [N, B] for one thread, and the two views of each fold, which are slow to make."""
     columns = np.empty(shape[::-1], dtype)
     return columns, [(left.ravel(), right.ravel()) for left, right in _halves(columns)]
+
+
+def array_running_sum(x: NDArray[Any]) -> NDArray[Any]:
+    """`running_sum` of a NumPy array. A small one is added in NumPy, whose calls cost less than torch's."""
+    if not 0 < x.size <= FEW_ENTRIES:
+        return _scan(torch.from_numpy(x), Tensor.add_).numpy()
+    totals, levels = _scan_workspace(x.shape, x.dtype, threading.get_ident())
+    totals[:] = x
+    with np.errstate(all="ignore"):
+        for right, total_of_left in levels:
+            np.add(right, total_of_left, right, order="C")
+    return totals.copy()
+
+
+@functools.lru_cache(64)
+def _scan_workspace(shape: tuple[int, int], dtype: Any, thread: int) -> tuple[NDArray[Any], list[Any]]:
+    """One thread's array for `array_running_sum`, and its views, which are slow to make."""
+    depth = (shape[1] - 1).bit_length()
+    padded, levels = np.zeros((shape[0], 2**depth), dtype), []  # The padding never reaches a sum before it.
+    for level in range(depth):
+        halves = padded.reshape(-1, 2, 2**level)
+        right, total_of_left = halves[:, 1], halves[:, 0, -1:]
+        # NumPy is slow on many short runs, so short halves are added along the other axis.
+        levels.append((right.T, total_of_left.T) if level < 4 else (right, total_of_left))
+    return padded[:, : shape[1]], levels
 
 
 def _scan(x: Tensor, in_place: _Operation) -> Tensor:
@@ -131,6 +159,14 @@ def entropy_terms(probs: Tensor) -> Tensor:
 def as_floats(mask: Tensor, reference: Tensor) -> Tensor:
     """`mask` as 0 and 1 in the dtype of `reference`. A CPU converts bytes faster than booleans."""
     return (mask.view(torch.uint8) if on_host(mask) else mask).to(reference)
+
+
+def reaches(x: Tensor, threshold: Tensor) -> Tensor:
+    """`x >= threshold`. On a CPU, NumPy compares several times faster, which pays from a few rows on."""
+    if on_host(x) and x.numel() > _FEW_TO_COMPARE and x.dtype == threshold.dtype:
+        limit = threshold.numpy(force=True) if threshold.ndim else threshold.item()
+        return torch.from_numpy(x.numpy(force=True) >= limit)
+    return x >= threshold
 
 
 def top_class(probs: Tensor) -> Tensor:

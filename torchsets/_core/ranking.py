@@ -69,31 +69,27 @@ def prefixes(order: Tensor, sizes: Tensor, classes: int | None = None) -> Tensor
     return taken.new_zeros(order.shape[0], classes or order.shape[1]).scatter_(1, order, taken)
 
 
-def largest_entries(
-    x: Tensor, sizes_of: Callable[[Tensor], Tensor], plain: Callable[[Tensor | slice], Tensor] | None = None
-) -> Tensor:
-    """The sets [B, N] of the largest entries of `x`, as many [B] as `sizes_of` its sorted values says.
+def largest_entries(x: Tensor, sizes_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """The sets [B, N] of the largest entries in each row of `x`.
 
-    On a CPU, a set is all that reaches its last value, so no classes need sorting. Rows whose size splits a
-    tie go the `plain` way, from a choice of rows to their sets, as all do elsewhere. Given one, `sizes_of`
-    may ignore ties, and may send a row that way with the size -1.
+    `sizes_of` gets the values of each row from the largest, [B, N], and returns the size of each set, [B].
+    On a CPU, a set is every entry that reaches the set's smallest value, so only the values need sorting.
+    The classes are sorted only for the rows where a set takes some, but not all, of a group of tied entries.
     """
 
-    def by_order(rows: Tensor | slice) -> Tensor:
-        ranked, order = sort_descending(x[rows])
+    def by_order(rows: Tensor) -> Tensor:
+        ranked, order = sort_descending(rows)
         return prefixes(order, sizes_of(ranked))
 
-    plain = plain or by_order
     if not on_host(x):
-        return plain(slice(None))
+        return by_order(x)
     ranked = sorted_values(x)
-    sizes = sizes_of(ranked)[:, None]
-    last = ranked.gather(1, (sizes - 1).clamp(min=0)).masked_fill(sizes == 0, torch.inf)
-    after = ranked.gather(1, sizes.clamp(0, x.shape[1] - 1))
-    split = ((sizes < 0) | ((sizes < x.shape[1]) & (after == last)))[:, 0]
-    mask = x >= last
-    if split.any():
-        mask[split] = plain(split)
+    values, sizes, rows = ranked.numpy(), sizes_of(ranked).numpy(), np.arange(x.shape[0])
+    smallest = np.where(sizes > 0, values[rows, sizes - 1], np.inf)
+    mask = torch.from_numpy(x.numpy(force=True) >= smallest[:, None])
+    splits_tie = (sizes < x.shape[1]) & (values[rows, sizes % x.shape[1]] == smallest)
+    if splits_tie.any():
+        mask[splits_tie] = by_order(x[splits_tie])
     return mask
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchsets._core import checks, devices
-from torchsets._core.arithmetic import row_sum, running_sum, top_class
+from torchsets._core.arithmetic import reaches, row_sum, running_sum, top_class
 from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import in_cache
 from torchsets._core.ranking import largest_entries, prefixes, sorted_values, top_few
@@ -153,7 +153,7 @@ class Linear(_PerClassCost):
         return size
 
     def solve(self, probs: Tensor, cost: Any = None) -> Tensor:
-        return probs >= self._cost(probs, cost)
+        return reaches(probs, self._cost(probs, cost))
 
 
 class Proportional(_PerClassCost):
@@ -170,7 +170,7 @@ class Proportional(_PerClassCost):
         return (size - 1).clamp(min=0)
 
     def solve(self, probs: Tensor, cost: Any = None) -> Tensor:
-        return (probs >= self._cost(probs, cost)) | top_class(probs)
+        return reaches(probs, self._cost(probs, cost)) | top_class(probs)
 
 
 class Multiplicative(Flat):

@@ -5,17 +5,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchsets._core import checks
-from torchsets._core.arithmetic import at_labels, running_min, running_sum
+from torchsets._core.arithmetic import array_running_sum, at_labels, reaches, running_min, running_sum
 from torchsets._core.checks import AT_ONCE, Checker
-from torchsets._core.devices import FEW_ENTRIES, cast_to, on_device_of, on_host
+from torchsets._core.devices import cast_to, on_device_of, on_host
 from torchsets._core.draws import next_draws, row_draws
 from torchsets._core.errors import RowError
 from torchsets._core.modules import without_autocast
-from torchsets._core.ranking import largest_entries, sort_descending, sorted_values
+from torchsets._core.ranking import sort_descending
 from torchsets._parts.part import Part, call_checked
 from torchsets.taxonomy._blocks import Blocks
 from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
@@ -39,10 +40,7 @@ class Score(Part, ABC):
         """Scores [B, N], larger for a more plausible class, of probabilities [B, N]."""
 
     def _at_least(self, probs: Tensor, threshold: Tensor, checker: Checker) -> Tensor:
-        scores = self._forward_checked(probs, checker)
-        if on_host(scores) and scores.numel() > FEW_ENTRIES and scores.dtype == threshold.dtype:
-            return torch.from_numpy(scores.numpy(force=True) >= threshold.numpy())  # Several times faster.
-        return scores >= threshold
+        return reaches(self._forward_checked(probs, checker), threshold)
 
     def _at_labels(self, probs: Tensor, labels: Tensor, checker: Checker) -> Tensor:
         return at_labels(self._forward_checked(probs, checker), labels)
@@ -80,9 +78,12 @@ def at_least(score: nn.Module, probs: Tensor, threshold: Tensor, checker: Checke
 
 
 class _Ranked(Score):
-    """A score that `randomized` lowers by u times a step, with one uniform u for each row.
+    """A score that depends on a class's rank, and on a mass such as that of the less probable classes.
 
-    u is a hash of `seed` and the row's probabilities, or else comes from the `generator` given in the call.
+    With `randomized`, it is lowered by u times a step, with one uniform draw u for each row. That draw is a
+    hash of `seed` and the row's probabilities, unless the call gives a `generator`.
+
+    `_score`, `_masses` and `_step` take tensors or NumPy arrays, and give the same bits for both.
     """
 
     def __init__(self, randomized: bool, seed: int) -> None:
@@ -91,17 +92,21 @@ class _Ranked(Score):
         self.seed = checks.integer("seed", seed, 0)
 
     @abstractmethod
-    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
+    def _score(self, mass: Any, rank: Any) -> Any:
         """The deterministic score. It never rises with the rank, or as the mass falls."""
 
-    def _masses(self, ranked: Tensor) -> Tensor:
-        """The mass at each place of the sorted probabilities [B, N]. Ties take that of the first of them."""
+    def _masses(self, rising: Any) -> Any:
+        """The mass at each place of the probabilities [B, N], which are sorted from the smallest."""
         # Summing from the small end keeps the precision that 1 − cumsum loses.
-        return F.pad(running_sum(ranked[:, 1:].flip(1)).flip(1).clamp(max=1), (1, 0), value=1)
+        if isinstance(rising, np.ndarray):
+            masses = array_running_sum(rising)
+            masses[:, -1] = 1
+            return np.minimum(masses, 1, out=masses)
+        return F.pad(running_sum(rising[:, :-1]).clamp(max=1), (0, 1), value=1)
 
-    def _step(self, ranked: Tensor, rank: Tensor) -> Tensor:
-        """The most that a draw takes off each place, [B, N]."""
-        return ranked
+    def _step(self, probs: Any, rank: Any) -> Any:
+        """The most that a draw takes off the score of each of the sorted `probs` [B, N]."""
+        return probs
 
     def forward(self, probs: Any, generator: torch.Generator | None = None) -> Tensor:
         probs = checks.probs(probs)
@@ -116,53 +121,51 @@ class _Ranked(Score):
             return None
         return (row_draws(probs, self.seed) if generator is None else next_draws(probs, generator))[:, None]
 
-    def _lowered(self, mass: Tensor, ranked: Tensor, rank: Tensor, draws: Tensor | None) -> Tensor:
+    def _lowered(self, mass: Any, probs: Any, rank: Any, draws: Any) -> Any:
         scores = self._score(mass, rank)
-        return scores if draws is None else scores - draws * self._step(ranked, rank)
+        return scores if draws is None else scores - draws * self._step(probs, rank)
 
     def _all_scores(self, probs: Tensor, draws: Tensor | None) -> Tensor:
         ranked, order = sort_descending(probs)
         repeated = F.pad(ranked[:, 1:] == ranked[:, :-1], (1, 0))
-        masses = self._masses(ranked).masked_fill(repeated, 1)
+        masses = self._masses(ranked.flip(1)).flip(1).masked_fill(repeated, 1)
         if on_host(probs):  # The masses of a row without ties fall already.
             tied = repeated.view(torch.uint8).amax(1).nonzero()[:, 0]
             masses[tied] = running_min(masses[tied])
         else:
             masses = running_min(masses)
-        scores = self._lowered(masses, ranked, _ranks(ranked), draws)
+        ranks = torch.arange(1, probs.shape[1] + 1, device=probs.device, dtype=probs.dtype)
+        scores = self._lowered(masses, ranked, ranks, draws)
         return torch.empty_like(scores).scatter_(1, order, scores)
 
-    # On a CPU, the next two give the bits of `forward`, and sort values alone.
+    # On a CPU, the next two methods sort only the values, which is several times faster than sorting the
+    # classes too. Their results equal those of `forward` bit for bit.
 
     def _at_least(self, probs: Tensor, threshold: Tensor, checker: Checker) -> Tensor:
         if not on_host(probs) or threshold.ndim == 1:
             return super()._at_least(probs, threshold, checker)
-        draws, thresholds = self._draws(probs), threshold.expand(len(probs), 1)
-
-        def sizes(ranked: Tensor) -> Tensor:
-            kept = (self._lowered(self._masses(ranked), ranked, _ranks(ranked), draws) >= threshold).numpy()
-            first_dropped = kept.argmin(1)
-            count = np.where(kept[np.arange(len(kept)), first_dropped], kept.shape[1], first_dropped)
-            if (
-                draws is not None
-            ):  # A drawn score can rise with the rank: by rounding, or in a row above a sum of 1.
-                count[kept.sum(1, np.int32) != count] = -1
-            return torch.from_numpy(count)
-
-        def plain(rows: Tensor | slice) -> Tensor:
-            return self._all_scores(probs[rows], None if draws is None else draws[rows]) >= thresholds[rows]
-
-        return largest_entries(probs, sizes, plain)
+        values, draws = probs.numpy(force=True), self._draws(probs)
+        rising, ranks = np.sort(values), np.arange(values.shape[1], 0, -1, dtype=values.dtype)
+        scores = self._lowered(self._masses(rising), rising, ranks, None if draws is None else draws.numpy())
+        kept = scores >= (threshold.numpy(force=True) if threshold.ndim else threshold.item())
+        smallest = np.minimum.reduce(rising, 1, keepdims=True, initial=np.inf, where=kept)
+        mask = torch.from_numpy(values >= smallest)
+        # No single probability divides a row whose threshold falls inside a group of ties, or whose
+        # randomised scores are out of order. Such rows get all their scores computed.
+        if np.count_nonzero(differs := (rising >= smallest) != kept):
+            rows = torch.from_numpy(differs.any(1))
+            scores = self._all_scores(probs[rows], None if draws is None else draws[rows])
+            mask[rows] = scores >= (threshold[rows] if threshold.ndim else threshold)
+        return mask
 
     def _at_labels(self, probs: Tensor, labels: Tensor, checker: Checker) -> Tensor:
         if not on_host(probs):
             return super()._at_labels(probs, labels, checker)
-        own, earlier = (
-            at_labels(probs, labels)[:, None],
-            torch.arange(probs.shape[1], device="cpu") < labels[:, None],
-        )
+        own = at_labels(probs, labels)[:, None]
+        earlier = torch.arange(probs.shape[1], device="cpu") < labels[:, None]
         above, tied = (x.sum(1, True, dtype=torch.int32) for x in (probs > own, (probs == own) & earlier))
-        mass = self._masses(sorted_values(probs)).gather(1, above.long())
+        masses = self._masses(torch.from_numpy(np.sort(probs.numpy(force=True))))
+        mass = masses.gather(1, probs.shape[1] - 1 - above.long())
         return self._lowered(mass, own, (1 + above + tied).to(probs), self._draws(probs))[:, 0]
 
 
@@ -181,7 +184,7 @@ class APS(_Ranked):
     def __init__(self, *, randomized: bool = False, seed: int = 0) -> None:
         super().__init__(randomized, seed)
 
-    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
+    def _score(self, mass: Any, rank: Any) -> Any:
         return mass
 
 
@@ -202,8 +205,8 @@ class RAPS(_Ranked):
         self.penalty = checks.number("penalty", penalty, 0)
         self.k = checks.integer("k", k, 0)
 
-    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
-        return mass - self.penalty * (rank - self.k).clamp(min=0)
+    def _score(self, mass: Any, rank: Any) -> Any:
+        return mass - self.penalty * (rank - self.k).clip(min=0)
 
 
 class SAPS(_Ranked):
@@ -222,19 +225,18 @@ class SAPS(_Ranked):
         super().__init__(randomized, seed)
         self.weight = checks.number("weight", weight, 0, ends="()")
 
-    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
-        return torch.where(rank == 1, 1, mass - self.weight * (rank - 2))
+    def _score(self, mass: Any, rank: Any) -> Any:
+        return _library(rank).where(rank == 1, 1, mass - self.weight * (rank - 2))
 
-    def _masses(self, ranked: Tensor) -> Tensor:
-        return (1 - ranked[:, :1]).expand_as(ranked)
+    def _masses(self, rising: Any) -> Any:
+        return _library(rising).broadcast_to(1 - rising[:, -1:], rising.shape)
 
-    def _step(self, ranked: Tensor, rank: Tensor) -> Tensor:
-        return torch.where(rank == 1, ranked, self.weight)
+    def _step(self, probs: Any, rank: Any) -> Any:
+        return _library(rank).where(rank == 1, probs, self.weight)
 
 
-def _ranks(reference: Tensor) -> Tensor:
-    """1…N, for `reference` [B, N]."""
-    return torch.arange(1, reference.shape[1] + 1, device=reference.device, dtype=reference.dtype)
+def _library(x: Tensor | NDArray[Any]) -> Any:
+    return torch if isinstance(x, Tensor) else np
 
 
 class _Unsorted(Score):
