@@ -16,7 +16,7 @@ from torchsets import metrics
 from torchsets._core import checks, extras, intervals
 from torchsets._core.errors import TooFewRowsWarning
 from torchsets.calibration._split import SplitConformal
-from torchsets.metrics._probabilities import BINS, by_confidence, checked_figures
+from torchsets.metrics._probabilities import BINS, by_confidence, checked_row_figures
 from torchsets.metrics._sets import class_rows
 from torchsets.results._prediction import Prediction
 from torchsets.taxonomy import _names
@@ -40,9 +40,16 @@ def coverage_by_alpha(
     ax: "Axes | None" = None,
     **per_row: Any,
 ) -> "Axes":
-    """The coverage of a calibrated conformal `rule` on new rows at each of `alphas`, beside 1 − α.
+    """Plot a conformal rule's coverage on new rows against α, beside the line 1 − α.
 
-    `probs` is [B, N] and `labels` [B]. The band is the 95% interval for those rows.
+    The band is the 95% interval for those rows.
+
+    Args:
+        rule: a calibrated conformal rule.
+        probs, labels: the probabilities [B, N] and the true classes [B] of the new rows.
+        alphas: the values of α. The default is the rule's own, and 15 from 0.01 to 0.5.
+        ax: the matplotlib axis to draw on. The default is the current one.
+        per_row: any further values that the rule takes for each row, such as `group`.
 
     Examples:
         >>> probs, labels = torch.randn(400, 3).softmax(1), torch.randint(3, (400,))
@@ -55,9 +62,8 @@ def coverage_by_alpha(
     alphas = np.sort(np.append(np.linspace(0.01, 0.5, 15), rule.alpha) if alphas is None else alphas)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TooFewRowsWarning)
-        fractions = np.array(
-            [float(metrics.coverage(rule.with_alpha(a)(probs, **per_row), labels)) for a in alphas]
-        )
+        masks = (rule.with_alpha(alpha)(probs, **per_row) for alpha in alphas)
+        fractions = np.array([float(metrics.coverage(mask, labels)) for mask in masks])
     ax.plot(alphas, 1 - alphas, **_GUIDE, label="promised")
     (line,) = ax.plot(alphas, fractions, marker=".", label="measured")
     band = intervals.of_rate((fractions * len(probs)).round(), len(probs))
@@ -68,7 +74,7 @@ def coverage_by_alpha(
 
 
 def set_sizes(mask: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """The fraction of the sets [B, N] that have each size. Many sizes are drawn in up to 40 equal ranges.
+    """Plot on `ax` the fraction of the sets in `mask` [B, N] with each size, in up to 40 equal ranges.
 
     Examples:
         >>> ts.plots.set_sizes([[1, 0], [1, 0], [1, 1]]).figure.savefig("sizes.png")
@@ -85,9 +91,15 @@ def class_coverage(
     target: float | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Each class's coverage with its 95% interval, from the worst to the best, and a line at `target`.
+    """Plot each class's coverage with its 95% interval, from the worst to the best.
 
-    Up to 25 classes are named, by `classes` or by number. Those without rows are left out.
+    Classes without rows are left out.
+
+    Args:
+        mask, labels: the sets [B, N] and the true classes [B].
+        classes: the names of the classes, which are shown if there are at most 25.
+        target: a coverage to mark with a line.
+        ax: the matplotlib axis to draw on. The default is the current one.
 
     Examples:
         >>> ax = ts.plots.class_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], target=0.9)
@@ -121,7 +133,12 @@ def class_coverage(
 def risk_by_acceptance(
     uncertainty: Any, losses: Any, *, label: str | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """The mean of `losses` [B] over the most certain rows, by acceptance rate. Call it again to compare.
+    """Plot the mean loss of the most certain rows against the acceptance rate. Call it again to compare.
+
+    Args:
+        uncertainty, losses: each row's uncertainty and its loss, both [B].
+        label: the curve's name in the legend.
+        ax: the matplotlib axis to draw on. The default is the current one.
 
     Examples:
         >>> ts.plots.risk_by_acceptance([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1]).figure.savefig("risk.png")
@@ -139,24 +156,36 @@ def risk_by_acceptance(
 def reliability(
     probs: Any, labels: Any, *, bins: int = BINS, label: str | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """How often the top class is right, by its probability, with 95% intervals. Call it again to compare.
+    """Plot how often the top class is right against its probability, with 95% intervals.
 
-    `probs` is [B, N] and `labels` [B]. Probabilities that are right lie on the diagonal.
+    Probabilities that are right lie on the diagonal. Call it again to compare.
+
+    Args:
+        probs, labels: the probabilities [B, N] and the true classes [B].
+        bins: the number of equal ranges of the top probability.
+        label: the curve's name in the legend.
+        ax: the matplotlib axis to draw on. The default is the current one.
 
     Examples:
         >>> ts.plots.reliability([[0.8, 0.2], [0.3, 0.7]], [0, 0]).figure.savefig("reliability.png")
     """
-    draw_reliability(ax := _axis(ax), checked_figures(probs, labels), checks.integer("bins", bins, 1), label)
+    draw_reliability(
+        ax := _axis(ax), checked_row_figures(probs, labels), checks.integer("bins", bins, 1), label
+    )
     return ax
 
 
 def images(
     images: Any, prediction: Prediction, labels: Any = None, *, columns: int = 6, ax: "Axes | None" = None
 ) -> "Axes":
-    """A grid of up to 100 `images` [B, C, H, W], with 1 or 3 channels, each above its set.
+    """Draw a grid of images, each above its set.
 
-    Each is stretched to its own range, so normalised images will do. With the true `labels` [B], a set that
-    misses is red and marked with the truth.
+    Args:
+        images: up to 100 images [B, C, H, W], with 1 or 3 channels. They may be normalised.
+        prediction: the classifier's prediction for them.
+        labels: the true classes, [B]. With them, a set that misses is red and shows the truth.
+        columns: the number of images in a row.
+        ax: the matplotlib axis to draw on. The default is the current one.
 
     Examples:
         >>> prediction = ts.SetClassifier(None, ts.rewards.TopK(1))([[2.0, 0.0], [0.0, 1.0]])
@@ -174,9 +203,8 @@ def images(
     ax.set_axis_off()
     for index, (image, members, truth) in enumerate(zip(x, prediction.sets(), truths, strict=True)):
         row, column = divmod(index, columns)
-        panel = ax.inset_axes(
-            ((column + 0.05) / columns, 1 - (row + 0.64) / rows, 0.9 / columns, 0.62 / rows)
-        )
+        left, bottom = (column + 0.05) / columns, 1 - (row + 0.64) / rows
+        panel = ax.inset_axes((left, bottom, 0.9 / columns, 0.62 / rows))
         image = (image - image.min()) / (image.max() - image.min()).clamp(min=torch.finfo().tiny)
         panel.imshow(image.expand(3, -1, -1).permute(1, 2, 0).numpy())
         panel.set_axis_off()
@@ -185,13 +213,8 @@ def images(
         lines = textwrap.wrap(listed + (f" +{len(members) - 3}" if len(members) > 3 else ""), 20)
         lines += ["(abstains)"] * (not prediction.accepted[index])
         lines += [f"truth: {_clipped(names[truth], 14)}"] if truth is not None and missed else []
-        style: dict[str, Any] = {
-            "ha": "center",
-            "va": "top",
-            "fontsize": 8,
-            "color": "C3" if missed else "black",
-        }
-        panel.text(0.5, -0.04, "\n".join(lines), transform=panel.transAxes, **style, **_PLAIN)
+        style: dict[str, Any] = {"ha": "center", "va": "top", "color": "C3" if missed else "black"}
+        panel.text(0.5, -0.04, "\n".join(lines), transform=panel.transAxes, fontsize=8, **style, **_PLAIN)
     return ax
 
 
@@ -212,7 +235,7 @@ def draw_sizes(ax: "Axes", fractions: dict[str | None, Any]) -> None:
 
 
 def draw_reliability(ax: "Axes", figures: torch.Tensor, bins: int, label: str | None) -> None:
-    """From the `row_figures` of some probabilities."""
+    """Draw the plot of `reliability` from the `row_figures` of some probabilities."""
     rows, confidence, accuracy = (x.cpu().numpy() for x in by_confidence(figures, bins))
     rows, confidence, accuracy = rows[rows > 0], confidence[rows > 0], accuracy[rows > 0]
     low, high = intervals.of_rate((accuracy * rows).round(), rows)

@@ -19,7 +19,7 @@ _BLUR = 3 / 128
 class View(Part):
     """A fixed change to a batch of float images [B, C, H, W] that keeps its shape. `View()` changes nothing.
 
-    The images may be normalised. Of a mapping, as Hugging Face makes it, it changes `pixel_values`.
+    The images may be normalised. If the batch is a mapping, as from Hugging Face, its `pixel_values` change.
 
     Args:
         mirror: swap left and right.
@@ -65,9 +65,8 @@ class View(Part):
             y = checks.floats("images", x)
             if (self.zoom, self.right, self.down) != (1, 0, 0):
                 crop = y.new_tensor([[[1 / self.zoom, 0, 2 * self.right], [0, 1 / self.zoom, 2 * self.down]]])
-                grid = F.affine_grid(crop, [1, *y.shape[1:]], align_corners=False).expand(
-                    y.shape[0], -1, -1, -1
-                )
+                grid = F.affine_grid(crop, [1, *y.shape[1:]], align_corners=False)
+                grid = grid.expand(y.shape[0], -1, -1, -1)
                 y = F.grid_sample(y, grid, padding_mode="reflection", align_corners=False)
             if self.sharpen:
                 y = y + self.sharpen * (y - _blurred(y))
@@ -97,7 +96,7 @@ def images(count: int = 4) -> list[View]:
 
 
 def titled(titles: Sequence[str] | None) -> list[View] | None:
-    """The views of stored outputs, if those are from `images`."""
+    """The views that stored outputs name in `titles`, or None unless those come from `images`."""
     found = images(6)[: len(titles or ())]
     return found if titles and list(titles) == list(map(title, found)) else None
 

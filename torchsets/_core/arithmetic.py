@@ -63,7 +63,7 @@ def _fold(x: Tensor, combine: _Operation) -> Tensor:
 
 
 def _sum_of_scratch(x: Tensor) -> Tensor:
-    """`row_sum` of a tensor that may be overwritten, which spares the cache."""
+    """The `row_sum` of a tensor that may be overwritten, which saves copies."""
     if not on_host(x) or x.requires_grad or x.numel() <= FEW_ENTRIES:
         return row_sum(x)
     for left, right in _halves(x.T):
@@ -92,7 +92,7 @@ def _small_row_sum(x: NDArray[Any], factors: Any) -> Tensor:
 
 @functools.lru_cache(64)
 def _fold_workspace(shape: tuple[int, int], dtype: Any, thread: int) -> tuple[NDArray[Any], list[Any]]:
-    """An array [N, B] for one thread, and the two views of each fold, which are slow to make."""
+    """One thread's array [N, B] for `_small_row_sum`, and its views, which are slow to make."""
     columns = np.empty(shape[::-1], dtype)
     return columns, [(left.ravel(), right.ravel()) for left, right in _halves(columns)]
 

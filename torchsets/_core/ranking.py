@@ -1,8 +1,7 @@
-"""Sorting, searching and groups of tied values.
+"""Sorting, searching, and where to cut rows that are in order of uncertainty.
 
-Rows in order of uncertainty, with equal values kept together, and where to cut that order.
-
-A cut is a group g and a fraction τ: the groups before g are accepted, and τ of g itself. g = G accepts all.
+Rows with equal uncertainty form a tie group, and there are G of those. A cut is a group g and a fraction τ:
+it accepts the groups before g, and τ of g itself. With g = G it accepts all rows.
 """
 
 import math
@@ -24,13 +23,9 @@ def sort_descending(x: Tensor) -> tuple[Tensor, Tensor]:
     if torch.onnx.is_in_onnx_export():
         return x.topk(x.shape[1])  # ONNX has no stable sort, but its TopK is one.
     if on_host(x) and x.dtype == torch.float32:
-        # Such a float orders as its bits do. The class goes in the low half of the key.
-        keys = (
-            (~x.detach().abs().view(torch.int32))
-            .long()
-            .mul_(2**32)
-            .add_(torch.arange(x.shape[1], device="cpu"))
-        )
+        # A float that is not negative sorts as its bits do. The low half of each key holds the class.
+        bits = ~x.detach().abs().view(torch.int32)
+        keys = bits.long().mul_(2**32).add_(torch.arange(x.shape[1], device="cpu"))
         keys.numpy().sort()
         order = keys.bitwise_and_(2**32 - 1)
         return x.gather(1, order), order
@@ -64,7 +59,10 @@ def count_up_to(rising: Tensor, x: Tensor) -> Tensor:
 
 
 def prefixes(order: Tensor, sizes: Tensor, classes: int | None = None) -> Tensor:
-    """The sets [B, N] of the first `sizes` [B] classes in each row's `order`, of all or of some `classes`."""
+    """The sets [B, N] of the first `sizes` [B] classes in each row's `order`.
+
+    `classes` is N, and is needed if `order` lists only the first few.
+    """
     taken = torch.arange(order.shape[1], device=order.device) < sizes[:, None]
     return taken.new_zeros(order.shape[0], classes or order.shape[1]).scatter_(1, order, taken)
 
@@ -128,8 +126,8 @@ def cut_for_rate(rows: Tensor, rate: float) -> tuple[int, float]:
 def cut_for_risk(rows: Tensor, totals: Tensor, risk: float) -> tuple[int, float]:
     """The cut that accepts the most with a mean loss of at most `risk`.
 
-    It follows the last group that meets `risk`, since the running risk is not monotone. τ spends on the
-    next group what those before it left of the budget.
+    The running risk is not monotone, so the cut comes after the last group that meets `risk`. τ is as much
+    of the next group as keeps the mean loss within `risk`.
     """
     met = (totals / rows <= risk).nonzero()
     group = int(met[-1]) + 1 if len(met) else 0

@@ -17,7 +17,7 @@ _CRITERIA = ("only_class", "only_block", "has_class", "has_block")
 
 
 class BestCost(NamedTuple):
-    """Every cost in (low, high] has the least `failure_rate`, and `cost` is one of them.
+    """The best range of costs. Every cost in (low, high] has the least `failure_rate`, and `cost` is one.
 
     Examples:
         >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
@@ -38,13 +38,14 @@ class CostCurve:
 
     Args:
         scores: critical costs [n, N], such as `scores.Composite(taxonomy, ratio)(probs)`.
-        labels: [n].
-        criterion: the set is the true class alone, "only_class" (R̃1); holds it and no class of another block,
-            "only_block" (R̃2); holds it, "has_class" (R̃3); or holds a class of its block, "has_block" (R̃4).
+        labels: the true classes, [n].
+        criterion: what a set must do. It is the true class alone for "only_class" (the paper's R̃1). It
+            holds that class and none of another block for "only_block" (R̃2). It holds that class for
+            "has_class" (R̃3), and any class of its block for "has_block" (R̃4).
         taxonomy: the blocks, for the two criteria that need them.
-        weighting: the same weight for each "sample"; for each "class"; or for a class, 1/prior, "rarity".
-            Classes without rows are left out.
-        priors: [N], for "rarity".
+        weighting: "sample" weighs each row alike, "class" weighs each class alike, and "rarity" weighs a
+            class by 1/prior. Classes without rows are left out.
+        priors: the frequency of each class, [N], for "rarity".
 
     Examples:
         >>> probs, labels = [[0.9, 0.1], [0.8, 0.2], [0.3, 0.7], [0.6, 0.4]], [0, 0, 1, 1]
@@ -86,13 +87,11 @@ class CostCurve:
         self._ends = scores.new_tensor([*points, math.inf])
 
     def failure_rate(self, costs: Any) -> Tensor:
-        """One minus Eq 90, in float64 and in the shape of `costs`."""
+        """The failure rate at each of `costs`, in float64 and in their shape. It is one minus Eq 90."""
         costs = checks.tensor("costs", costs).detach().to(self._ends)
         if costs.isnan().any():
             raise ValueError("costs holds NaN; give numbers")
-        rates = torch.tensor(
-            [failed / self._total for failed in self._failed], dtype=torch.float64, device="cpu"
-        )
+        rates = self._ends.new_tensor([failed / self._total for failed in self._failed], dtype=torch.float64)
         return rates[torch.searchsorted(self._ends, costs.contiguous())]
 
     def largest_cost(self, failure_rate: float) -> float:
@@ -119,11 +118,8 @@ def _met_between(scores: Tensor, labels: Tensor, criterion: str, taxonomy: Any) 
     """Each row meets the criterion at the costs in (low, high], both [n]."""
     if criterion not in _CRITERIA:
         raise ValueError(f"criterion must be one of {list(_CRITERIA)}, got {criterion!r}")
-    groups = (
-        require_taxonomy(taxonomy).blocks
-        if criterion.endswith("block")
-        else torch.arange(scores.shape[1], device="cpu")
-    )
+    classes = torch.arange(scores.shape[1], device="cpu")
+    groups = require_taxonomy(taxonomy).blocks if criterion.endswith("block") else classes
     checks.same_classes(scores.shape[1], len(groups), "the taxonomy")
     own = groups == groups[labels, None]
     if criterion.startswith("only"):

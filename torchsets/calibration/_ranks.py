@@ -1,9 +1,8 @@
 """Which order statistic of n calibration scores is the threshold.
 
-The threshold for a coverage that is averaged over the classes.
-
-Row i weighs w_i = ω_y/n_y for its class y, and Δ is the largest of those. The threshold is the largest t with
-Σ w_i·1(score_i ≥ t) ≥ 1 − α + Δ. A class without rows adds nothing to that sum, and so counts as missed.
+The `macro_` functions are for a coverage that is averaged over the classes. There, row i weighs w_i = ω_y/n_y
+for its class y, and Δ is the largest of those weights. The threshold is the largest t with Σ w_i·1(score_i ≥
+t) ≥ 1 − α + Δ. A class without rows adds nothing to that sum, and so counts as missed.
 """
 
 import bisect
@@ -74,7 +73,7 @@ def weights_setting(average: Any, weights: Any, by: Any, delta: Any) -> tuple[fl
 def importances(
     weights: Sequence[float] | None, classes: int, allowed: Sequence[int] | None
 ) -> list[Fraction]:
-    """ω, which sums to 1 over the allowed classes."""
+    """The weight ω of each class, scaled to a sum of 1 over the allowed classes."""
     if weights is not None:
         checks.same_classes(classes, len(weights), "class_weights")
     possible = set(range(classes) if allowed is None else allowed)
@@ -97,7 +96,7 @@ def macro_rank(labels: Tensor, omega: list[Fraction], alpha: float) -> int:
 
 
 def macro_p_values(scores: Tensor, ranked: Tensor, labels: Tensor, omega: list[Fraction]) -> Tensor:
-    """1 + Δ − (the weight of the higher ones among the `ranked` scores [n] with those `labels`), up to 1."""
+    """The p-value of each score: 1 + Δ minus the weight of the higher `ranked` scores [n], at most 1."""
     each = to_float64(scores).new_tensor(list(map(float, _row_weights(labels, omega))))
     above = F.pad(each[labels.to(each.device)].flip(0).cumsum(0).flip(0), (0, 1))
     return (1 + each.max() - above[count_up_to(ranked, scores)]).clamp(max=1)
@@ -115,7 +114,7 @@ def macro_too_few(labels: Tensor, omega: list[Fraction], alpha: float) -> str:
 
 
 def macro_quantile(scores: Tensor, labels: Tensor, omega: list[Fraction], alpha: float) -> Tensor:
-    """The threshold that covers 1 − α of these very rows [n] with their weights, to compare scores."""
+    """The threshold that covers 1 − α of these rows' weight. It only serves to compare scores."""
     ranked, order = scores.sort()
     each = torch.tensor(list(map(float, _row_weights(labels, omega))), device="cpu")
     mass = each[labels[order].cpu()].cumsum(0)
@@ -123,6 +122,6 @@ def macro_quantile(scores: Tensor, labels: Tensor, omega: list[Fraction], alpha:
 
 
 def _row_weights(labels: Tensor, omega: list[Fraction]) -> list[Fraction]:
-    """That of a row of each class, or 0 where there is none."""
+    """The weight of one row of each class, or 0 for a class without rows."""
     counts = labels.bincount(minlength=len(omega)).tolist()
     return [x / count if count else Fraction(0) for x, count in zip(omega, counts, strict=True)]

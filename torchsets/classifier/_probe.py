@@ -26,12 +26,13 @@ from torchsets.data._loaders import dataset_names, split_batch
 from torchsets.data._model import View, moved, run_once
 from torchsets.data._origin import origin_of
 from torchsets.data._source import Source
+from torchsets.stages._stage import minimise
 
 _LOGITS = Kind("logits", False)
 
 
 class Probe(nn.Linear):
-    """It remembers the rows that it saw, so that a classifier keeps them from its thresholds."""
+    """A last layer that remembers its training rows, so that a classifier sets no threshold on them."""
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__(width, classes, device="meta")
@@ -52,17 +53,22 @@ def probe(
     progress: bool = True,
     trust: Iterable[str] = (),
 ) -> tuple[nn.Module, Outputs]:
-    """A copy of the model with a new last layer for the loader's classes, and its outputs on those rows.
+    """Return a copy of the model with a new last layer for the loader's classes, and its outputs.
 
-    The layer is a logistic regression on a random `fraction` of the rows. Fit a classifier of the new model
-    on those outputs, or on the same loader: it leaves out the rows that the layer was trained on. `save`
-    stores the layer. The model runs once, and is not changed.
+    The new layer is a logistic regression on the model's features. Fit a classifier of the new model on the
+    returned outputs, or on the same loader; either way it leaves out the rows that the layer was trained on.
+    `save` stores the layer. The model runs once, and is not changed.
 
     Args:
-        layer: the name of the final linear layer; by default the `last_layer` of a `pretrained` model.
-        penalties: the L2 penalties to choose from, on a fifth of the layer's rows.
-        views: those that the classifier will have.
-        trust: as for `SetClassifier`. Without "copies" in it, the versions of one photo count once.
+        model: a network that ends in a linear layer.
+        loader: batches of inputs and their true classes.
+        fraction: the share of the rows, drawn at random, that trains the layer.
+        layer: the name of the final linear layer. The default is the `last_layer` of a `pretrained` model.
+        penalties: the L2 penalties to choose from. A fifth of the layer's rows is held out to choose.
+        views: the views that the classifier will have.
+        seed: fixes which rows train the layer.
+        progress: whether to show progress bars.
+        trust: as for `SetClassifier`. Unless it holds "copies", the versions of one photo count once.
 
     Examples:
         >>> network = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1000))
@@ -94,7 +100,7 @@ def probe(
     units = None if originals.units is None else originals.units[rows]
     own = rows[deal(Order(labels[rows], sketches(features[rows], None)), units, weights, seed)["probe"]]
     device = device_of(original)
-    new.weight.data, new.bias.data = _best(
+    new.weight.data, new.bias.data = _tuned_regression(
         features[own].to(device), labels[own].to(device), new.out_features, penalties, progress
     )
     outputs = Outputs(
@@ -138,7 +144,7 @@ def with_probe(model: nn.Module, layer: str, new: Probe, classes: Sequence[str] 
 
 
 def with_last_layer(model: nn.Module, layer: str, new: nn.Module) -> nn.Module:
-    """A copy of the model."""
+    """Return a copy of the model in which `new` replaces the linear layer that is named `layer`."""
     old = dict(model.named_modules()).get(layer)
     if not isinstance(old, nn.Linear | nn.Identity):
         linear = [name for name, x in model.named_modules() if isinstance(x, nn.Linear)]
@@ -183,16 +189,15 @@ def _require_last(backbone: nn.Module, model: nn.Module, layer: str, x: Any) -> 
             )
 
 
-def _best(
+def _tuned_regression(
     x: Tensor, y: Tensor, classes: int, penalties: list[float], progress: bool
 ) -> tuple[Tensor, Tensor]:
     """The weights and biases, on the CPU. The first fifth of the shuffled rows chooses the penalty."""
     held = max(1, len(x) // 5)
 
     def validation_loss(penalty: float) -> float:
-        return float(
-            F.cross_entropy(F.linear(x[:held], *_regression(x[held:], y[held:], classes, penalty)), y[:held])
-        )
+        weight, bias = _regression(x[held:], y[held:], classes, penalty)
+        return float(F.cross_entropy(F.linear(x[:held], weight, bias), y[:held]))
 
     choices = bar(penalties, "probe", progress)
     weight, bias = _regression(x, y, classes, min(choices, key=validation_loss))
@@ -203,18 +208,10 @@ def _regression(x: Tensor, y: Tensor, classes: int, penalty: float) -> tuple[Ten
     """Minimise cross-entropy + penalty/2·|W|² on standardised features, and fold the scaling into W and b."""
     center, scale = x.mean(0), x.var(0, correction=0).mean().sqrt().clamp(min=1e-12)
     x = (x - center) / scale
-    weight, bias = (
-        x.new_zeros(classes, x.shape[1], requires_grad=True),
-        x.new_zeros(classes, requires_grad=True),
-    )
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
+    weight, bias = x.new_zeros(classes, x.shape[1]), x.new_zeros(classes)
 
     def objective() -> Tensor:
-        optimizer.zero_grad()
-        loss = F.cross_entropy(F.linear(x, weight, bias), y) + penalty / 2 * weight.square().sum()
-        loss.backward()
-        return loss
+        return F.cross_entropy(F.linear(x, weight, bias), y) + penalty / 2 * weight.square().sum()
 
-    optimizer.step(objective)
-    folded = weight.detach() / scale
-    return folded, bias.detach() - folded @ center
+    minimise([weight, bias], objective, max_iter=200)
+    return weight / scale, bias - (weight / scale) @ center

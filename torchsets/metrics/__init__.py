@@ -1,5 +1,11 @@
 """Measures of sets, probabilities and uncertainties. Each returns a float64 tensor on its input's device.
 
+The arguments have the same meaning throughout:
+
+- `mask` holds the sets, as booleans [B, N], and `probs` the probabilities, [B, N].
+- `labels` holds the true classes, [B]. Measures of coverage also take multi-hot labels, [B, N].
+- `uncertainty` [B] is larger for the rows to reject first, and `losses` [B] is each row's loss.
+
 A mean per class, block, group or size is NaN where there are no rows, so `nanmean` leaves those out.
 """
 

@@ -14,39 +14,44 @@ BINS = 15
 
 
 def nll(probs: Any, labels: Any) -> Tensor:
-    """The cross-entropy: the mean of −log p_y, which is infinite if a true class has the probability 0.
+    """The cross-entropy of `probs` [B, N]: the mean of −log p_y over the true classes y in `labels` [B].
+
+    It is infinite if a true class has the probability 0.
 
     Examples:
         >>> ts.metrics.nll([[0.5, 0.5], [0.25, 0.75]], [0, 0])
         tensor(1.0397, dtype=torch.float64)
     """
-    return checked_figures(probs, labels)[:, 0].mean()
+    return checked_row_figures(probs, labels)[:, 0].mean()
 
 
 def brier(probs: Any, labels: Any) -> Tensor:
-    """The mean of Σ_i (p_i − 1(i = y))², from 0 to 2.
+    """The Brier score of `probs` [B, N] for `labels` [B]: the mean of Σ_i (p_i − 1(i = y))², from 0 to 2.
 
     Examples:
         >>> ts.metrics.brier([[0.5, 0.5], [0.25, 0.75]], [0, 0])
         tensor(0.8125, dtype=torch.float64)
     """
-    return checked_figures(probs, labels)[:, 1].mean()
+    return checked_row_figures(probs, labels)[:, 1].mean()
 
 
 def ece(probs: Any, labels: Any, bins: int = BINS) -> Tensor:
     """The expected calibration error: the mean gap between the top probability and how often it is right.
 
-    The gap is taken within each of `bins` equal ranges (a, b] of the top probability. Chance alone makes it
-    about sqrt(bins/B)/4, so compare it only on the same rows.
+    Chance alone makes it about sqrt(bins/B)/4, so compare it only on the same rows.
+
+    Args:
+        probs, labels: the probabilities [B, N] and the true classes [B].
+        bins: the number of equal ranges (a, b] of the top probability within which the gap is taken.
 
     Examples:
         >>> ts.metrics.ece([[0.75, 0.25], [0.25, 0.75]], [0, 0])
         tensor(0.2500, dtype=torch.float64)
     """
-    return calibration_error(checked_figures(probs, labels), checks.integer("bins", bins, 1))
+    return calibration_error(checked_row_figures(probs, labels), checks.integer("bins", bins, 1))
 
 
-def checked_figures(probs: Any, labels: Any) -> Tensor:
+def checked_row_figures(probs: Any, labels: Any) -> Tensor:
     probs = checks.probs(probs).detach()
     checks.some_rows("probs", len(probs))
     return by_class_rows(row_figures, probs, checks.labels(labels, probs))

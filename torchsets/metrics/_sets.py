@@ -10,7 +10,7 @@ from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
 
 def coverage(mask: Any, labels: Any) -> Tensor:
-    """The fraction of the sets that hold their true class [B], or all their multi-hot labels [B, N].
+    """The fraction of the sets in `mask` that hold their true class, or all their multi-hot `labels`.
 
     Examples:
         >>> ts.metrics.coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
@@ -20,7 +20,7 @@ def coverage(mask: Any, labels: Any) -> Tensor:
 
 
 def class_coverage(mask: Any, labels: Any) -> Tensor:
-    """For each class, the fraction of the rows where it is true whose set holds it: [N].
+    """For each class, the fraction of its rows in `labels` whose set in `mask` holds it, as [N].
 
     Examples:
         >>> ts.metrics.class_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
@@ -34,7 +34,9 @@ def class_coverage(mask: Any, labels: Any) -> Tensor:
 
 
 def mean_class_coverage(mask: Any, labels: Any, class_weights: Any = None) -> Tensor:
-    """The mean of `class_coverage` over the classes that have rows, with `class_weights` [N] if given.
+    """The mean of `class_coverage(mask, labels)` over the classes that have rows.
+
+    `class_weights` [N] gives each class a weight in that mean. By default they are equal.
 
     Examples:
         >>> ts.metrics.mean_class_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
@@ -45,7 +47,7 @@ def mean_class_coverage(mask: Any, labels: Any, class_weights: Any = None) -> Te
 
 
 def side_coverage(mask: Any, labels: Any, accepted: Any) -> Tensor:
-    """The coverage of the rejected rows, and that of those in `accepted` [B]: [2].
+    """`coverage(mask, labels)` of the rejected rows, and then of the rows in `accepted` [B], as [2].
 
     Examples:
         >>> ts.metrics.side_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], [True, False, False])
@@ -57,7 +59,9 @@ def side_coverage(mask: Any, labels: Any, accepted: Any) -> Tensor:
 
 
 def rate_interval(hits: Any, rows: Any) -> tuple[Tensor, Tensor]:
-    """The ends of Clopper and Pearson's 95% interval for a rate such as a coverage, from counts of one shape.
+    """The two ends of the 95% Clopper–Pearson interval for a rate, such as a coverage.
+
+    `hits` counts the successes among `rows` trials. Both may be tensors of one shape.
 
     Examples:
         >>> [round(float(end), 3) for end in ts.metrics.rate_interval(90, 100)]
@@ -71,7 +75,9 @@ def rate_interval(hits: Any, rows: Any) -> tuple[Tensor, Tensor]:
 
 
 def block_coverage(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
-    """The coverage of the rows whose true class [B] is in each block: [K], as in `taxonomy.blocks`.
+    """`coverage(mask, labels)` of the rows whose true class is in each block of `taxonomy`, as [K].
+
+    The blocks are numbered as in `taxonomy.blocks`.
 
     Examples:
         >>> ts.metrics.block_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], ts.Taxonomy.from_blocks([0, 1]))
@@ -83,7 +89,7 @@ def block_coverage(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
 
 
 def group_coverage(mask: Any, labels: Any, groups: Any) -> Tensor:
-    """The coverage of the rows with each id 0…G−1 in `groups` [B]: [G].
+    """`coverage(mask, labels)` of the rows with each id 0…G−1 in `groups` [B], as [G].
 
     Examples:
         >>> ts.metrics.group_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1], groups=[0, 0, 1])
@@ -100,7 +106,7 @@ def group_coverage(mask: Any, labels: Any, groups: Any) -> Tensor:
 
 
 def size_coverage(mask: Any, labels: Any) -> Tensor:
-    """The coverage of the sets of each size 0…N: [N+1].
+    """`coverage(mask, labels)` of the sets of each size 0…N, as [N+1].
 
     Examples:
         >>> ts.metrics.size_coverage([[1, 0], [1, 0], [1, 1]], [0, 1, 1])
@@ -111,7 +117,12 @@ def size_coverage(mask: Any, labels: Any) -> Tensor:
 
 
 def coverage_gap(mask: Any, labels: Any, alpha: float, taxonomy: Taxonomy | None = None) -> Tensor:
-    """The mean of |coverage − (1 − α)| over the classes that have rows, or over the blocks of `taxonomy`.
+    """The mean of |coverage − (1 − α)| over the classes that have rows.
+
+    Args:
+        mask, labels: the sets [B, N] and the true classes [B].
+        alpha: α, the intended rate of misses.
+        taxonomy: if given, the mean is over its blocks.
 
     Examples:
         >>> ts.metrics.coverage_gap([[1, 0], [1, 0], [1, 1]], [0, 1, 1], alpha=0.1)
@@ -122,7 +133,7 @@ def coverage_gap(mask: Any, labels: Any, alpha: float, taxonomy: Taxonomy | None
 
 
 def missed_share(mask: Any, labels: Any) -> Tensor:
-    """The mean fraction of a row's multi-hot labels [B, N] that its set lacks. A row with none gives 0.
+    """The mean fraction of a row's multi-hot `labels` that its set in `mask` lacks, or 0 if it has none.
 
     Examples:
         >>> ts.metrics.missed_share([[1, 0, 0]], [[1, 1, 0]])
@@ -132,7 +143,7 @@ def missed_share(mask: Any, labels: Any) -> Tensor:
 
 
 def mean_size(mask: Any) -> Tensor:
-    """The mean number of classes in the sets.
+    """The mean number of classes in the sets of `mask` [B, N].
 
     Examples:
         >>> ts.metrics.mean_size([[1, 0], [1, 0], [1, 1]])
@@ -142,7 +153,7 @@ def mean_size(mask: Any) -> Tensor:
 
 
 def size_distribution(mask: Any) -> Tensor:
-    """The fraction of the sets that have each size 0…N: [N+1].
+    """The fraction of the sets in `mask` that have each size 0…N, as [N+1].
 
     Examples:
         >>> ts.metrics.size_distribution([[1, 0], [1, 0], [1, 1]])
@@ -153,7 +164,9 @@ def size_distribution(mask: Any) -> Tensor:
 
 
 def wrong_block(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
-    """The mean number of a set's classes that lie outside the block of its true class [B].
+    """The mean number of classes in a set of `mask` that lie outside the block of its true class.
+
+    `labels` [B] holds the true classes, and `taxonomy` gives the blocks.
 
     Examples:
         >>> ts.metrics.wrong_block([[1, 0], [1, 0], [1, 1]], [0, 1, 1], ts.Taxonomy.from_blocks([0, 1]))
@@ -165,7 +178,7 @@ def wrong_block(mask: Any, labels: Any, taxonomy: Taxonomy) -> Tensor:
 
 
 def mean_reward(mask: Any, labels: Any, reward: Any, **per_row: Any) -> Tensor:
-    """The mean of `reward.reward(mask, labels)`, for one of `rewards` or `multilabel`.
+    """The mean of `reward.reward(mask, labels, **per_row)`, for a reward from `rewards` or `multilabel`.
 
     Examples:
         >>> ts.metrics.mean_reward([[1, 0], [1, 0], [1, 1]], [0, 1, 1], ts.rewards.Linear(0.1))

@@ -28,7 +28,7 @@ def risk_coverage(uncertainty: Any, losses: Any) -> tuple[Tensor, Tensor]:
 
 
 def aurc(uncertainty: Any, losses: Any) -> Tensor:
-    """The area under the risk–coverage curve, as a fraction: the mean of its B risks.
+    """The area under the curve of `risk_coverage(uncertainty, losses)`, which is the mean of its risks.
 
     Examples:
         >>> ts.metrics.aurc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
@@ -38,9 +38,10 @@ def aurc(uncertainty: Any, losses: Any) -> Tensor:
 
 
 def augrc(uncertainty: Any, losses: Any) -> Tensor:
-    """The area under the generalised risk–coverage curve: the mean over k of (the k most certain losses)/B.
+    """The area under the generalised risk–coverage curve of `uncertainty` [B] and `losses` [B].
 
-    That is the mean rate of losses that are accepted. Unlike `aurc`, it is not ruled by the surest few rows.
+    That is the mean over k of the total loss of the k most certain rows, divided by B. Unlike `aurc`, it is
+    not dominated by the few most certain rows.
 
     Examples:
         >>> ts.metrics.augrc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
@@ -51,7 +52,7 @@ def augrc(uncertainty: Any, losses: Any) -> Tensor:
 
 
 def excess_aurc(uncertainty: Any, losses: Any) -> Tensor:
-    """`aurc` minus that of a perfect ranking of the same losses.
+    """`aurc(uncertainty, losses)` minus the AURC of a perfect ranking of the same losses.
 
     Examples:
         >>> ts.metrics.excess_aurc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
@@ -62,7 +63,9 @@ def excess_aurc(uncertainty: Any, losses: Any) -> Tensor:
 
 
 def risk_at(uncertainty: Any, losses: Any, accept_rate: float) -> Tensor:
-    """The mean loss of the most certain fraction `accept_rate`. A tie or a row at the cut counts in part.
+    """The mean of `losses` [B] over the fraction `accept_rate` of rows with the least `uncertainty` [B].
+
+    A row or a group of ties at the cut counts in part.
 
     Examples:
         >>> ts.metrics.risk_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], accept_rate=0.75)
@@ -74,7 +77,7 @@ def risk_at(uncertainty: Any, losses: Any, accept_rate: float) -> Tensor:
 
 
 def accept_rate_at(uncertainty: Any, losses: Any, risk: float) -> Tensor:
-    """The largest fraction of the most certain rows with a mean loss of at most `risk`, as in `risk_at`.
+    """The largest `accept_rate` at which `risk_at(uncertainty, losses, accept_rate)` is at most `risk`.
 
     Examples:
         >>> ts.metrics.accept_rate_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], risk=0)
@@ -86,9 +89,12 @@ def accept_rate_at(uncertainty: Any, losses: Any, risk: float) -> Tensor:
 
 
 def class_risk(accepted: Any, losses: Any, labels: Any, classes: int) -> Tensor:
-    """The mean of `losses` [B] over the `accepted` [B] rows of each class in `labels` [B]: [classes].
+    """The mean loss of the accepted rows of each class. A bound on all accepted rows can hide a bad class.
 
-    A bound on all accepted rows can hide a bad class. `labels` may be the true or the predicted classes.
+    Args:
+        accepted, losses: whether each row was accepted, and its loss, both [B].
+        labels: the true or the predicted classes, [B].
+        classes: the number of classes, which is the length of the result.
 
     Examples:
         >>> ts.metrics.class_risk([True, True, True], losses=[0, 1, 0], labels=[0, 1, 1], classes=2)
@@ -101,7 +107,7 @@ def class_risk(accepted: Any, losses: Any, labels: Any, classes: int) -> Tensor:
 
 
 def predicted_class_risk(probs: Any, accepted: Any, losses: Any) -> Tensor:
-    """`class_risk` by the top class of `probs` [B, N]: how far each answer can be trusted, [N].
+    """`class_risk` of `accepted` [B] and `losses` [B] by the top class of `probs` [B, N], as [N].
 
     Examples:
         >>> ts.metrics.predicted_class_risk([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]], [True] * 3, [0, 1, 0])

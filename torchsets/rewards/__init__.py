@@ -1,4 +1,4 @@
-"""Rewards: say what a set is worth, and get the set of the highest expected reward.
+"""Rewards: define the value of a set, and get the set of the highest expected reward.
 
 In the formulas, I is the set, m its size, i the true class and p a row of probabilities.
 """

@@ -73,9 +73,10 @@ class Reward(Part, ABC):
         return torch.stack([self.payoffs(members, **per_row)[:, i] for i, members in enumerate(sets)], 1)
 
     def _largest_regret(self, like: Tensor, own_sets: bool) -> float | None:
-        """The most that a set can earn less than the best one: any set, or one of its `own_sets`.
+        """The largest regret of any set or, with `own_sets`, of any set that this reward can choose.
 
-        None if it is always 0 or 1, or unknown. `like` is [1, N].
+        It is None if the regret is always 0 or 1, or if no bound is known. `like` [1, N] gives the number of
+        classes, the dtype and the device.
         """
         worst = self._worst_payoff(like, own_sets)
         return None if worst is None else float((self.best_payoffs(like) - worst).max())
@@ -121,9 +122,10 @@ class Reward(Part, ABC):
 
 
 class SizeTable:
-    """`g` is a function of a float64 tensor of the sizes 0…N, called once for each N, or those N+1 values.
+    """The values of a function g of the set's size.
 
-    `check` refuses the values [N+1] that the reward does not allow. `setting` is g, fit to be kept.
+    `g` is a function of a float64 tensor of the sizes 0…N, called once for each N, or those N+1 values.
+    `check` refuses values that the reward does not allow. `setting` is g in a form that cannot change.
     """
 
     def __init__(self, g: Any, check: Callable[[Tensor], Tensor], least_classes: int = 2) -> None:
@@ -140,13 +142,9 @@ class SizeTable:
         values = checks.result_of_g(g, sizes) if callable(g) else sizes.new_tensor(g)
         table = self._tabulate(values.expand_as(sizes) if values.ndim == 0 else values)
         checks.same_classes(classes, len(table) - 1, f"g, with {len(table)} values for the sizes 0..N,")
-        if not devices.tracing():  # What a tracer makes holds no values.
+        if not devices.tracing():  # A traced tensor has no values, so it must not be kept.
             self._tables[classes] = table
         return table
-
-    def known_values(self) -> Tensor | None:
-        """g for the first number of classes that it was used with, if it was."""
-        return next(iter(self._tables.values()), None)
 
     def cast_to(self, x: Tensor) -> Tensor:
         """g(0)…g(N) in the dtype and on the device of `x` [B, N]."""
@@ -169,14 +167,14 @@ class WithG:
     _g: SizeTable
 
     def _table_of_g(self, classes: int, searched: bool) -> Tensor | None:
-        return self._g.values(classes) if classes else self._g.known_values()
+        """g as a table, or None if there is none. `classes` is 0 if their number is unknown.
+
+        A reward that is not `searched` judges another rule's sets, so its table must hold for any size.
+        """
+        return self._g.values(classes) if classes else next(iter(self._g._tables.values()), None)
 
 
 def table_of_g(reward: WithG, classes: int, searched: bool) -> Tensor | None:
-    """None if there is no such table. `classes` is 0 if it is unknown.
-
-    A reward that is not `searched` meets another rule's sets, so its table must hold for any size.
-    """
     return reward._table_of_g(classes, searched)
 
 

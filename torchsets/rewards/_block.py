@@ -12,8 +12,7 @@ from torchsets._core.arithmetic import row_sum, to_float64, top_class
 from torchsets._core.chunks import by_rows
 from torchsets.rewards._base import Reward, WithG, last_argmax
 from torchsets.rewards._flat import Multiplicative
-from torchsets.taxonomy._blocks import Blocks
-from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
+from torchsets.taxonomy._taxonomy import Blocks, Taxonomy, require_taxonomy
 
 Payoff = Callable[[Tensor, Tensor, Tensor], Tensor]
 """A reward as float64 [n], from the true block's id and the set's counts inside and outside it, all [n]."""
@@ -48,9 +47,8 @@ class Knapsack:
         self._block = torch.repeat_interleave(options)
         count = torch.arange(len(self._block), device="cpu") - self._first_option[self._block]
 
-        tables = self._evaluate(
-            self._block[:, None], count[:, None], torch.arange(self._max_size + 1, device="cpu")
-        )
+        sizes = torch.arange(self._max_size + 1, device="cpu")
+        tables = self._evaluate(self._block[:, None], count[:, None], sizes)
         best = tables.amax((0, 2))
         self._best = best.new_full((len(options),), -math.inf).scatter_reduce(0, self._block, best, "amax")
         # A and B, [2, J, M+1]. What cannot happen is either never read or multiplied by a mass of 0.
@@ -77,14 +75,13 @@ class Knapsack:
         return by_rows(self._solve, 8 * (history + 6 * len(self._block) + 6 * self._classes), probs)
 
     def _evaluate(self, block: Tensor, count: Tensor, size: Tensor) -> Tensor:
-        """A and B as [2, …] for arguments that broadcast. What cannot happen is -inf, and is not asked."""
+        """A and B as [2, …] for arguments that broadcast. Impossible cases are -inf, with no call."""
         block, count, outside = torch.broadcast_tensors(block, count, size - count)
         width = self._sizes[block]
         possible = (outside >= 0) & (outside <= self._classes - width)
         values = torch.full((2, *block.shape), -math.inf, dtype=torch.float64, device="cpu")
-        for table, payoff, needed in zip(
-            values, (self._hit, self._miss), (count > 0, count < width), strict=True
-        ):
+        cases = (values[0], self._hit, count > 0), (values[1], self._miss, count < width)
+        for table, payoff, needed in cases:
             needed &= possible
             table[needed] = payoff(self._ids[block[needed]], count[needed], outside[needed])
         return values
@@ -155,10 +152,8 @@ class Knapsack:
 
     def _trace(self, gains: list[Tensor], size: Tensor) -> Tensor:
         """The best count of each block, [B, K], for sets of `size` [B] whose `gains` are [options, 1, B]."""
-        tables = [
-            torch.zeros_like(gains[0][:1]),
-            *(table for _, table in self._fill(gains[:-1], 0, self._max_size)),
-        ]
+        tables = [torch.zeros_like(gains[0][:1])]
+        tables += [table for _, table in self._fill(gains[:-1], 0, self._max_size)]
         counts = []
         for gain, table in zip(reversed(gains), reversed(tables), strict=True):
             rest = size - torch.arange(len(gain), device=size.device)[:, None]
@@ -232,11 +227,11 @@ class _ByFunction(_Solved, WithG):
             return None
         table = torch.zeros(shape, dtype=torch.float64, device="cpu")
 
-        def noting(*arguments: Tensor) -> Tensor:
+        def recorded(*arguments: Tensor) -> Tensor:
             table[arguments] = values = self._g_at(*arguments)
             return values
 
-        type(self)(self.taxonomy, noting, self.max_size)
+        type(self)(self.taxonomy, recorded, self.max_size)
         return table
 
     def _checked_table(self, g: Any) -> Tensor:
@@ -258,14 +253,13 @@ class _ByFunction(_Solved, WithG):
 
         if self._table is None:
             values = checks.result_of_g(self.g, *(x.clone() for x in arguments))
-        elif (
-            short := (torch.stack(arguments, 1) >= torch.tensor(self._table.shape, device="cpu")).any(1)
-        ).any():
-            raise ValueError(
-                f"the table g has the shape {list(self._table.shape)}, so it lacks "
-                f"{call(checks.first(short))}; give it the counts 0..{len(self.taxonomy)}"
-            )
         else:
+            short = (torch.stack(arguments, 1) >= torch.tensor(self._table.shape, device="cpu")).any(1)
+            if short.any():
+                raise ValueError(
+                    f"the table g has the shape {list(self._table.shape)}, so it lacks "
+                    f"{call(checks.first(short))}; give it the counts 0..{len(self.taxonomy)}"
+                )
             values = self._table[arguments]
         if values.ndim and values.shape != arguments[0].shape:
             raise ValueError(
@@ -286,8 +280,10 @@ class _ByFunction(_Solved, WithG):
 class BlockAdditive(_ByFunction):
     """R = 1(i∈I) − g(k, j, m−j), where the set holds j classes of the true block k, and m−j of other blocks.
 
-    `g` is an elementwise function of integer tensors, or a table indexed alike; k is as in `taxonomy.blocks`.
-    Its values are finite. `max_size` limits the search, which takes O(N·max_size²) a row.
+    Args:
+        taxonomy: a taxonomy of two levels. k is numbered as in `taxonomy.blocks`.
+        g: an elementwise function of integer tensors, or a table with those indices. Its values are finite.
+        max_size: the largest set to consider. The search takes O(N·max_size²) steps for each row.
 
     Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
@@ -340,11 +336,13 @@ class BlockErrors(_ByFunction):
 class Discounted(_Solved):
     """R = 1 − (mean over the set of cost^p)^(1/p), where the true class costs 0 and a wrong one 1.
 
-    The empty set earns 0, and a hit earns 1 − (1−1/m)^(1/p). p = 1 is precision, and a smaller p is kinder to
-    large sets.
+    The empty set earns 0. Without a taxonomy, a hit earns 1 − (1−1/m)^(1/p).
 
-    With a `taxonomy`, a wrong class of the true block costs `within`, in [0, 1]. `max_size` then limits the
-    search, which takes O(N·max_size²) a row.
+    Args:
+        p: the exponent, in (0, 1]. With 1 the reward is precision, and a smaller p favours larger sets.
+        taxonomy: a taxonomy of two levels, which the next two arguments need.
+        within: the cost, from 0 to 1, of a wrong class in the true block.
+        max_size: the largest set to consider. The search takes O(N·max_size²) steps for each row.
 
     Examples:
         >>> ts.rewards.Discounted(p=0.5)([[0.5, 0.3, 0.2]])
@@ -380,19 +378,19 @@ class Discounted(_Solved):
     def _discount(self, sizes: Tensor) -> Tensor:
         if self.taxonomy is not None:
             checks.same_classes(len(sizes) - 1, len(self.taxonomy), "the taxonomy")
-        return self._worth(sizes - 1, sizes)
+        return self._reward_at_cost(sizes - 1, sizes)
 
     def _hit(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
-        return self._worth(self._cost(inside - 1, outside), inside + outside)
+        return self._reward_at_cost(self._cost(inside - 1, outside), inside + outside)
 
     def _miss(self, block: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
-        return self._worth(self._cost(inside, outside), inside + outside)
+        return self._reward_at_cost(self._cost(inside, outside), inside + outside)
 
     def _cost(self, near: Tensor, far: Tensor) -> Tensor:
         assert self.within is not None
         return near.double() * self.within**self.p + far
 
-    def _worth(self, cost: Tensor, size: Tensor) -> Tensor:
+    def _reward_at_cost(self, cost: Tensor, size: Tensor) -> Tensor:
         return torch.where(size > 0, 1 - (cost / size) ** (1 / self.p), 0)
 
 
@@ -401,6 +399,11 @@ class Composite(Reward):
 
     With P the mass of a block, its top class is in the Bayes set if p_i ≥ (1−P)·outside, and any other class
     if p_i ≥ P·within + (1−P)·outside.
+
+    Args:
+        taxonomy: a taxonomy of two levels, which gives the blocks.
+        within: the cost of each class after the first in the true block.
+        outside: the cost of each class in another block.
 
     Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
@@ -423,16 +426,16 @@ class Composite(Reward):
         return members - self.within * (near - 1).clamp(min=0) - self.outside * far
 
     def _worst_payoff(self, like: Tensor, own_sets: bool) -> float:
-        cheaper, dearer = sorted((self.within, self.outside))
-        # All but two classes of its own set have at least half the lower cost as their probability.
-        return -dearer * min(like.shape[1], 2 + 2 / cheaper if own_sets and cheaper else math.inf)
+        low, high = sorted((self.within, self.outside))
+        # In a Bayes set, all but two classes have a probability of at least half the lower cost.
+        return -high * min(like.shape[1], 2 + 2 / low if own_sets and low else math.inf)
 
     def best_payoffs(self, like: Tensor) -> Tensor:
         return like.new_ones(())
 
     def solve(self, probs: Tensor) -> Tensor:
         inside, outside = self._blocks.masses(probs)
-        surcharge = torch.where(self._blocks.leaders(probs), 0, self.within * inside)
+        surcharge = torch.where(self._blocks.top_classes(probs), 0, self.within * inside)
         return probs >= surcharge + self.outside * outside
 
 
@@ -441,6 +444,11 @@ class Hierarchical(Reward):
 
     A set that is two of these earns the larger. The Bayes set is the best of max p, r1·max P and r2, where P
     is the mass of a block; ties go to the coarser answer. The best block need not hold the top class.
+
+    Args:
+        taxonomy: a taxonomy of two levels, which gives the blocks.
+        r1: the reward for the whole block of the true class, from 0 to 1.
+        r2: the reward for all classes, from 0 to 1.
 
     Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])

@@ -47,9 +47,10 @@ class CostMatrix(Reward):
         return None if ((regrets == 0) | (regrets == 1)).all() else float(regrets.max())
 
     def solve(self, probs: Tensor) -> Tensor:
-        return self._cheapest(probs, None)
+        return self._cheapest(probs)
 
-    def _cheapest(self, probs: Tensor, allowed: Tensor | None) -> Tensor:
+    def _cheapest(self, probs: Tensor, allowed: Tensor | None = None) -> Tensor:
+        """The best answer, as a mask [B, N], among all classes or among those `allowed` [B, N]."""
         probs = to_float64(probs)
         costs = self._costs_for(probs)
         # A matrix product adds in an order that depends on the batch. So that this never decides a tie,
@@ -64,5 +65,4 @@ class CostMatrix(Reward):
 
 
 def cheapest_allowed(rule: CostMatrix, probs: Tensor, allowed: Tensor) -> Tensor:
-    """The best answer [B, N] among those that are `allowed` [B, N]."""
     return rule._cheapest(probs, allowed)

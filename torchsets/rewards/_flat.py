@@ -132,7 +132,7 @@ class _PerClassCost(Reward):
         return members - self._cost(members, cost) * self._charged(members.sum(1, keepdim=True))
 
     def _largest_regret(self, like: Tensor, own_sets: bool) -> float:
-        # Each class that its own set pays for has at least its cost as its probability.
+        # In a Bayes set, each class that is paid for has p ≥ cost, so the total cost is at most 1.
         return 2 if own_sets else 1 + self.cost * like.shape[1]
 
     def best_payoffs(self, like: Tensor, cost: Any = None) -> Tensor:
@@ -226,7 +226,7 @@ class TopK(Multiplicative):
 
 
 class FBeta(Multiplicative):
-    """R = 1(i∈I)·(1+β²)/(β²+m), the F-measure of the set. β = 0 is precision and β = inf is recall.
+    """R = 1(i∈I)·(1+β²)/(β²+m), the F-measure of the set. `beta` = 0 is precision, and inf is recall.
 
     Examples:
         >>> ts.rewards.FBeta(1)([[0.5, 0.3, 0.2]])
@@ -264,9 +264,10 @@ class Utility(Multiplicative):
 
 
 class IndifferenceZone(Multiplicative):
-    """The true class alone earns 1, or r if it is the last class, the zone; any other set earns 0.
+    """The true class alone earns 1, or `r` if it is the last class. Any other set earns 0.
 
-    The Bayes set is the most probable other class if its p ≥ r·p_N, and else the zone.
+    The last class is the zone of indifference. The Bayes set is the most probable other class if its
+    probability is at least r times the zone's, and otherwise the zone.
 
     Examples:
         >>> ts.rewards.IndifferenceZone(3)([[0.5, 0.3, 0.2]])
@@ -312,7 +313,17 @@ class Reject(Multiplicative):
         return top_class(probs) | (probs.amax(1, keepdim=True) <= self.r)
 
 
-class Relative(Part):
+class _WithoutLabels(Part):
+    """A rule whose objective depends on the probabilities alone, so that it has no `reward`."""
+
+    _namespace = "rewards."
+
+    def forward(self, probs: Any) -> Tensor:
+        """The sets, a boolean [B, N], of probabilities [B, N]."""
+        return in_cache(lambda rows: self._forward_checked(rows, AT_ONCE), checks.probs(probs))
+
+
+class Relative(_WithoutLabels):
     """The set {i : p_i ≥ rho·max p}, which is that of `Linear` at the cost rho·max p. It has no `reward`.
 
     Examples:
@@ -320,16 +331,11 @@ class Relative(Part):
         tensor([[ True,  True, False]])
     """
 
-    _namespace = "rewards."
     _settings = ("rho",)
 
     def __init__(self, rho: float) -> None:
         super().__init__()
         self.rho = checks.number("rho", rho, 0, 1, "[]")
-
-    def forward(self, probs: Any) -> Tensor:
-        """The sets, a boolean [B, N], of probabilities [B, N]."""
-        return self._forward_checked(checks.probs(probs), AT_ONCE)
 
     def _forward_checked(self, probs: Tensor, checker: Checker, /) -> Tensor:
         return probs >= self.rho * probs.amax(1, keepdim=True)
@@ -341,7 +347,7 @@ class Relative(Part):
         return row_sum(probs * mask) - self.rho * probs.amax(1) * mask.sum(1)
 
 
-class Mass(Part):
+class Mass(_WithoutLabels):
     """The fewest most probable classes that hold `mass` together, or all if rounding leaves a row short.
 
     That set maximises 1(Σ_I p ≥ mass)/m. It has no `reward`, and `mass` is no guarantee of coverage.
@@ -351,16 +357,11 @@ class Mass(Part):
         tensor([[ True,  True, False]])
     """
 
-    _namespace = "rewards."
     _settings = ("mass",)
 
     def __init__(self, mass: float) -> None:
         super().__init__()
         self.mass = checks.number("mass", mass, 0, 1, "(]")
-
-    def forward(self, probs: Any) -> Tensor:
-        """The sets, a boolean [B, N], of probabilities [B, N]."""
-        return in_cache(lambda rows: self._forward_checked(rows, AT_ONCE), checks.probs(probs))
 
     def expected_reward(self, mask: Any, probs: Any) -> Tensor:
         """1(Σ_I p ≥ mass)/m as [B], for any sets [B, N] and probabilities [B, N]."""

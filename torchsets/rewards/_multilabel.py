@@ -45,7 +45,7 @@ def f_of_prefixes(q: Tensor) -> Tensor:
     """The expected F-measure [B, N] of the first 1…N labels.
 
     With A_m(a) the chance of a true labels among the first m, and T_m(t) = E[1/(t + true labels after m)],
-    size m is worth Σ_a A_m(a)·2a·T_m(m+a).
+    size m has the expected value Σ_a A_m(a)·2a·T_m(m+a).
     """
     _check_practical(q)
     return by_rows(_f_of_prefixes, 4 * q.shape[1] * (q.shape[1] + 20), q)
@@ -115,7 +115,7 @@ class LabelReward(Part, ABC):
         return 1.0
 
     def _largest_regret(self, classes: int) -> float | None:
-        """The most that a set can earn less than the best one. None if it is always 0 or 1, or unknown."""
+        """The largest regret of any set, or None if the regret is always 0 or 1, or has no known bound."""
         return None
 
     def forward(self, probs: Any) -> Tensor:
@@ -127,9 +127,10 @@ class LabelReward(Part, ABC):
         return traceable(self, self._solve)(to_float64(probs))
 
     def _regret(self, mask: Tensor, truth: Tensor) -> Tensor:
+        """The best reward minus that of the sets, [B], at boolean labels or expected under probabilities."""
         if truth.dtype == torch.bool:
-            return self._best(truth) - self._reward(mask, truth)
-        return self._expected_best(truth) - self._expected(mask, truth)
+            return (self._best(truth) - self._reward(mask, truth)).clamp(min=0)
+        return (self._expected_best(truth) - self._expected(mask, truth)).clamp(min=0)
 
     def reward(self, mask: Any, labels: Any) -> Tensor:
         """R(I, Y) as [B], for any sets [B, N] and multi-hot labels [B, N]."""
@@ -140,9 +141,8 @@ class LabelReward(Part, ABC):
     def expected_reward(self, mask: Any, probs: Any) -> Tensor:
         """E[R(I, Y)] as [B], for any sets [B, N] and label probabilities [B, N]."""
         probs = checks.label_probs(probs)
-        return by_class_rows(
-            lambda m, q: self._expected(m, to_float64(q)), checks.mask(mask, probs), probs
-        ).to(probs)
+        mask = checks.mask(mask, probs)
+        return by_class_rows(lambda m, q: self._expected(m, to_float64(q)), mask, probs).to(probs)
 
 
 class ExactMatch(LabelReward):
@@ -291,8 +291,7 @@ class Multiplicative(_BySize):
 
 
 def label_regret(reward: LabelReward, mask: Tensor, truth: Tensor) -> Tensor:
-    """The best reward less that of the sets, [B]: at boolean labels `truth`, or expected under q."""
-    return reward._regret(mask, truth).clamp(min=0)
+    return reward._regret(mask, truth)
 
 
 def chance_of_holding_all(mask: Tensor, q: Tensor) -> Tensor:

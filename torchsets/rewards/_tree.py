@@ -18,7 +18,7 @@ from torchsets.taxonomy._tree import Tree
 _MAX_STEPS = 100_000_000
 
 
-def check_practical(classes: int, size: int, nodes: int, remedy: str) -> None:
+def _check_practical(classes: int, size: int, nodes: int, remedy: str) -> None:
     if classes * size * nodes > _MAX_STEPS:
         raise ValueError(
             f"searching sets of up to {size} of {classes} classes in up to {nodes} nodes takes "
@@ -26,29 +26,29 @@ def check_practical(classes: int, size: int, nodes: int, remedy: str) -> None:
         )
 
 
-def best_union(tree: Tree, probs: Tensor, worth: Tensor) -> Tensor:
-    """The union [B, N] of n disjoint nodes with s leaves in all that maximises its mass·worth[s−1, n−1].
+def _best_union_in_chunks(tree: Tree, probs: Tensor, discounts: Tensor) -> Tensor:
+    """The union [B, N] of n disjoint nodes with s leaves that maximises its mass·discounts[s−1, n−1].
 
-    `worth` is [S, M], and must not rise with n, since some unions can be described by fewer nodes.
+    `discounts` is [S, M], and must not rise with n, since some unions can be described by fewer nodes.
     It takes O(N·S·M) a row.
     """
-    cells = (worth.shape[0] + 1) * (worth.shape[1] + 1)
+    cells = (discounts.shape[0] + 1) * (discounts.shape[1] + 1)
     tables = len(tree.leaves).bit_length() + 4
     bytes_per_row = cells * (len(tree.sizes) + 8 * tables) + 48 * len(tree.sizes)
-    return by_rows(partial(_best_union, tree, worth), bytes_per_row, probs)
+    return by_rows(partial(_best_union, tree, discounts), bytes_per_row, probs)
 
 
-def _best_union(tree: Tree, worth: Tensor, probs: Tensor) -> Tensor:
+def _best_union(tree: Tree, discounts: Tensor, probs: Tensor) -> Tensor:
     probs = to_float64(probs)
-    small = tree.sizes <= len(worth)
+    small = tree.sizes <= len(discounts)
     starts, sizes = tree.starts[small], tree.sizes[small]
-    best, taken = _fill(starts.tolist(), sizes.tolist(), tree.masses(probs)[small], *worth.shape)
+    best, taken = _fill(starts.tolist(), sizes.tolist(), tree.masses(probs)[small], *discounts.shape)
 
     mass = best[1:, 1:]
-    values = torch.where(mass >= 0, mass * worth.to(probs)[..., None], -math.inf)
+    values = torch.where(mass >= 0, mass * discounts.to(probs)[..., None], -math.inf)
     # Ties go to the larger set, and then to fewer nodes.
     choice = last_argmax(values.flip(1).flatten(0, 1).T)
-    size, nodes = choice // worth.shape[1] + 1, worth.shape[1] - choice % worth.shape[1]
+    size, nodes = choice // discounts.shape[1] + 1, discounts.shape[1] - choice % discounts.shape[1]
 
     # Walk back: a cell's value comes from the last node that improved it, left of the nodes found so far.
     ends = (starts + sizes).to(probs.device)[:, None]
@@ -66,8 +66,11 @@ def _best_union(tree: Tree, worth: Tensor, probs: Tensor) -> Tensor:
 def _fill(
     starts: list[int], sizes: list[int], masses: Tensor, max_size: int, max_nodes: int
 ) -> tuple[Tensor, Tensor]:
-    """best[s, n], the largest mass [B] of n disjoint nodes with s leaves, and taken[u, s, n], whether node u
-    improved on the nodes before it. A node extends the table as it stood before the node's first leaf."""
+    """Return the tables `best` and `taken` of the dynamic programme.
+
+    best[s, n] is the largest mass [B] of n disjoint nodes with s leaves, and taken[u, s, n] says whether node
+    u improved on the nodes before it. A node extends the table as it stood before the node's first leaf.
+    """
     best = masses.new_full((max_size + 1, max_nodes + 1, masses.shape[1]), -math.inf)
     best[0, 0] = 0
     taken = best.new_zeros(len(masses), *best.shape, dtype=torch.bool)
@@ -107,7 +110,7 @@ class _OnTree(Reward):
 class Node(_OnTree, WithG):
     """R = 1(i∈I)·g(m) if the set is one node, and else 0. The Bayes set is the node of the largest mass·g(m).
 
-    `g` is a function of a float64 tensor of the sizes 0…N, or those N+1 values, as for `Multiplicative`.
+    `taxonomy` is the tree, and `g` is the discount for each size, as for `Multiplicative`.
 
     Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
@@ -121,11 +124,11 @@ class Node(_OnTree, WithG):
         super().__init__(taxonomy)
         self._g = SizeTable(g, discounts_of_hits)
         self.g = self._g.setting
-        self._worth = self._g.values(len(taxonomy))[self._tree.sizes]
-        best = self._worth.tolist()
+        self._discounts = self._g.values(len(taxonomy))[self._tree.sizes]
+        best = self._discounts.tolist()
         for node, parent in reversed(list(enumerate(self._tree.parents.tolist()))):
             best[node] = max(best[node], best[parent])
-        self._best = self._worth.new_tensor(best)[self._tree.leaves]
+        self._best = self._discounts.new_tensor(best)[self._tree.leaves]
         self._by_size = self._tree.sizes.argsort(descending=True, stable=True).flip(0)
 
     def payoffs(self, members: Tensor) -> Tensor:
@@ -137,16 +140,21 @@ class Node(_OnTree, WithG):
 
     def solve(self, probs: Tensor) -> Tensor:
         masses = self._tree.masses(to_float64(probs))
-        choice = last_argmax((masses * self._worth.to(masses)[:, None])[self._by_size].T)
+        choice = last_argmax((masses * self._discounts.to(masses)[:, None])[self._by_size].T)
         starts, sizes = (x[self._by_size].to(choice)[choice] for x in (self._tree.starts, self._tree.sizes))
         return self._tree.members(starts, sizes)
 
 
 class TreeDiscounted(_OnTree):
-    """R = 1(i∈I)·a^(m−1)·b^(n(I)−1), with 0⁰ = 1: each further class costs a factor a, and each node b.
+    """R = 1(i∈I)·a^(m−1)·b^(n(I)−1), where n(I) is the fewest nodes whose union is the set, and 0⁰ = 1.
 
-    Both lie in [0, 1]. A Bayes set has at most 1/(1−ab) nodes and 1 + ln(max p)/ln a classes, and the search
-    takes N times their product a row.
+    A Bayes set has at most 1/(1−ab) nodes and 1 + ln(max p)/ln a classes. For each row, the search takes N
+    times their product in steps.
+
+    Args:
+        taxonomy: the tree of the classes, of any depth.
+        a: the factor, from 0 to 1, by which each further class discounts the reward.
+        b: the factor, from 0 to 1, by which each further node discounts it.
 
     Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
@@ -163,11 +171,11 @@ class TreeDiscounted(_OnTree):
         size = self._max_size(1 / len(taxonomy))
         # With a = 1 nothing beats the root.
         nodes = 1 if self.a == 1 else min(size, math.floor(1 / (1 - self.a * self.b)))
-        check_practical(
+        _check_practical(
             len(taxonomy), size, nodes, "lower a or b, or use Node for b = 0 and Multiplicative for b = 1"
         )
         counts = torch.arange(1, size + 1, dtype=torch.float64, device="cpu")
-        self._worth = self._discount(counts[:, None], counts[:nodes])
+        self._discounts = self._discount(counts[:, None], counts[:nodes])
 
     def payoffs(self, members: Tensor) -> Tensor:
         size, nodes = (x.clamp(min=1) for x in self._counts(to_float64(members)))
@@ -175,7 +183,7 @@ class TreeDiscounted(_OnTree):
 
     def solve(self, probs: Tensor) -> Tensor:
         fraction = float((probs.amax(1) / probs.sum(1)).min()) if len(probs) else 1
-        return best_union(self._tree, probs, self._worth[: self._max_size(fraction)])
+        return _best_union_in_chunks(self._tree, probs, self._discounts[: self._max_size(fraction)])
 
     def _discount(self, size: Tensor, nodes: Tensor) -> Tensor:
         return self.a ** (size - 1) * self.b ** (nodes - 1)
@@ -189,9 +197,14 @@ class TreeDiscounted(_OnTree):
 
 
 class TreeConstrained(_OnTree):
-    """R = 1(i∈I) if m ≤ `max_size` and n(I) ≤ `max_nodes`, else 0: the likeliest set that is short to say.
+    """The most probable set that is small and can be named by few nodes. A hit in such a set earns 1.
 
-    The search takes O(N·max_size·max_nodes) a row.
+    The search takes O(N·max_size·max_nodes) steps for each row.
+
+    Args:
+        taxonomy: the tree of the classes, of any depth.
+        max_size: the most classes in a set.
+        max_nodes: the most nodes whose union is the set.
 
     Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
@@ -208,8 +221,8 @@ class TreeConstrained(_OnTree):
         size = min(self.max_size, len(taxonomy))
         # Where the root is allowed, nothing beats it.
         nodes = 1 if size == len(taxonomy) else min(self.max_nodes, size)
-        check_practical(len(taxonomy), size, nodes, "lower max_size or max_nodes")
-        self._worth = torch.ones(size, nodes, dtype=torch.float64, device="cpu")
+        _check_practical(len(taxonomy), size, nodes, "lower max_size or max_nodes")
+        self._discounts = torch.ones(size, nodes, dtype=torch.float64, device="cpu")
 
     def _largest_regret(self, like: Tensor, own_sets: bool) -> None:
         return None
@@ -219,4 +232,4 @@ class TreeConstrained(_OnTree):
         return members * ((size <= self.max_size) & (nodes <= self.max_nodes))
 
     def solve(self, probs: Tensor) -> Tensor:
-        return best_union(self._tree, probs, self._worth)
+        return _best_union_in_chunks(self._tree, probs, self._discounts)

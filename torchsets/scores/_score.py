@@ -18,12 +18,11 @@ from torchsets._core.errors import RowError
 from torchsets._core.modules import without_autocast
 from torchsets._core.ranking import sort_descending
 from torchsets._parts.part import Part, call_checked
-from torchsets.taxonomy._blocks import Blocks
-from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
+from torchsets.taxonomy._taxonomy import Blocks, Taxonomy, require_taxonomy
 
 
 class Score(Part, ABC):
-    """A subclass defines `forward`. A row's scores must not depend on the other rows.
+    """Rates each class of a row. A subclass defines `forward`, and must treat each row on its own.
 
     Examples:
         >>> class Gap(ts.scores.Score):
@@ -170,9 +169,13 @@ class _Ranked(Score):
 
 
 class APS(_Ranked):
-    """The tail mass Σ_j p_j·1(p_j ≤ p_i), and exactly 1 for the top class. It calibrates `rewards.Mass`.
+    """The adaptive score: the tail mass Σ_j p_j·1(p_j ≤ p_i), and exactly 1 for the top class.
 
-    With `randomized`, it is lowered by u·p_i. Sets are larger than `LAC`'s, and adapt more to hard rows.
+    Its sets are those of `rewards.Mass`. They are larger than `LAC`'s, and adapt more to hard rows.
+
+    Args:
+        randomized: whether to subtract u·p_i, with one uniform draw u for each row.
+        seed: u is a hash of this and of the row's probabilities, unless the call gives a `generator`.
 
     Examples:
         >>> ts.scores.APS()(torch.tensor([[0.5, 0.3, 0.2]]))
@@ -189,9 +192,14 @@ class APS(_Ranked):
 
 
 class RAPS(_Ranked):
-    """`APS` minus penalty·max(rank − k, 0), which keeps out the long tail. With `randomized`, minus u·p_i.
+    """The score of `APS` minus penalty·max(rank − k, 0), which keeps the long tail out of the sets.
 
-    The rank counts from 1 from the largest p, the lower index first among ties.
+    The most probable class has rank 1. Among ties, the lower index comes first.
+
+    Args:
+        penalty: what each rank after the first k subtracts.
+        k: how many ranks have no penalty.
+        randomized, seed: as for `APS`.
 
     Examples:
         >>> ts.scores.RAPS(penalty=0.1, k=2)(torch.tensor([[0.5, 0.3, 0.2]]))
@@ -210,9 +218,13 @@ class RAPS(_Ranked):
 
 
 class SAPS(_Ranked):
-    """1 at rank 1, and else 1 − max p − weight·(rank − 2): only the top probability and the ranks count.
+    """A score that uses only the top probability and the ranks.
 
-    With `randomized`, it is lowered by u·max p at rank 1 and by u·weight below.
+    It is 1 at rank 1, and 1 − max p − weight·(rank − 2) at the other ranks.
+
+    Args:
+        weight: what each further rank subtracts, above 0.
+        randomized, seed: as for `APS`, but they subtract u·max p at rank 1, and u·weight below it.
 
     Examples:
         >>> ts.scores.SAPS(weight=0.1)(torch.tensor([[0.5, 0.3, 0.2]]))
@@ -259,12 +271,14 @@ class LAC(_Unsorted):
 
 
 class Prevalence(_Unsorted):
-    """ω_i·p_i/π_i. With `Conformal(…, average="macro")`, it gives the smallest sets if p is right.
+    """The probability relative to the class's frequency, ω_i·p_i/π_i, for `Conformal(…, average="macro")`.
+
+    Where the probabilities are right, it gives the smallest sets for that kind of coverage.
 
     Args:
         model_priors: π [N], each class's frequency as the probabilities have it: in the model's training data
             or, after a stage that learns, in the held-out rows. Counts will do.
-        class_weights: ω [N], those of the rule. They are scaled to a mean of 1.
+        class_weights: ω [N], the same weights as the rule has. They are scaled to a mean of 1.
 
     Examples:
         >>> ts.scores.Prevalence([3, 1])([[0.75, 0.25], [0.375, 0.625]]).tolist()
@@ -276,11 +290,9 @@ class Prevalence(_Unsorted):
     def __init__(self, model_priors: Any, class_weights: Any = None) -> None:
         super().__init__()
         priors = checks.per_class("model_priors", model_priors)
-        weights = (
-            torch.ones_like(priors)
-            if class_weights is None
-            else checks.per_class("class_weights", class_weights)
-        )
+        weights = torch.ones_like(priors)
+        if class_weights is not None:
+            weights = checks.per_class("class_weights", class_weights)
         checks.same_classes(len(weights), len(priors), "model_priors")
         if not (priors.all() and weights.any()):
             raise ValueError(
@@ -299,7 +311,8 @@ class Composite(_Unsorted):
     """The largest b at which `rewards.Composite(taxonomy, ratio·b, b)` holds class i.
 
     With P the mass of its block, that is p_i/(1−P) for the block's top class and p_i/(1−P + ratio·P) for any
-    other; inf where the denominator is 0. A small `ratio` keeps sets inside the likely blocks.
+    other class. It is inf where the denominator is 0. `taxonomy` gives the blocks, and a small `ratio`
+    keeps the sets inside the likely blocks.
 
     Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
@@ -317,14 +330,14 @@ class Composite(_Unsorted):
 
     def _forward_checked(self, probs: Tensor, checker: Checker, /) -> Tensor:
         inside, outside = self._blocks.masses(probs)
-        cost = torch.where(self._blocks.leaders(probs), outside, outside + self.ratio * inside)
+        cost = torch.where(self._blocks.top_classes(probs), outside, outside + self.ratio * inside)
         return torch.where(cost > 0, probs / cost, torch.inf)
 
 
 class Ancestor(_Unsorted):
     """The mass outside the largest node that holds the top class but not i, and 1 for the top class.
 
-    Every set is then one node above the top class, in a tree of any depth.
+    Every set is then one node above the top class in `taxonomy`, which may have any depth.
 
     Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])

@@ -23,30 +23,34 @@ _STARTS = (0.04, 0.1, 0.25, 0.6)
 def certified(
     uncertainty: Tensor, losses: Tensor, risk: float, delta: float, max_loss: float | None, seed: int
 ) -> tuple[float, float] | None:
-    """θ and τ, which is 0 or 1, from checked rows [n] on the CPU; or None if no threshold passes."""
+    """Return the certified cut (θ, τ), with τ either 0 or 1, or None if no threshold passes.
+
+    The rows [n] are checked and on the CPU. A few random pilot rows give the grid of thresholds, and the
+    other rows test them.
+    """
     if len(uncertainty) < _ROWS_FOR_GRID:
         return _by_ranks(uncertainty, losses, risk, delta, max_loss)
     order = shuffled(len(uncertainty), seed)
-    spent, tested = order.tensor_split([min(200, len(order) // 10)])
-    grid = torch.cat([uncertainty[spent].sort().values, uncertainty.new_tensor([math.inf])])
+    pilot, tested = order.tensor_split([min(200, len(order) // 10)])
+    grid = torch.cat([uncertainty[pilot].sort().values, uncertainty.new_tensor([math.inf])])
     values, rows, totals = tie_groups(uncertainty[tested], losses[tested])
     p_values = _p_values(rows, totals, torch.searchsorted(values, grid, right=True), risk, max_loss)
 
-    return _last_passed(grid, p_values, [int(start * len(spent)) for start in _STARTS], delta)
+    return _last_passed(grid, p_values, [int(start * len(pilot)) for start in _STARTS], delta)
 
 
 def certified_in_group(
     uncertainty: Tensor, losses: Tensor, risk: float, delta: float, max_loss: float | None, seed: int
 ) -> tuple[float, float] | None:
-    """`certified` for the few rows of one class. Spent rows give only the starts; every θ is tested."""
+    """`certified` for the few rows of one class. Pilot rows give only the starts, and every θ is tested."""
     least = 1.5 * rows_needed(risk, delta, max_loss) / len(uncertainty)
     if least > 0.75 or len(uncertainty) < 40:
         return _by_ranks(uncertainty, losses, risk, delta, max_loss)
     order = shuffled(len(uncertainty), seed)
-    spent, tested = order.tensor_split([min(200, max(8, len(order) // 16))])
+    pilot, tested = order.tensor_split([min(200, max(8, len(order) // 16))])
     fractions = np.geomspace(max(least, _STARTS[0]), min(1, max(2 * least, _STARTS[-1])), 3 + (least < 0.1))
-    quantiles = torch.cat([uncertainty[spent].sort().values, uncertainty.new_tensor([math.inf])])
-    starts = quantiles[(fractions * len(spent)).astype(int)]
+    quantiles = torch.cat([uncertainty[pilot].sort().values, uncertainty.new_tensor([math.inf])])
+    starts = quantiles[(fractions * len(pilot)).astype(int)]
     values, rows, totals = tie_groups(uncertainty[tested], losses[tested])
     grid = torch.cat([values, starts, quantiles[-1:]]).unique()
     p_values = _p_values(rows, totals, torch.searchsorted(values, grid, right=True), risk, max_loss)
@@ -56,7 +60,11 @@ def certified_in_group(
 def _last_passed(
     grid: Tensor, p_values: NDArray[np.float64], starts: list[int], delta: float
 ) -> tuple[float, float] | None:
-    """Each start brings an equal part of δ. A test that passes hands its level on, or else loses it."""
+    """Test the thresholds in rising order, and return the largest that passes.
+
+    Each start adds an equal part of δ to the level. A test that passes hands its level on to the next one,
+    and a test that fails loses it.
+    """
     fractions = np.bincount(starts, minlength=len(grid)) / len(starts)
     level, best = 0.0, None
     for theta, p_value, fraction in zip(grid.tolist(), p_values.tolist(), fractions.tolist(), strict=True):
@@ -71,7 +79,7 @@ def _last_passed(
 def rows_lacking(
     uncertainty: Tensor, losses: Tensor, risk: float, delta: float, max_loss: float | None
 ) -> int:
-    """The fewest further rows with which some threshold could pass, were all of them sure and flawless."""
+    """The fewest further rows with which a threshold could pass, if they were the surest and had no loss."""
     needed = rows_needed(risk, delta, max_loss)
     if not len(uncertainty):
         return needed
@@ -142,7 +150,7 @@ def _p_values(
 
 
 Cut = tuple[float, float]
-"""θ and τ."""
+"""The threshold θ on the uncertainty, and the chance τ of accepting a row that equals it."""
 
 NOTHING: Cut = (-math.inf, 0.0)
 
@@ -160,7 +168,7 @@ class Target:
     in_group: bool = False
 
     def cut(self, s: Tensor, losses: Tensor) -> Cut:
-        """From checked uncertainties and losses [n]."""
+        """Choose the cut from checked uncertainties `s` [n] and their `losses` [n]."""
         if self.risk is not None and self.delta is not None:
             method = certified_in_group if self.in_group else certified
             return method(s.cpu(), losses.cpu(), self.risk, self.delta, self.max_loss, self.seed) or NOTHING
@@ -183,7 +191,7 @@ class Target:
             lowest = self._lowest_risk(s, losses, self.risk)
             could = "They can certify no risk." if lowest is None else f"They can certify risk={lowest:g}."
             needed = rows_to_certify(rows, totals, self.risk, self.delta, self.max_loss)
-            flawless = rows_needed(self.risk, self.delta, self.max_loss)
+            loss_free = rows_needed(self.risk, self.delta, self.max_loss)
             more = (
                 "Even their surest rows have more loss than that, so more rows are unlikely to help"
                 if needed is None
@@ -192,7 +200,7 @@ class Target:
             return (
                 f"no threshold can be certified for risk={self.risk} and delta={self.delta} on {len(s)} "
                 f"rows, so nothing will be accepted. {could} {more}; even without a loss, it takes "
-                f"{flawless} accepted rows"
+                f"{loss_free} accepted rows"
             )
         target, name = (f"meets risk={self.risk}", "risk") if self.cost is None else ("pays off", "cost")
         return (
@@ -210,7 +218,7 @@ class Target:
 
 
 def monotone_risk(rows: Tensor, totals: Tensor, group: int) -> float:
-    """A rising fit to the tie groups' mean losses, at `group`: the slope of the totals' lower hull there."""
+    """The isotonic regression of the tie groups' mean losses, evaluated at `group`."""
     from scipy.optimize import isotonic_regression  # Slow to import.
 
     counts, sums = (ranking.within_groups(x).cpu().numpy() for x in (rows, totals))

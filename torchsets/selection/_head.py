@@ -17,15 +17,15 @@ from torchsets._parts.record import TrainingRecord
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """All that is known about a batch without its labels. `evidence[rows]` selects rows.
+    """Everything that is known about a batch without its labels. `evidence[rows]` selects rows.
 
     Attributes:
-        logits: [B, N], after temperature and priors. A masked class, or a probability of 0, is -inf.
-        probs: [B, N].
-        mask: [B, N], the sets that the rule chose.
-        risk: [B], the plug-in risk: the expected loss of those sets if `probs` were right.
-        features: [B, D], from the layers that `SetClassifier(features=…)` names, or None.
-        view_logits: [B, V, N], the logits of each view after temperature and priors, or None.
+        logits: the logits after temperature and priors, [B, N]. A masked class has -inf.
+        probs: the probabilities, [B, N].
+        mask: the sets that the rule chose, [B, N].
+        risk: the plug-in risk, [B], which is the expected loss of those sets if `probs` were right.
+        features: the outputs of the layers that `SetClassifier(features=…)` names, [B, D], or None.
+        view_logits: the logits of each view after temperature and priors, [B, V, N], or None.
 
     Examples:
         >>> p = torch.tensor([[0.5, 0.3, 0.2]])
@@ -72,7 +72,7 @@ class Evidence:
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Evidence):
-    """For training: with a head's `inputs` [B, …], which are computed once."""
+    """Evidence together with a head's `inputs` [B, …], so that training computes those only once."""
 
     inputs: Tensor = field(kw_only=True)
 
@@ -92,18 +92,22 @@ class HeadFacts(Facts):
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What is known of n training rows besides their evidence. The first `held` are for validation."""
+class Targets:
+    """The losses, true classes and units of n rows, of which the first `held_out` are not trained on."""
 
-    held: int
+    held_out: int
     losses: Tensor
     labels: Tensor | None
     units: Tensor
     generator: torch.Generator
 
+    def reordered(self, rows: Tensor, held_out: int) -> "Targets":
+        labels = None if self.labels is None else self.labels[rows]
+        return Targets(held_out, self.losses[rows], labels, self.units[rows], self.generator)
+
 
 class Head(Fitted[HeadFacts], ABC):
-    """A subclass defines `forward`.
+    """Measures how uncertain each row is. A subclass defines `forward`.
 
     Any module from `Evidence` to [B] works as a head. This base class adds two things: the head keeps its
     precision under `.half()`, and it carries the record of its training from one classifier to another.
@@ -128,29 +132,24 @@ class Head(Fitted[HeadFacts], ABC):
         """The uncertainty [B], larger where a loss is likelier."""
 
     def prepare(self, evidence: Evidence, generator: torch.Generator) -> None:
-        """Called with the training rows before each training: the place to size or reset the parameters."""
+        """Size or reset the parameters before each training, from the training rows in `evidence`.
 
-    def _for_all_folds(self, evidence: Evidence, lesson: Lesson) -> Evidence:
-        """All rows, before any is held: the place for inputs that are cross-fitted."""
+        Draw any random numbers from `generator`.
+        """
+
+    def _add_cross_fitted(self, evidence: Evidence, targets: Targets) -> Evidence:
+        """Add cross-fitted inputs to all rows. The trainer calls this once, before it splits the rows."""
         return evidence
 
-    def _for_training(self, evidence: Evidence, lesson: Lesson) -> Evidence:
-        """Prepare on the rows that are not held, and return all rows as `forward` is to get them."""
-        self.prepare(evidence[lesson.held :], lesson.generator)
+    def _prepare_fold(self, evidence: Evidence, targets: Targets) -> Evidence:
+        """Prepare on the rows that are not held out, and return all rows in the form that `forward` takes."""
+        self.prepare(evidence[targets.held_out :], targets.generator)
         return evidence
 
 
 def record_of(head: nn.Module | None) -> TrainingRecord | None:
     """A `Head` keeps its own record, and any other module none."""
     return head._record if isinstance(head, Head) else None
-
-
-def for_all_folds(head: nn.Module, evidence: Evidence, lesson: Lesson) -> Evidence:
-    return head._for_all_folds(evidence, lesson) if isinstance(head, Head) else evidence
-
-
-def prepared(head: nn.Module, evidence: Evidence, lesson: Lesson) -> Evidence:
-    return head._for_training(evidence, lesson) if isinstance(head, Head) else evidence
 
 
 def log_risk(evidence: Evidence) -> Tensor:
@@ -176,11 +175,9 @@ def vectors(evidence: Evidence, width: int | None) -> Tensor:
             f"the head was trained on {width} features a row, got {found}; "
             "give the same features, as with Outputs(logits=…, features=…)"
         )
-    return (
-        finite_logits(evidence.logits)
-        if evidence.features is None or width == 0
-        else evidence.features.flatten(1)
-    )
+    if evidence.features is None or width == 0:
+        return finite_logits(evidence.logits)
+    return evidence.features.flatten(1)
 
 
 def inverse_spread(spread: Tensor, center: Tensor) -> Tensor:
@@ -189,7 +186,7 @@ def inverse_spread(spread: Tensor, center: Tensor) -> Tensor:
 
 
 class PlugIn(Head):
-    """s = the expected loss if the probabilities were right. It is what a classifier without a head uses.
+    """The uncertainty is the expected loss if the probabilities were right. This is the default head.
 
     Examples:
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.PlugIn())
@@ -202,9 +199,10 @@ class PlugIn(Head):
 
 
 class Margin(Head):
-    """s = 1 − (the largest probability − the second), for one true class a row.
+    """The uncertainty is 1 − (the largest probability − the second largest), for one true class a row.
 
-    It is summed as the mass below the top plus the second probability, which keeps confident rows apart.
+    It is computed as the mass below the top plus the second probability, so that rounding does not tie
+    confident rows.
 
     Examples:
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Margin())
@@ -218,7 +216,7 @@ class Margin(Head):
 
 
 class Entropy(Head):
-    """s = −Σ p_i·log p_i.
+    """The uncertainty is the entropy of the probabilities, −Σ p_i·log p_i.
 
     Examples:
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.Entropy())
@@ -231,7 +229,9 @@ class Entropy(Head):
 
 
 class MaxLogit(Head):
-    """s = −max z for logits z or, with `p`, −max c/‖c‖_p for c = z − mean z. Masked classes don't count.
+    """The uncertainty is minus the largest logit. Masked classes do not count.
+
+    With `p`, a number of at least 1, the logits are first centred and divided by their p-norm.
 
     Examples:
         >>> classifier = ts.SetClassifier(None, ts.rewards.TopK(1), head=ts.heads.MaxLogit())
@@ -258,7 +258,7 @@ class MaxLogit(Head):
 
 
 class FromFeatures(Head):
-    """s = module(features), for any `module` from [B, D] to [B] or [B, 1].
+    """The uncertainty is `module(features)`, for any `module` from [B, D] to [B] or [B, 1].
 
     With `residual`, the logarithm of the plug-in risk is added, so the module only has to learn a correction.
 
@@ -283,7 +283,6 @@ class FromFeatures(Head):
                 "Outputs(features=…)"
             )
         weight = next(self.module.parameters(), evidence.features)
-        s = checks.column(
-            "the module's result", self.module(evidence.features.to(weight.dtype)), evidence.risk.shape[0]
-        )
+        result = self.module(evidence.features.to(weight.dtype))
+        s = checks.column("the module's result", result, evidence.risk.shape[0])
         return s + log_risk(evidence) if self.residual else s

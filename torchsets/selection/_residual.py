@@ -16,7 +16,7 @@ from torchsets.selection._head import (
     Evidence,
     Head,
     HeadFacts,
-    Lesson,
+    Targets,
     finite_logits,
     inverse_spread,
     log_risk,
@@ -56,21 +56,16 @@ class Neighbors(Fitted[Facts]):
         if x.shape[1] <= _MAX_WIDTH:
             basis = inverse_spread(spread, center).diag()
         else:
-            random = torch.randn(
-                x.shape[1], _MAX_WIDTH, generator=generator, dtype=torch.float32, device="cpu"
-            ).to(center)
+            random = _normal(x.shape[1], _MAX_WIDTH, generator).to(center)
             basis = inverse_spread(spread, center)[:, None] * random / x.shape[1] ** 0.5
         scaled = to_float64((x.float() - center) @ basis)
         counts = labels.bincount().clamp(min=1)[:, None]
-        within = (
-            scaled
-            - (scaled.new_zeros(len(counts), scaled.shape[1]).index_add(0, labels, scaled) / counts)[labels]
-        )
+        means = scaled.new_zeros(len(counts), scaled.shape[1]).index_add(0, labels, scaled) / counts
+        within = scaled - means[labels]
         # Half of the covariance is taken to be the identity, since there are few rows for so many entries.
         covariance = within.T @ within / len(x) + torch.eye(within.shape[1], device="cpu").to(within)
-        whitened = torch.linalg.solve_triangular(
-            torch.linalg.cholesky(covariance), to_float64(basis).T, upper=False
-        )
+        root = torch.linalg.cholesky(covariance)
+        whitened = torch.linalg.solve_triangular(root, to_float64(basis).T, upper=False)
         self.center, self.projection, self.labels = center, whitened.T.float().contiguous(), labels.clone()
         self.points = by_rows(lambda rows: self._embed(rows).float(), 32 * x.shape[1], x)
 
@@ -79,9 +74,9 @@ class Neighbors(Fitted[Facts]):
     ) -> Tensor:
         """Statistics [B, 14] of each row's neighbours, from vectors [B, D], finite logits and sets.
 
-        `units`, for these rows [B] and for the memory [M], hides from a row those of its own unit.
+        `units` holds the units of these rows [B] and of the memory [M]. No row's neighbour shares its unit.
         """
-        # Training casts the memory for its own time alone.
+        # Only training, which gives `units`, makes this float64 copy of the memory, and it does not keep it.
         points = None if units is None else to_float64(self.points)
 
         def statistics(x: Tensor, logits: Tensor, mask: Tensor, *own: Tensor) -> Tensor:
@@ -136,7 +131,7 @@ _RANKS = 5
 
 
 class Residual(Head):
-    """s = log(plug-in risk) + a network of one hidden layer + a bias for the top class.
+    """The uncertainty is log(plug-in risk) + a network of one hidden layer + a bias for the top class.
 
     The network reads statistics of the logits, any features, and the labels of the most similar training
     rows. Its output and the biases start at 0, so an untrained head ranks rows as the plug-in risk does, and
@@ -172,9 +167,8 @@ class Residual(Head):
         self.class_bias = nn.Parameter(unfitted())
 
     def prepare(self, evidence: Evidence, generator: torch.Generator) -> None:
-        self._for_training(
-            evidence, Lesson(0, evidence.risk, None, torch.arange(len(evidence), device="cpu"), generator)
-        )
+        units = torch.arange(len(evidence), device="cpu")
+        self._prepare_fold(evidence, Targets(0, evidence.risk, None, units, generator))
 
     def forward(self, evidence: Evidence) -> Tensor:
         if not len(self.center):
@@ -191,8 +185,8 @@ class Residual(Head):
             correction = hidden @ self.output_weight.to(x) + self.class_bias[evidence.probs.argmax(1)]
         return log_risk(evidence) + correction.float()
 
-    def _for_training(self, evidence: Evidence, lesson: Lesson) -> Evidence:
-        held, labels, units, generator = lesson.held, lesson.labels, lesson.units, lesson.generator
+    def _prepare_fold(self, evidence: Evidence, targets: Targets) -> Evidence:
+        held, labels, units, generator = targets.held_out, targets.labels, targets.units, targets.generator
         x, kept = vectors(evidence, None), slice(held, held + self.memory)
         width = 0 if evidence.features is None else x.shape[1]
         self._facts = HeadFacts(features=width)
@@ -207,9 +201,7 @@ class Residual(Head):
         # Each statistic gets unit variance, and so do all features together, or they would drown the rest.
         statistics = inputs.shape[1] - width
         self.scale[statistics:] /= width**0.5
-        weight = torch.randn(
-            self.hidden, inputs.shape[1], generator=generator, dtype=torch.float32, device="cpu"
-        )
+        weight = _normal(self.hidden, inputs.shape[1], generator)
         self.input_weight = nn.Parameter(weight.to(inputs) / statistics**0.5)
         self.input_bias = nn.Parameter(inputs.new_zeros(self.hidden))
         self.output_weight = nn.Parameter(inputs.new_zeros(self.hidden))
@@ -229,16 +221,14 @@ class Residual(Head):
         return torch.column_stack([column.float() for column in columns])
 
 
+def _normal(rows: int, columns: int, generator: torch.Generator) -> Tensor:
+    return torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu")
+
+
 def _statistics(logits: Tensor, probs: Tensor) -> Tensor:
     """A few numbers for each row, [B, S], that are finite also for masked classes."""
     logits, probs = finite_logits(to_float64(logits)), to_float64(probs)
-    top, depth = logits.amax(1), logits.mean(1)
-    return torch.column_stack(
-        [
-            probs.topk(min(_RANKS, probs.shape[1])).values.log().clamp(min=LOG_FLOOR),
-            entropy_terms(probs).sum(1),
-            top,
-            depth - top,
-            (logits - depth[:, None]).square().mean(1).sqrt(),
-        ]
-    )
+    top, mean = logits.amax(1), logits.mean(1)
+    leading = probs.topk(min(_RANKS, probs.shape[1])).values.log().clamp(min=LOG_FLOOR)
+    spread = (logits - mean[:, None]).square().mean(1).sqrt()
+    return torch.column_stack([leading, entropy_terms(probs).sum(1), top, mean - top, spread])

@@ -1,9 +1,7 @@
-"""The SELE loss of Franc and Průša (2019).
+"""The SELE loss of Franc and Průša (2019), computed without forming all pairs of rows.
 
-Sums of φ(s_j − s_i) over all pairs of n scores, without forming the pairs.
-
-Each function takes scores s [n] and weights w [n], and returns three sums [n]. At row i they are
-Σ_j φ(s_j − s_i), Σ_j φ'(s_j − s_i) and Σ_j w_j·φ'(s_i − s_j).
+Each of `step`, `hinge` and `logistic` takes scores s [n] and weights w [n], and returns three sums [n] for
+its function φ. At row i they are Σ_j φ(s_j − s_i), Σ_j φ'(s_j − s_i) and Σ_j w_j·φ'(s_i − s_j).
 """
 
 import functools
@@ -51,7 +49,7 @@ def hinge(s: Tensor, w: Tensor) -> Sums:
 
 
 def logistic(s: Tensor, w: Tensor) -> Sums:
-    """On a grid if that is worth its cells, and else by a series, which takes any spread."""
+    """Use a grid where it needs few enough cells, and otherwise a series, which works for any spread."""
     cells = float(s.max() - s.min()) * _CELLS_PER_UNIT
     return _on_grid(s, w, int(cells) + 2) if len(s) > 64 and cells < max(2**16, len(s)) else _by_series(s, w)
 
@@ -59,8 +57,7 @@ def logistic(s: Tensor, w: Tensor) -> Sums:
 def _on_grid(s: Tensor, w: Tensor, cells: int) -> Sums:
     """Divide each row between its two cells, convolve with φ or φ', and interpolate back.
 
-    Each of the two linear steps is off by at most h²/8 times a second derivative, which is 2e-6 for h =
-    1/128.
+    Each of the two linear steps is off by at most h²/8 times a second derivative, or 2e-6 for h = 1/128.
     """
     place = (s - s.min()) * _CELLS_PER_UNIT
     cell = place.long()
@@ -70,16 +67,13 @@ def _on_grid(s: Tensor, w: Tensor, cells: int) -> Sums:
         moved = group_sums(uppers, cell, cells)
         return total - moved + moved.roll(1)
 
-    counts, weights = (
-        spread(cell.bincount(minlength=cells), upper),
-        spread(group_sums(w, cell, cells), w * upper),
-    )
+    counts = spread(cell.bincount(minlength=cells), upper)
+    weights = spread(group_sums(w, cell, cells), w * upper)
     size = 2 ** (2 * cells - 1).bit_length()
     t = torch.arange(-size // 2, size // 2, device=s.device).roll(size // 2).to(s) / _CELLS_PER_UNIT
     kernels = torch.stack([-F.logsigmoid(t), (-t).sigmoid(), t.sigmoid()])
-    grids = torch.fft.irfft(
-        torch.fft.rfft(torch.stack([counts, counts, weights]), size) * torch.fft.rfft(kernels)
-    )
+    spectra = torch.fft.rfft(torch.stack([counts, counts, weights]), size) * torch.fft.rfft(kernels)
+    grids = torch.fft.irfft(spectra)
     first, second, third = (
         grid.index_select(0, cell).lerp_(grid[1:].index_select(0, cell), upper) for grid in grids
     )
@@ -92,7 +86,7 @@ def _by_series(s: Tensor, w: Tensor) -> Sums:
 
     Both are alternating series in x, and a sum of x^k over the rows on one side is a running sum.
     """
-    # Beyond a gap of 40, x is nothing. Closing such gaps keeps the exponents small enough to be precise.
+    # Beyond a gap of 40, x is negligible. Closing such gaps keeps the exponents small enough to be precise.
     near = F.pad(s.diff().clamp(max=_FLAT_BEYOND).cumsum(0), (1, 0))
     places = torch.stack([near, near, -near.flip(0), -near.flip(0)])
     logs = torch.stack([torch.ones_like(w), w, torch.ones_like(w), w.flip(0)]).log()
@@ -132,13 +126,17 @@ _SURROGATES = {"logistic": logistic, "hinge": hinge, "step": step}
 
 
 def sele_loss(uncertainty: Any, losses: Any, surrogate: str = "logistic") -> Tensor:
-    """(1/n²)·Σ_i Σ_j losses_i·φ(s_j − s_i), the diagonal included, for uncertainties s [n] and losses [n].
+    """The SELE loss, (1/n²)·Σ_i Σ_j losses_i·φ(s_j − s_i), with the diagonal included.
 
-    It is small when the rows with a loss are the most uncertain. φ(t) is log(1 + e^t) for "logistic" and
-    max(0, 1 + t) for "hinge". "step" is 1(t ≥ 0), the loss that they stand in for, and has no gradient.
+    It is small when the rows with a loss are the most uncertain. It takes O(n) memory, and has no second
+    derivative. "hinge" and "step" are exact. For "logistic", the value and the gradient are within a relative
+    1e-4 of the double sum.
 
-    Memory is O(n). "hinge" and "step" are exact. For "logistic", value and gradient are within 1e-4 of the
-    double sum, relative to their size. There is no second derivative.
+    Args:
+        uncertainty: the uncertainties s, [n].
+        losses: the loss of each row, [n], none negative.
+        surrogate: φ(t) is log(1 + e^t) for "logistic", and max(0, 1 + t) for "hinge". Both stand in for
+            "step", which is 1(t ≥ 0) and has no gradient.
 
     Examples:
         >>> ts.sele_loss([0.1, 0.9], [0, 1], "step"), ts.sele_loss([0.9, 0.1], [0, 1], "step")

@@ -20,7 +20,7 @@ from torchsets.selection._head import (
     Evidence,
     Head,
     HeadFacts,
-    Lesson,
+    Targets,
     finite_logits,
     inverse_spread,
     log_risk,
@@ -35,7 +35,7 @@ _WIDEST = 4096
 
 
 class Stacked(Head):
-    """s = a weighted sum of about a dozen standardised inputs, for any rule and loss.
+    """The uncertainty is a weighted sum of about a dozen standardised inputs, for any rule and loss.
 
     The inputs are the plug-in risk; the odds against the top class and against the set, by the experts of
     `stages.Stacked`; the gap between the top two logits, and the top one over three norms; and a ridge
@@ -58,7 +58,7 @@ class Stacked(Head):
     _sized_by_data = True
     center: Tensor
     scale: Tensor
-    class_effects: Tensor  # [N]; these two are the regression.
+    class_effects: Tensor  # This one, [N], and the next, [D], are the coefficients of the regression.
     feature_effects: Tensor
 
     def __init__(self, memory: int = 20000, sets: bool = True) -> None:
@@ -78,45 +78,34 @@ class Stacked(Head):
             x = x if self.training else to_float64(x)
             return (_GAIN * ((x - self.center) * self.scale) @ self.weight.to(x)).float()
 
-    def _for_all_folds(self, evidence: Evidence, lesson: Lesson) -> Evidence:
-        inputs, none = self._cross_fitted(evidence, lesson), evidence.risk.new_empty(len(evidence), 0)
+    def _add_cross_fitted(self, evidence: Evidence, targets: Targets) -> Evidence:
+        inputs, none = self._cross_fitted(evidence, targets), evidence.risk.new_empty(len(evidence), 0)
         # The trainer copies its rows for each fold, and training reads nothing but the inputs.
         return Encoded.of(Evidence(none, none, none, evidence.risk) if self._is_plain() else evidence, inputs)
 
-    def _for_training(self, evidence: Evidence, lesson: Lesson) -> Evidence:
+    def _prepare_fold(self, evidence: Evidence, targets: Targets) -> Evidence:
         assert isinstance(evidence, Encoded)
-        inputs, losses = evidence.inputs[lesson.held :], lesson.losses[lesson.held :]
+        inputs, losses = evidence.inputs[targets.held_out :], targets.losses[targets.held_out :]
         spread, self.center = torch.std_mean(inputs, 0, correction=0)
         self.scale = inverse_spread(spread, self.center)
         self.weight = nn.Parameter(F.one_hot(_best_column(inputs, losses), inputs.shape[1]).to(inputs) / 2)
         return evidence
 
-    def _cross_fitted(self, evidence: Evidence, lesson: Lesson) -> Tensor:
+    def _cross_fitted(self, evidence: Evidence, targets: Targets) -> Tensor:
         features = None if evidence.features is None else evidence.features.flatten(1).float()
         self._facts = HeadFacts(features=0 if features is None else features.shape[1])
         self.experts, logits = Experts(self.memory), evidence.logits
         top = evidence.probs.argmax(1)
-        rows = Examples(
-            logits,
-            top if lesson.labels is None else lesson.labels,
-            features,
-            evidence.view_logits,
-            lesson.units,
-        )
-        if lesson.labels is not None and self.memory:
+        labels = top if targets.labels is None else targets.labels
+        rows = Examples(logits, labels, features, evidence.view_logits, targets.units)
+        if targets.labels is not None and self.memory:
             logits = cross_fitted(self.experts, rows)
         inputs = by_class_rows(self._statistics, logits, evidence.logits, evidence.mask, log_risk(evidence))
-        x = (
-            features
-            if features is not None and features.shape[1] <= _WIDEST
-            else logits.new_empty(len(top), 0).float()
-        )
+        if features is None or features.shape[1] > _WIDEST:
+            features = logits.new_empty(len(top), 0).float()
+        residuals = _unexplained(inputs[:, _best_column(inputs, targets.losses)], targets.losses)
         self.class_effects, self.feature_effects, effects = _regression(
-            _unexplained(inputs[:, _best_column(inputs, lesson.losses)], lesson.losses),
-            top,
-            x,
-            rows.folds(),
-            logits.shape[1],
+            residuals, top, features, rows.folds(), logits.shape[1]
         )
         return torch.column_stack([inputs, effects])
 
@@ -149,7 +138,7 @@ class Stacked(Head):
 
 
 def _best_column(inputs: Tensor, losses: Tensor) -> Tensor:
-    """Of `inputs` [n, S], the one of least AURC; the first among ties."""
+    """The column of `inputs` [n, S] with the least AURC, and the first of them if several tie."""
     return torch.stack([aurc(column, losses) for column in inputs.T]).argmin()
 
 
@@ -188,9 +177,8 @@ def _regression(
         return scale * torch.linalg.solve(gram + ridge * len(x) * identity.to(gram), moment)
 
     def predicted(ridge: float) -> Tensor:
-        b = torch.stack(
-            [solved(ridge, grams.sum(0) - g, moments.sum(0) - m) for g, m in zip(grams, moments, strict=True)]
-        )
+        without_fold = zip(grams.sum(0) - grams, moments.sum(0) - moments, strict=True)
+        b = torch.stack([solved(ridge, gram, moment) for gram, moment in without_fold])
         return (x @ b.T - b @ center).gather(1, folds[:, None])[:, 0]
 
     found = {ridge: predicted(ridge) for ridge in _RIDGES}
@@ -230,8 +218,7 @@ class _PerClass(Head):
                 f"{type(self).__name__} would have {count} weights for {classes} classes and {x.shape[1]} "
                 f"features, above the limit of {_MAX_WEIGHTS}; give fewer features, or use Residual"
             )
-        # Centring on each class changes no function that the head can express, but makes them easier to
-        # reach.
+        # Centring within each class does not change what the head can express, but it speeds up training.
         sums = x.new_zeros(classes, x.shape[1]).index_add(0, predicted, x)
         self.center = (sums + x.mean(0)) / (predicted.bincount(minlength=classes)[:, None] + 1)
         self.scale = inverse_spread((x - self.center[predicted]).square().mean(0).sqrt(), x.mean(0))
@@ -246,20 +233,19 @@ class _PerClass(Head):
 
         def uncertainty(x: Tensor, predicted: Tensor) -> Tensor:
             terms = self._feature_map((to_float64(x) - self.center[predicted]) * self.scale)
-            # The gain lets a few terms reach large weights at the trainer's rate, and keeps many from racing.
-            return (
-                _PER_CLASS_GAIN
-                * ((terms * self.weight[predicted]).sum(1) / terms.shape[1] ** 0.5 + self.bias[predicted])
-            ).float()
+            linear = (terms * self.weight[predicted]).sum(1) / terms.shape[1] ** 0.5 + self.bias[predicted]
+            # With these factors, the trainer's one learning rate suits both few terms and many.
+            return (_PER_CLASS_GAIN * linear).float()
 
         x = vectors(evidence, self._facts.features)
         return by_rows(uncertainty, 48 * self.weight.shape[1], x, _predicted(evidence))
 
 
 class Linear(_PerClass):
-    """s = xᵀu_h + v_h, with one (u, v) for each predicted class h. x is the features, or else the logits.
+    """The uncertainty is xᵀu_h + v_h, where x is the features, or the logits if there are none.
 
-    h is the set's most probable class. It starts from nothing, so it suits few features and many rows.
+    Each predicted class h, which is the set's most probable class, has its own weights u and bias v. Training
+    starts from zero, so this head suits few features and many rows.
 
     Examples:
         >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))
@@ -276,7 +262,7 @@ class Linear(_PerClass):
 
 
 class Quadratic(_PerClass):
-    """As `Linear`, on x and all products of two of its entries.
+    """Like `Linear`, but on x together with all products of two of its entries.
 
     Examples:
         >>> logits, features, labels = torch.randn(200, 3), torch.randn(200, 2), torch.randint(3, (200,))

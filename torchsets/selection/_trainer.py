@@ -18,7 +18,7 @@ from torchsets._core.modules import all_or_nothing, is_trainable, training
 from torchsets._core.progress import bar
 from torchsets._parts.record import TrainingRecord
 from torchsets.metrics import aurc
-from torchsets.selection._head import Evidence, Lesson, for_all_folds, log_risk, prepared, record_of
+from torchsets.selection._head import Evidence, Head, Targets, log_risk
 from torchsets.selection._sele import sele_loss
 
 _MORE_FOLDS = 4
@@ -26,20 +26,20 @@ _MORE_FOLDS = 4
 
 @dataclass(frozen=True)
 class SeleResult:
-    """What training a head came to.
+    """The result of training a head, and its comparison with the plug-in risk.
 
     Attributes:
         history: the validation rows' AURC before training and after each epoch, with the chosen decay.
         beat_baseline: whether `cross_aurc` is below `cross_baseline_aurc` by more than twice
             `standard_error`. If not, use the plug-in risk.
-        aurc: on the validation rows, of the weights that the head now has: the best in `history`.
-        baseline_aurc: on the validation rows, of the plug-in risk.
-        standard_error: of the difference between `cross_aurc` and `cross_baseline_aurc`, by the bootstrap.
-        weight_decay: the one that was chosen.
+        aurc: the validation rows' AURC with the weights that the head now has, the best in `history`.
+        baseline_aurc: the validation rows' AURC with the plug-in risk.
+        standard_error: the bootstrap standard error of `cross_aurc` − `cross_baseline_aurc`.
+        weight_decay: the weight decay that was chosen.
         rows: how many rows were given, for training and validation together.
-        cross_aurc: on all rows, each ranked by a head that was not trained on its fold.
-        cross_baseline_aurc: on all rows, of the plug-in risk.
-        folds: how many there were.
+        cross_aurc: the AURC of all rows, each ranked by a head that was not trained on its fold.
+        cross_baseline_aurc: the AURC of all rows with the plug-in risk.
+        folds: the number of folds.
 
     Examples:
         >>> probs = torch.randn(300, 3).softmax(1)
@@ -62,17 +62,20 @@ class SeleResult:
 
 @dataclass(frozen=True, kw_only=True)
 class SeleTrainer:
-    """AdamW on the SELE loss of mini-batches. Validation rows choose the epoch and the weight decay.
+    """Trains a head by AdamW on the SELE loss. Validation rows choose the epoch and the weight decay.
 
-    To judge the head on every row, copies are trained with those choices, each without one fold of the rest.
+    To judge the head on every row, copies of it are then trained with those choices, each without one fold.
 
     Attributes:
         epochs: the most passes over the training rows, for each weight decay.
-        patience: stop after this many epochs without a better validation AURC.
+        patience: training stops after this many epochs without a better validation AURC.
+        batch_size: the most rows in one step.
+        lr: the learning rate.
         weight_decay: one value, or several to choose from.
-        validation: the fraction of the rows kept for those choices.
-        objective: from uncertainties [B] and losses [B] to the scalar to minimise.
+        validation: the fraction of the rows that is held out for those choices.
+        objective: a function from uncertainties [B] and losses [B] to the scalar to minimise.
         seed: fixes the result on one device. The global generator is left as it was.
+        progress: whether to show a progress bar.
 
     Examples:
         >>> probs, losses = torch.randn(300, 3).softmax(1), torch.rand(300)
@@ -105,11 +108,16 @@ class SeleTrainer:
     def fit(
         self, head: nn.Module, evidence: Evidence, losses: Any, *, labels: Any = None, units: Any = None
     ) -> SeleResult:
-        """Train `head` in place, on the device of `evidence`, to rank its rows by their `losses` [n].
+        """Train a head in place, so that it ranks the rows by their losses.
 
         The head ends in eval mode with the weights of its best epoch, which may be those it started with.
-        `Residual` does much better with the true classes in `labels` [n]. Rows with one value in `units` [n]
-        are kept together, in training or in validation.
+
+        Args:
+            head: a module from `Evidence` to uncertainties [B], with parameters to train.
+            evidence: the n rows. Training runs on their device.
+            losses: the loss of each row's set, [n].
+            labels: the true classes, [n]. `Residual` does much better with them.
+            units: an id for each row, [n]. Rows with the same id stay together, in training or in validation.
         """
         if not is_trainable(checks.module("head", head, "heads.Residual()")):
             raise ValueError(f"head has no parameter to train; use {type(head).__name__} as it is")
@@ -120,37 +128,35 @@ class SeleTrainer:
         device = evidence.risk.device
         with training(device, self.seed), all_or_nothing(head):
             generator = torch.Generator().manual_seed(self.seed)
-            units = (
-                torch.arange(len(losses), device="cpu") if units is None else as_units(units, losses).cpu()
-            )
-            order, ends = self._split(units, generator)
-            order, units = order.to(device), units.to(device)
+            units = torch.arange(len(losses), device="cpu") if units is None else as_units(units, losses)
+            order, ends = self._split(units.cpu(), generator)
+            order, targets = order.to(device), Targets(0, losses, labels, units.to(device), generator)
+            head.to(device)
             with torch.no_grad():
-                evidence = for_all_folds(
-                    head.to(device), evidence, Lesson(0, losses, labels, units, generator)
-                )
-                evidence, losses, units = evidence[order], losses[order], units[order]
-            lesson = Lesson(ends[0], losses, None if labels is None else labels[order], units, generator)
-            evidence = prepared(head, evidence, lesson)
+                evidence = (
+                    head._add_cross_fitted(evidence, targets) if isinstance(head, Head) else evidence
+                )[order]
+            targets = targets.reordered(order, held_out=ends[0])
+            evidence, losses = _prepared(head, evidence, targets), targets.losses
             held, plug_in = slice(ends[0]), log_risk(evidence)
-            _uncertainty(head, evidence[held])  # A lazy head gets its weights.
+            _uncertainty(head, evidence[held])  # A lazy module creates its weights in its first call.
             untrained = copy.deepcopy(head)
-            history, decay = self._best_run(head, evidence, lesson)
+            history, decay = self._best_run(head, evidence, targets)
             own = [_uncertainty(head, evidence[held])]
             for fold in itertools.pairwise(ends):
                 epochs = history.index(min(history))
-                own.append(self._left_out(copy.deepcopy(untrained), evidence, lesson, fold, decay, epochs))
+                own.append(self._left_out(copy.deepcopy(untrained), evidence, targets, fold, decay, epochs))
             # Each head has a scale of its own, so a row counts by its rank within its fold.
             ranks = [torch.cat(list(map(_ranks, x))) for x in (own, plug_in.tensor_split(ends[:-1]))]
             area, baseline = (float(aurc(x, losses)) for x in ranks)
-            error = _standard_error(ranks[0], ranks[1], losses, units)
+            error = _standard_error(ranks[0], ranks[1], losses, targets.units)
             won = len(history) > 1 and area < baseline - 2 * error
             validated = min(history), float(aurc(plug_in[held], losses[held]))
             result = SeleResult(
                 tuple(history), won, *validated, error, decay, len(losses), area, baseline, len(ends)
             )
-            if (record := record_of(head)) is not None:
-                note_result(record, head, result)
+            if isinstance(head, Head):
+                note_result(head._record, head, result)
         return result
 
     def _decays(self) -> list[float]:
@@ -170,9 +176,9 @@ class SeleTrainer:
         ends = [held + (len(first) - held) * fold // more for fold in range(more + 1)]
         return place.argsort(stable=True), [int((place < end).sum()) for end in ends]
 
-    def _best_run(self, head: nn.Module, evidence: Evidence, lesson: Lesson) -> tuple[list[float], float]:
+    def _best_run(self, head: nn.Module, evidence: Evidence, targets: Targets) -> tuple[list[float], float]:
         """Validate on the held rows, and train on the rest. Returns the best history and its decay."""
-        held, losses = lesson.held, lesson.losses
+        held, losses = targets.held_out, targets.losses
 
         def validate() -> float:
             return float(aurc(_uncertainty(head, evidence[:held]), losses[:held]))
@@ -189,7 +195,7 @@ class SeleTrainer:
         for decay in decays:
             head.load_state_dict(first)
             history = [start]
-            for epoch in self._epochs(head, evidence, lesson, decay, self.epochs):
+            for epoch in self._epochs(head, evidence, targets, decay, self.epochs):
                 history.append(validate())
                 if history[-1] < lowest:
                     lowest, best = history[-1], copy.deepcopy(head.state_dict())
@@ -204,30 +210,29 @@ class SeleTrainer:
         self,
         head: nn.Module,
         evidence: Evidence,
-        lesson: Lesson,
+        targets: Targets,
         fold: tuple[int, int],
         decay: float,
         epochs: int,
     ) -> Tensor:
         """The uncertainties of the rows from the fold's start to its end, after training on all others."""
         rows = torch.arange(len(evidence), device=evidence.risk.device).roll(-fold[0])
-        labels = None if lesson.labels is None else lesson.labels[rows]
-        lesson = Lesson(fold[1] - fold[0], lesson.losses[rows], labels, lesson.units[rows], lesson.generator)
+        targets = targets.reordered(rows, held_out=fold[1] - fold[0])
         with torch.no_grad():
             evidence = evidence[rows]
-        evidence = prepared(head, evidence, lesson)
-        list(self._epochs(head, evidence, lesson, decay, epochs))
-        return _uncertainty(head, evidence[: lesson.held])
+        evidence = _prepared(head, evidence, targets)
+        list(self._epochs(head, evidence, targets, decay, epochs))
+        return _uncertainty(head, evidence[: targets.held_out])
 
     def _epochs(
-        self, head: nn.Module, evidence: Evidence, lesson: Lesson, decay: float, epochs: int
+        self, head: nn.Module, evidence: Evidence, targets: Targets, decay: float, epochs: int
     ) -> Iterator[int]:
         """Train on the rows that are not held, and yield the number of each epoch after it."""
-        losses, count = lesson.losses, len(evidence) - lesson.held
+        losses, count = targets.losses, len(evidence) - targets.held_out
         optimizer = torch.optim.AdamW(head.parameters(), lr=self.lr, weight_decay=decay)
         for epoch in bar(range(1, epochs + 1), f"head, decay {decay:g}", self.progress):
             head.train()
-            order = lesson.held + shuffled(count, lesson.generator).to(losses.device)
+            order = targets.held_out + shuffled(count, targets.generator).to(losses.device)
             for rows in order.tensor_split(-(-count // self.batch_size)):
                 optimizer.zero_grad()
                 s = checks.uncertainty(head(evidence[rows]), len(rows))
@@ -242,6 +247,10 @@ def note_result(record: TrainingRecord, head: nn.Module, result: SeleResult) -> 
     )
 
 
+def _prepared(head: nn.Module, evidence: Evidence, targets: Targets) -> Evidence:
+    return head._prepare_fold(evidence, targets) if isinstance(head, Head) else evidence
+
+
 @torch.no_grad()
 def _uncertainty(head: nn.Module, evidence: Evidence) -> Tensor:
     return checks.uncertainty(head.eval()(evidence), len(evidence))
@@ -254,7 +263,7 @@ def _ranks(s: Tensor) -> Tensor:
 
 
 def _standard_error(one: Tensor, other: Tensor, losses: Tensor, units: Tensor) -> float:
-    """Of the difference between the AURCs of two uncertainties [n], from one row of each unit."""
+    """The standard error of the difference in AURC of two uncertainties [n], from one row of each unit."""
     rows = first_of_each_unit(units, torch.arange(len(units), device="cpu"))
     one, other, losses = one[rows], other[rows], losses[rows]
     return intervals.standard_error(lambda r: aurc(one[r], losses[r]) - aurc(other[r], losses[r]), len(rows))

@@ -19,23 +19,27 @@ from torchsets.stages._stage import (
     cross_entropy,
     is_masked,
     known_classes,
+    minimise,
     redistributed,
 )
 
 _PENALTIES = (math.inf, 100.0, 10.0, 1.0)
 _OFF_DIAGONAL = 30
 _MOST_FOR_A_MATRIX = 256
+_STOPPING = {"max_iter": 60, "tolerance_change": 1e-2}
 
 _Map = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class Affine(Learned):
-    """(s + d)·z + b + z·M for centred logits z: one scale s, a scale d and a bias b for each class, and M.
+    """An affine map of the centred logits z, (s + d)·z + b + z·M, fitted for the least cross-entropy.
 
-    It has the least cross-entropy under a ridge on d and b, and a stronger one on M, which has no diagonal
-    and exists for up to 256 classes. A fifth of the rows chooses the ridge. If none beats s alone, it is a
-    temperature; if that does not beat the model, or with fewer than 100 rows, it changes nothing. A class
-    with fewer than 3 rows gets only s.
+    s is one scale for all classes, and d and b are a scale and a bias for each class. The matrix M mixes in
+    the other classes' logits, has no diagonal, and is used for up to 256 classes. d and b have a ridge
+    penalty, and M has a stronger one. A fifth of the rows is held out to choose the penalty.
+
+    If no penalty beats s alone, the stage is a temperature. If that does not beat the model either, or there
+    are fewer than 100 rows, the stage changes nothing. A class with fewer than 3 rows gets only s.
 
     Examples:
         >>> logits = 2 * torch.randn(1000, 2)
@@ -66,7 +70,7 @@ class Affine(Learned):
         best = None
         for penalty in _PENALTIES:
             found = _mapped(_fitted(logits[rest], labels[rest], penalty), logits[held])
-            # Each step towards more weights must be worth 2 in the log-likelihood of the held rows.
+            # Each step towards more weights must raise the held-out log-likelihood by 2.
             if (loss := cross_entropy(found, labels[held])) < lowest - 2 * FOLDS / rows.independent:
                 lowest, best = loss, penalty
             elif penalty < _PENALTIES[1]:
@@ -104,62 +108,35 @@ def _scores(z: Tensor, scale: Tensor, bias: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _fitted(logits: Tensor, labels: Tensor, penalty: float) -> _Map:
+    """The weights with the least penalised cross-entropy. An infinite `penalty` leaves only a temperature."""
     classes, masked = logits.shape[1], is_masked(logits)
     z, known = centred(logits), known_classes(labels, classes)
     spread = z.square().mean().sqrt().clamp(min=1e-12)
     z /= spread
     width = classes * (classes <= _MOST_FOR_A_MATRIX and penalty < math.inf)
     common, scale, bias, matrix = (z.new_zeros(shape) for shape in (1, classes, classes, (width, width)))
-    _minimise([common], lambda: common * z, lambda: 0.05 * common.square().sum(), masked, labels)
+    loss = _loss_without(masked, labels)
+    minimise([common], lambda: loss(common * z) + 0.05 * common.square().sum(), **_STOPPING)
     if penalty < math.inf:
         # In these units, the loss curves about equally along every weight, and few steps reach the optimum.
-        unit = (len(z) / classes + penalty) ** -0.5
-        small, off = (
-            (len(z) / classes + penalty * _OFF_DIAGONAL) ** -0.5,
-            1 - torch.eye(width, device="cpu").to(z),
-        )
-        top = z.amax(1).mean().clamp(min=1)
-        _minimise(
-            [scale, bias, matrix],
-            lambda: _scores(z, common + scale * unit / top, bias * unit, matrix * off * small),
-            lambda: (
-                penalty
-                / 2
-                * (
-                    unit**2 * (scale.square().sum() + bias.square().sum())
-                    + _OFF_DIAGONAL * small**2 * matrix.square().sum()
-                )
-            ),
-            masked | ~known,
-            labels,
-        )
-        scale, bias, matrix = scale * unit / top, bias * unit, matrix * off * small
+        unit, small = ((len(z) / classes + penalty * factor) ** -0.5 for factor in (1, _OFF_DIAGONAL))
+        off_diagonal, top = 1 - torch.eye(width, device="cpu").to(z), z.amax(1).mean().clamp(min=1)
+        loss = _loss_without(masked | ~known, labels)
+
+        def objective() -> Tensor:
+            scores = _scores(z, common + scale * unit / top, bias * unit, matrix * off_diagonal * small)
+            of_classes = unit**2 * (scale.square().sum() + bias.square().sum())
+            return loss(scores) + penalty / 2 * (
+                of_classes + _OFF_DIAGONAL * small**2 * matrix.square().sum()
+            )
+
+        minimise([scale, bias, matrix], objective, **_STOPPING)
+        scale, bias, matrix = scale * unit / top, bias * unit, matrix * off_diagonal * small
     return common / spread, scale / spread, bias, matrix / spread, known
 
 
-def _minimise(
-    weights: list[Tensor],
-    scores: Callable[[], Tensor],
-    ridge: Callable[[], Tensor],
-    excluded: Tensor,
-    labels: Tensor,
-) -> None:
-    """Change `weights` in place, for the least sum of `ridge` and the cross-entropies of `scores` [n, N]."""
+def _loss_without(excluded: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
+    """The total cross-entropy of scores [n, N], without the `excluded` classes or the rows of those."""
     ignored = at_labels(excluded, labels)
     excluded, labels = excluded & ~ignored[:, None], labels.masked_fill(ignored, -100)
-    optimizer = torch.optim.LBFGS(
-        [x.requires_grad_() for x in weights],
-        max_iter=60,
-        tolerance_change=1e-2,
-        line_search_fn="strong_wolfe",
-    )
-
-    def objective() -> Tensor:
-        optimizer.zero_grad()
-        loss = F.cross_entropy(scores().masked_fill(excluded, -math.inf), labels, reduction="sum") + ridge()
-        loss.backward()
-        return loss
-
-    optimizer.step(objective)
-    for x in weights:
-        x.requires_grad_(False).grad = None
+    return lambda scores: F.cross_entropy(scores.masked_fill(excluded, -math.inf), labels, reduction="sum")

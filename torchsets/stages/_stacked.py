@@ -1,4 +1,4 @@
-"""A weighted sum of experts."""
+"""A stage that combines the model's logits with classifiers fitted on labelled rows, called experts."""
 
 import math
 from collections.abc import Callable
@@ -55,10 +55,8 @@ class Scaler(Fitted[Facts]):
         self.center = center * self.is_features
         self.scale = 1 / (spread + 0.01 * typical if self.is_features else typical.expand_as(spread))
         if len(center) > _WIDEST:  # With random signs, sums of columns keep distances about as they are.
-            signs = (
-                torch.randint(2, center.shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2
-                - 1
-            )
+            generator = torch.Generator().manual_seed(0)
+            signs = torch.randint(2, center.shape, generator=generator, device="cpu") * 2 - 1
             self.scale = self.scale * signs.to(center)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -101,7 +99,7 @@ class Expert(Fitted[Facts]):
             self.register_buffer(name, unfitted())
 
     def fit(self, x: Tensor, labels: Tensor, rows: Tensor, classes: int, memory: int) -> None:
-        """On those `rows` of the scaled vectors `x` [n, D] and their classes [n]. Remember up to `memory`."""
+        """Fit on some `rows` of the scaled vectors `x` [n, D], and remember up to `memory` of them."""
         sums, products = x.new_zeros(classes, x.shape[1]), x.new_zeros(x.shape[1], x.shape[1])
         self.center = sum(x[part].sum(0) for part in rows.split(_CHUNK)) / x.new_tensor(len(rows))
         for part in rows.split(_CHUNK):
@@ -125,7 +123,7 @@ class Expert(Fitted[Facts]):
         self.labels, self.counts = labels[kept], labels[kept].bincount(minlength=classes).clamp(min=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        """[B, N, 3], in the dtype of the scaled vectors `x` [B, D]."""
+        """The three scores, [B, N, 3], in the dtype of the scaled vectors `x` [B, D]."""
         x = x - cast_to(self.center, x)
         terms = [x @ cast_to(self.weight, x) + cast_to(self.bias, x)]
         cosines = cast_to(self.points, x) @ _on_sphere(x @ cast_to(self.projection, x)).T
@@ -138,7 +136,7 @@ class Expert(Fitted[Facts]):
 
 
 def _on_sphere(x: Tensor) -> Tensor:
-    """Length 1, with one more entry, which keeps the length of a vector of few entries from being lost."""
+    """Append a constant entry and scale to length 1, so that the original length can still be told."""
     x = torch.cat([x, torch.full_like(x[:, :1], 2)], 1)
     return x / x.square().sum(1, keepdim=True).sqrt()
 
@@ -188,7 +186,7 @@ class Panel(Fitted[Facts]):
 
 
 def panel_maker(rows: Examples, sample: Examples, memory: int) -> Callable[[Tensor], Panel]:
-    """A function from a mask [n] to a panel of those `rows`. All have the same scalers, from the `sample`."""
+    """Return a function that fits a panel on the `rows` in a mask [n]. The scalers come from `sample`."""
     classes, scaled = rows.logits.shape[1], Panel()
     scaled.logit_scaler.fit(centred(sample.logits))
     vectors = [by_class_rows(lambda z: scaled.logit_scaler(centred(z.float())), rows.logits)]
@@ -201,9 +199,8 @@ def panel_maker(rows: Examples, sample: Examples, memory: int) -> Callable[[Tens
         panel.logit_scaler, panel.feature_scaler = scaled.logit_scaler, scaled.feature_scaler
         for expert, x in zip((panel.of_logits, panel.of_features), vectors, strict=False):
             expert.fit(x, rows.labels, mask.nonzero()[:, 0], classes, memory)
-        panel.known = known_classes(labels, classes) & (
-            panel.of_logits.labels.bincount(minlength=classes) > 0
-        )
+        remembered = panel.of_logits.labels.bincount(minlength=classes) > 0
+        panel.known = known_classes(labels, classes) & remembered
         panel.log_frequencies = _log_frequencies(labels.bincount(minlength=classes).float(), panel.known)
         return panel
 
@@ -211,7 +208,7 @@ def panel_maker(rows: Examples, sample: Examples, memory: int) -> Callable[[Tens
 
 
 def _log_frequencies(counts: Tensor, known: Tensor) -> Tensor:
-    """[N], drawn towards equal by as much as chance explains the spread of the `known` classes' `counts`."""
+    """Log frequencies [N], shrunk towards equal as far as chance explains the spread of the `counts`."""
     if known.sum() < 2 or (excess := counts[known].var() / counts[known].mean() - 1) <= 0:
         return torch.zeros_like(counts)
     return (counts * excess / counts[known].mean()).log1p()
@@ -219,21 +216,22 @@ def _log_frequencies(counts: Tensor, known: Tensor) -> Tensor:
 
 _OWN_TERMS = 3
 _ENTRIES, _FEWEST_TO_WEIGH = 2**22, 1000
-"""So few weights need no more rows than hold this many logits."""
+"""The few weights are fitted on a sample of the rows: about this many logits, and at least 1000 rows."""
 
 
 class Stacked(Learned):
-    """softmax(Σ_k w_k·score_k): the model's own logits, and what similar labelled rows say of each class.
+    """Combines the model's logits with what similar labelled rows say of each class.
 
-    The scores are the logits in three scalings; linear discriminants and kernel votes of the labelled rows,
-    by their logits and by any features; the frequency of each class; and the logits of each view. The
-    weights w have the least cross-entropy on scores that are cross-fitted in five folds.
+    The result is softmax(Σ_k w_k·score_k). The scores are the logits in three scalings, the frequency of each
+    class, the logits of each view, and the scores of the experts. The experts are linear discriminants and
+    kernel votes of the labelled rows, by their logits and by any features. The weights w minimise the
+    cross-entropy of scores that are cross-fitted in five folds.
 
-    Where the other scores gain too little, it only rescales the logits, and where that gains too little, or
-    with fewer than 100 rows, it changes nothing. The experts leave a class with fewer than 3 rows alone.
+    If the other scores gain too little, the stage only rescales the logits. If that gains too little too, or
+    there are fewer than 100 rows, it changes nothing. The experts skip a class with fewer than 3 rows.
 
     Args:
-        memory: the most rows to keep for the votes, as up to 257 numbers each. 0 does without the experts.
+        memory: the most rows to keep for the votes, as up to 257 numbers each. With 0 there are no experts.
 
     Examples:
         >>> logits, features = torch.randn(1000, 4), torch.randn(1000, 4)
@@ -245,7 +243,7 @@ class Stacked(Learned):
     """
 
     _settings = ("memory",)
-    own_weights: Tensor  # Each of the two is empty where it gained too little.
+    own_weights: Tensor  # Each of the two stays empty if fitting it gained too little.
     weights: Tensor
 
     def __init__(self, memory: int = 20000) -> None:
@@ -270,8 +268,8 @@ class Stacked(Learned):
             panels = [fitted_on(folds != fold) for fold in range(FOLDS)]
             terms = _by_fold(_terms, panels, folds[some], sample)
             known = torch.stack([panel.known for panel in panels])[folds[some]]
-            rival = self._rescaled(own).masked_fill(~known, -math.inf)
-            if found := better_weights(terms, sample.labels, rival, sample.independent):
+            baseline = self._rescaled(own).masked_fill(~known, -math.inf)
+            if found := better_weights(terms, sample.labels, baseline, sample.independent):
                 self.weights, gain, self.panel = found[0], gain + found[1], fitted_on(folds >= 0)
                 read = {"logits": True, "features": self.panel.width, "views": self._views()}
                 learned = f"It weighs experts on the {' and the '.join(name for name in read if read[name])}"
@@ -306,9 +304,8 @@ class Stacked(Learned):
 
     def _rescaled(self, logits: Tensor) -> Tensor:
         """Log-probabilities [B, N] from the model's logits alone."""
-        scores = (
-            _own_terms(logits) @ cast_to(self.own_weights, logits) if self.own_weights.shape[0] else logits
-        )
+        weights = self.own_weights
+        scores = _own_terms(logits) @ cast_to(weights, logits) if weights.shape[0] else logits
         return scores.masked_fill(is_masked(logits), -math.inf).log_softmax(1)
 
     def _mixed(self, panel: Panel, logits: Tensor, features: Tensor | None, views: Tensor | None) -> Tensor:
@@ -317,13 +314,13 @@ class Stacked(Learned):
 
 
 def _terms(panel: Panel, logits: Tensor, features: Tensor | None, views: Tensor | None) -> Tensor:
-    """[B, N, E], all that the weights multiply."""
+    """All the scores that the weights multiply, [B, N, E]."""
     terms = [_own_terms(logits), panel(logits, features)]
     return torch.cat(terms if views is None else [*terms, centred(views).transpose(1, 2)], 2)
 
 
 def _own_terms(logits: Tensor) -> Tensor:
-    """[B, N, 3]: the logits; those of length 1, which is a temperature for each row; and a flatter tail."""
+    """The logits in three forms, [B, N, 3]: centred, scaled to a spread of 1, and with a flatter tail."""
     z = centred(logits)
     length = (z.square().mean(1, keepdim=True) + 1e-12).sqrt()
     return torch.stack([z, z / length, -(1 - z.log_softmax(1)).log()], 2)

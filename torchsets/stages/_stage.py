@@ -23,7 +23,11 @@ from torchsets._parts.record import Order, TrainingRecord, sketches
 
 @dataclass(frozen=True, kw_only=True)
 class StageFacts(Facts):
-    """`words` say what the stage learned from its `rows`. `numbers` are what a user's `fit` set."""
+    """What a fitted stage records.
+
+    `words` is a sentence for the summary that says what the stage learned from its `rows`. `numbers` holds
+    the plain numbers that a user's own `fit` assigned to attributes.
+    """
 
     rows: int
     classes: int
@@ -32,11 +36,11 @@ class StageFacts(Facts):
 
 
 class Stage(Fitted[StageFacts], ABC):
-    """A subclass defines `forward` and, if it learns from labelled rows, `fit`.
+    """A step from logits to better logits. A subclass defines `forward`, and `fit` if it learns from labels.
 
-    Either also gets the logits of each view, [B, V, N] or None, if it has the argument `view_logits`. `fit`
-    may likewise take `units`. The tensors and numbers that it assigns to attributes are saved with the
-    predictor.
+    If either method has an argument named `view_logits`, it also gets the logits of each view, [B, V, N] or
+    None. In the same way, `fit` may take `units`. The tensors and numbers that `fit` assigns to attributes
+    are saved with the predictor.
 
     Examples:
         >>> class Centered(ts.stages.Stage):
@@ -59,11 +63,16 @@ class Stage(Fitted[StageFacts], ABC):
 
     @abstractmethod
     def forward(self, logits: Tensor, features: Tensor | None) -> Tensor:
-        """New logits [B, N], from logits [B, N] and features [B, D] or None. A row's must not depend on the
-        other rows."""
+        """Return new logits [B, N] from `logits` [B, N] and `features` [B, D], which may be None.
+
+        The result for one row must not depend on the other rows.
+        """
 
     def fit(self, logits: Tensor, labels: Tensor, features: Tensor | None) -> Any:
-        """Learn from n rows with the true classes `labels` [n], in place of what was learned before."""
+        """Learn from `logits` [n, N], their true classes `labels` [n], and `features` [n, D] or None.
+
+        What was learned before is replaced.
+        """
 
     def __setattr__(self, name: str, value: Any) -> None:
         if type(value) is Tensor and name not in self._parameters:
@@ -71,9 +80,8 @@ class Stage(Fitted[StageFacts], ABC):
             self._buffers[name] = value
         else:
             super().__setattr__(name, value)
-        if (
-            (facts := self._facts) and facts.numbers and name in facts.numbers
-        ):  # So that a classifier notices.
+        # A classifier watches the facts, and so notices when a fitted number is changed.
+        if (facts := self._facts) and facts.numbers and name in facts.numbers:
             self._facts = replace(facts, numbers=facts.numbers | {name: value})
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -86,8 +94,8 @@ class Stage(Fitted[StageFacts], ABC):
             name = key.removeprefix(prefix)
             is_own = key.startswith(prefix) and "." not in name and name != "_extra_state"
             if is_own and getattr(self, name, None) is None and self._users_forward:
-                self.__setattr__(
-                    name, nn.Parameter(value.clone()) if name in self._parameters else value.clone()
+                setattr(
+                    self, name, nn.Parameter(value.clone()) if name in self._parameters else value.clone()
                 )
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -135,14 +143,12 @@ class Examples:
 
     def folds(self) -> Tensor:
         """A seeded fold [n] for each row, the same for all rows of a unit."""
-        units = (
-            torch.arange(len(self), device="cpu") if self.units is None else number_units(self.units.cpu())[0]
-        )
+        units = slice(None) if self.units is None else number_units(self.units.cpu())[0]
         return (shuffled(self.independent, 0) % FOLDS)[units].to(self.labels.device)
 
 
 def known_classes(labels: Tensor, classes: int) -> Tensor:
-    """Those [N] that have enough rows to learn from."""
+    """The mask [N] of the classes that have enough rows to learn from."""
     return labels.bincount(minlength=classes) >= _FEWEST_OF_A_CLASS
 
 
@@ -169,7 +175,7 @@ def redistributed(log_probs: Tensor, scores: Tensor, known: Tensor) -> Tensor:
 
 
 def cross_entropy(log_probs: Tensor, labels: Tensor) -> float:
-    """The mean over the rows whose true class is not masked, which no stage can help."""
+    """The mean loss, leaving out rows whose true class is masked, because no stage can improve those."""
     losses = -at_labels(log_probs, labels).cpu().double()
     return float(losses[losses < -_MASKED].mean())
 
@@ -178,9 +184,14 @@ UNCHANGED = "so the probabilities stay as they are."
 
 
 class Learned(Stage):
+    """A built-in stage. It checks its input, and changes nothing unless that is a clear gain."""
+
     @abstractmethod
     def _learn(self, rows: Examples, cross_fit: bool) -> tuple[str, Tensor | None]:
-        """Words for the summary and, to `cross_fit`, new logits [n, N] that did not use the row's label."""
+        """Fit the stage, and return a sentence for the summary.
+
+        With `cross_fit`, also return new logits [n, N], each from a fit that did not see that row.
+        """
 
     @abstractmethod
     def _forget(self) -> None:
@@ -192,9 +203,14 @@ class Learned(Stage):
     def fit(
         self, logits: Any, labels: Any, features: Any = None, *, view_logits: Any = None, units: Any = None
     ) -> Self:
-        """Learn from logits [n, N] and true classes [n], and maybe features [n, D] and views [n, V, N].
+        """Learn from labelled rows. A classifier will set no threshold on these rows.
 
-        Rows with one value in `units` [n] stay in one fold. A classifier sets no threshold on these rows.
+        Args:
+            logits: the model's logits, [n, N].
+            labels: the true classes, [n].
+            features: the model's features, [n, D], if there are any.
+            view_logits: the logits of each view, [n, V, N], if there are views.
+            units: an id for each row, [n]. Rows with the same id stay in the same fold.
         """
         logits = checks.logits(logits).detach()
         checks.some_rows("logits", len(logits))
@@ -207,13 +223,16 @@ class Learned(Stage):
         rows = Examples(logits, checks.labels(labels, logits), features, view_logits, units)
         self._fit(rows, cross_fit=False)
         order = Order(rows.labels, sketches(logits, features, robust=True))
-        self._record.note_rows(
-            order.labels, order.sketches, torch.ones(len(rows), dtype=torch.bool, device="cpu")
-        )
+        every_row = torch.ones(len(rows), dtype=torch.bool, device="cpu")
+        self._record.note_rows(order.labels, order.sketches, every_row)
         return self
 
     def forward(self, logits: Tensor, features: Tensor | None = None, view_logits: Any = None) -> Tensor:
-        """New logits [B, N]. It needs the features and views that it learned from, and ignores others."""
+        """Return new logits [B, N] from `logits` [B, N].
+
+        `features` [B, D] and `view_logits` [B, V, N] are needed if the stage learned from them, and are
+        otherwise ignored.
+        """
         if self._facts is None:
             raise NotCalibratedError(f"{type(self).__name__} is not fitted; call fit on the classifier")
         logits = checks.floats("logits", logits)
@@ -236,37 +255,49 @@ def cross_fitted(stage: Learned, rows: Examples) -> Tensor:
     return stage._fit(rows, cross_fit=True)
 
 
+def minimise(weights: list[Tensor], objective: Callable[[], Tensor], **options: Any) -> None:
+    """Change `weights` in place so that `objective()` is least, by `torch.optim.LBFGS` with `options`."""
+    leaves = [x.requires_grad_() for x in weights]
+    optimizer = torch.optim.LBFGS(leaves, line_search_fn="strong_wolfe", **options)
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        loss = objective()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    for x in weights:
+        x.requires_grad_(False).grad = None
+
+
 _RIDGE = 0.1
 _CHUNK_ENTRIES = 2**20
 
 
 def better_weights(
-    terms: Tensor, labels: Tensor, rival: Tensor, independent: int
+    terms: Tensor, labels: Tensor, baseline: Tensor, independent: int
 ) -> tuple[Tensor, float] | None:
-    """w [E] such that softmax(terms·w) beats the log-probabilities `rival` [n, N], and the gain for each row.
+    """Fit weights w [E] for softmax(terms·w), and return them with the mean gain in log-likelihood.
 
-    `terms` [n, N, E] is overwritten. Only the classes that `rival` does not rule out take part. The result is
-    None unless the gain in the log-likelihood of the `independent` rows is over E + 5, which chance
-    alone gives about once in a thousand times.
+    The gain is measured against the log-probabilities `baseline` [n, N], and only the classes that those do
+    not rule out take part. The result is None unless the total gain over the `independent` rows exceeds E +
+    5, which chance alone gives about once in a thousand times. `terms` [n, N, E] is overwritten.
     """
-    usable = at_labels(rival, labels).isfinite()
+    usable = at_labels(baseline, labels).isfinite()
     if (count := int(usable.sum())) < 2:
         return None
     size = max(1, _CHUNK_ENTRIES // terms[0].numel())
-    parts = zip(*(t.split(size) for t in (terms, labels, rival, usable)), strict=True)
+    parts = zip(*(t.split(size) for t in (terms, labels, baseline, usable)), strict=True)
     chunks = [(x, y, r) if u.all() else (x[u], y[u], r[u]) for x, y, r, u in parts]
-    for x, y, r in chunks:  # A row's scores count from its true class, so large ones do not cancel later.
+    for x, y, r in chunks:  # Subtracting the true class's terms avoids the cancellation of large ones.
         x.sub_(x[torch.arange(len(y), device="cpu"), y][:, None]).masked_fill_(r.isneginf()[:, :, None], 0)
     squares = torch.stack([x.square().mean(1).sum(0) for x, _, _ in chunks]).sum(0)
     scale = (squares / count).sqrt().clamp(min=1e-6).cpu().double()
 
     def derivatives(w: Tensor) -> tuple[float, Tensor, Tensor]:
-        """Of the total loss, in units in which every term has the spread 1."""
-        loss, slope, curvature = (
-            0.0,
-            torch.zeros_like(w),
-            torch.zeros(len(w), len(w), dtype=w.dtype, device="cpu"),
-        )
+        """The total loss, its gradient and its Hessian, with every term scaled to a spread of 1."""
+        loss, slope, curvature = 0.0, torch.zeros_like(w), w.new_zeros(len(w), len(w))
         for x, y, r in chunks:
             log_probs = (x @ (w / scale).to(x)).masked_fill_(r.isneginf(), -math.inf).log_softmax(1)
             weighted = log_probs.exp()[:, :, None] * x

@@ -1,7 +1,7 @@
-"""Class files as they are published: lines of names or paths, JSON, and tables.
+"""Read class files as they are published: lines of names or paths, JSON, and tables.
 
-The reading comes from the suffix, a header or an option. A file that has two is refused, or its names are
-read whole.
+The suffix, a header or an option decides how a file is read. If a file could be read in two ways, it is
+refused, or each line is taken as one whole name.
 """
 
 import ast
@@ -32,14 +32,17 @@ _NAME = re.compile(r"(.* |label|class)?names?|labels?|classes")
 _CHOOSE = "name the columns that make the tree, from the top, with ranks= (--ranks)"
 
 
-def are_grouped(paths: Sequence[Row]) -> bool:
+def _are_grouped(paths: Sequence[Row]) -> bool:
     """Whether at least half of the paths share their first name with another, as those of a tree do."""
     sizes = Counter(path[0] for path in set(map(tuple, paths)))
     return 2 * sum(size for size in sizes.values() if size > 1) >= sizes.total() > 0
 
 
-def header_place(rows: list[Row], ranks: Sequence[str] | None, fewest: int = 1) -> int | None:
-    """Of the row that names the columns. The `fewest` of its names are known, or two below a title."""
+def _header_place(rows: list[Row], ranks: Sequence[str] | None, fewest: int = 1) -> int | None:
+    """The index of the header among the first ten rows, or None.
+
+    A header has at least `fewest` known column names, or at least two if other rows come before it.
+    """
     if ranks and not ranks[0].isdigit():
         return next((at for at, row in enumerate(rows[:10]) if _plain(ranks[0]) in map(_plain, row)), None)
     known = [
@@ -52,19 +55,21 @@ def header_place(rows: list[Row], ranks: Sequence[str] | None, fewest: int = 1) 
     return at if len(known[at]) > 1 or known.count(known[at]) == 1 else None
 
 
-def paths_in(
-    rows: list[Row], ranks: Sequence[str] | None, is_asked: bool, header: Row | None = None
+def _paths_in(
+    rows: list[Row], ranks: Sequence[str] | None, has_columns: bool, header: Row | None = None
 ) -> list[Row]:
-    """In label order. Empty cells are passed over, so a row that ends early is a parent and a class.
+    """The path of each class of a table, in label order.
+
+    Empty cells are skipped, so a row that ends early is both a parent and a class.
 
     Args:
-        is_asked: whether an option or the format says that the rows have columns.
+        has_columns: whether an option or the format says that the rows have columns.
         header: the columns' names, if they are not among the rows.
     """
     if header is None:
         if max(map(len, rows)) > 1:  # In a single column, an empty row may stand for a class.
             rows = [row for row in rows if not all(re.fullmatch(r"(:?-{3,}:?)?", cell) for cell in row)]
-        place = header_place(rows, ranks)
+        place = _header_place(rows, ranks)
         header, rows = ([], rows) if place is None else (rows[place], rows[place + 1 :])
         named = max((at + 1 for at, name in enumerate(header) if name), default=0)
         if header and (odd := next((row for row in rows if any(row[named:]) or row == header), None)):
@@ -82,10 +87,8 @@ def paths_in(
             raise ValueError(f"it has no column {missing[0]!r}, only {listed(names)}")
         chosen = [places[_plain(rank)] for rank in ranks]
     else:
-        chosen = _by_name(columns, header) if header else _by_place(columns, is_asked)
-    others = [
-        (header[at] if header else "", x) for at, x in enumerate(columns[: len(names)]) if at not in chosen
-    ]
+        chosen = _by_name(columns, header) if header else _by_place(columns, has_columns)
+    others = [(header[at] if header else "", columns[at]) for at in range(len(names)) if at not in chosen]
     order = _label_order(others, is_strict=not ranks) or range(len(rows))
     return [[columns[at][row] for at in chosen if columns[at][row]] for row in order]
 
@@ -107,7 +110,7 @@ def _has_words(column: _Column) -> bool:
     return any(re.search(r"[^\d\s.,+-]", cell) for cell in column)
 
 
-def order_in(column: Sequence[str]) -> list[int] | None:
+def _order_in(column: Sequence[str]) -> list[int] | None:
     """The rows in the order of this column, if it numbers them from 0 or 1."""
     rows = {as_label(cell): row for row, cell in enumerate(column)}
     labels = range(first := int(0 not in rows), first + len(column))
@@ -115,8 +118,8 @@ def order_in(column: Sequence[str]) -> list[int] | None:
 
 
 def _label_order(columns: list[tuple[str, _Column]], is_strict: bool) -> list[int] | None:
-    """From the columns that number the rows. One without a name, as pandas writes it, comes last."""
-    orders = {name: order for name, x in columns if (order := order_in(x))}
+    """The rows in label order, if a column numbers them. An unnamed index, as pandas writes, counts last."""
+    orders = {name: order for name, x in columns if (order := _order_in(x))}
     named = {name: order for name, order in orders.items() if _LABEL.fullmatch(_plain(name))}
     moving = [name for name, order in orders.items() if name and order != sorted(order)]
     if len(set(map(tuple, named.values()))) > 1 or (moving and not named):
@@ -135,19 +138,17 @@ def _label_order(columns: list[tuple[str, _Column]], is_strict: bool) -> list[in
     return next(iter(named.values()), orders.get(""))
 
 
-def _by_place(columns: list[_Column], is_asked: bool) -> list[int]:
-    """Without a header: every column, from the top of the tree, but for the labels or WordNet's ids."""
+def _by_place(columns: list[_Column], has_columns: bool) -> list[int]:
+    """Choose the columns of a table without a header: all of them but the labels or WordNet's ids."""
     chosen = [at for at, column in enumerate(columns) if any(column)]
-    for is_key in (order_in, lambda column: all(re.fullmatch(r"n\d+", cell) for cell in column)):
+    for is_key in (_order_in, lambda column: all(re.fullmatch(r"n\d+", cell) for cell in column)):
         if len(chosen) > 1 and (keys := [at for at in chosen if is_key(columns[at])]):
             chosen.remove(keys[0])
     if len(chosen) > 1:
-        rows, top = (
-            [list(row) for row in zip(*(columns[at] for at in chosen), strict=True)],
-            columns[chosen[0]],
-        )
-        may_be_header = not is_asked and top.count(top[0]) == 1 and not order_in(columns[0])
-        if may_be_header or not (are_grouped(rows) and all(_has_words(columns[at]) for at in chosen)):
+        rows = [list(row) for row in zip(*(columns[at] for at in chosen), strict=True)]
+        top = columns[chosen[0]]
+        may_be_header = not has_columns and top.count(top[0]) == 1 and not _order_in(columns[0])
+        if may_be_header or not (_are_grouped(rows) and all(_has_words(columns[at]) for at in chosen)):
             raise ValueError(
                 f"no known header says what the cells of rows such as {[x[0] for x in columns]} are; "
                 f"{_CHOOSE}, by their names or their numbers from 1. If each line is one name, set "
@@ -157,10 +158,10 @@ def _by_place(columns: list[_Column], is_asked: bool) -> list[int]:
 
 
 def _by_name(columns: list[_Column], header: Row) -> list[int]:
-    """With a header: the ranks from the top, and then one column of names."""
+    """Choose the columns of a table by its header: the ranks from the top, and then one column of names."""
     names, places = list(map(_plain, header)), range(len(header))
     words = [at for at in places if _has_words(columns[at])]
-    # Such a column could be one of groups.
+    # A column with repeated values could hold groups.
     groups = [at for at in places if 1 < len(set(cells := list(filter(None, columns[at])))) < len(cells)]
     ranks = {rank: at for at in [*groups, *words] if (rank := _rank(header[at]))}
     unknown = [at for at in words if not _is_known(header[at])]
@@ -171,21 +172,21 @@ def _by_name(columns: list[_Column], header: Row) -> list[int]:
     leaves = (
         [at for at in leaves if names[at] == "name"]
         or [at for at in leaves if at in words]
-        or [at for at in leaves if names[at] != "label" and not order_in(columns[at])]
+        or [at for at in leaves if names[at] != "label" and not _order_in(columns[at])]
     )
     if len(chosen) > 1 and "species" in ranks and len(set(columns[chosen[-1]])) == len(columns[0]):
         leaves = []
     if not chosen and not leaves:
-        leaves, unknown = unknown or ([0] if len(header) == 1 and not order_in(columns[0]) else []), []
+        leaves, unknown = unknown or ([0] if len(header) == 1 and not _order_in(columns[0]) else []), []
     chosen += leaves[:1]
-    doubts = leaves[1:] + [at for at in unknown if at in groups or (not leaves and chosen[-1] in groups)]
-    doubts += [at for at in words if ranks.get(_rank(header[at]) or "", at) != at]
+    unclear = leaves[1:] + [at for at in unknown if at in groups or (not leaves and chosen[-1] in groups)]
+    unclear += [at for at in words if ranks.get(_rank(header[at]) or "", at) != at]
     for coarse, fine in pairwise(chosen):
         pairs = [pair for pair in zip(columns[coarse], columns[fine], strict=True) if all(pair)]
         if len({x for x, _ in pairs}) > len({x for _, x in pairs}):
-            doubts.append(fine)
-    if doubts or not chosen:
-        what = f"what the column {header[doubts[0]]!r} is" if doubts else "where the names are"
+            unclear.append(fine)
+    if unclear or not chosen:
+        what = f"what the column {header[unclear[0]]!r} is" if unclear else "where the names are"
         raise ValueError(f"the header {listed(header)} does not say {what}; {_CHOOSE}")
     if leaves and len(chosen) > 1 and "" in (column := columns[chosen[-1]]):
         raise ValueError(
@@ -210,7 +211,7 @@ _WHOLE = 'If each line is one name, set separator="" (--separator "")'
 
 
 def entries_in(text: str, suffix: str, separator: str | None, ranks: Sequence[str] | None) -> list[Entry]:
-    """One for each class, in label order. `separator` and `ranks` are as for `Taxonomy.from_file`."""
+    """An entry for each class, in label order. `separator` and `ranks` are as for `Taxonomy.from_file`."""
     if separator is not None and len(separator) > 1:
         raise ValueError(f'separator must be one character, or "" for plain names; got {separator!r}')
     lines = [line.strip() for line in text.split("\n", checks.MAX_CLASSES)] if text else []
@@ -222,7 +223,7 @@ def entries_in(text: str, suffix: str, separator: str | None, ranks: Sequence[st
     elif separator in ("", "/") or not lines:
         return [line if separator else [line] for line in lines]
     elif mark := separator or _separator_of(lines, suffix, ranks):
-        paths = paths_in(rows := _rows(text, mark), ranks, is_asked=separator is not None)
+        paths = _paths_in(rows := _rows(text, mark), ranks, has_columns=separator is not None)
         if not (separator or ranks) and max(map(len, rows)) == 1:
             _refuse_headings(["".join(path) for path in paths])
     else:
@@ -240,7 +241,7 @@ def entries_in(text: str, suffix: str, separator: str | None, ranks: Sequence[st
 
 def _are_paths(names: list[str]) -> bool:
     parts = [_SLASH.split(name, 1) for name in names]
-    return all(len(x) > 1 for x in parts) or are_grouped(parts)
+    return all(len(x) > 1 for x in parts) or _are_grouped(parts)
 
 
 def _refuse_headings(lines: list[str]) -> None:
@@ -261,7 +262,7 @@ def _separator_of(lines: list[str], suffix: str, ranks: Sequence[str] | None) ->
     marks = [mark for mark in "\t;|," if is_common(f".*[{mark}]")]
     for mark in "\t;|," if is_table else marks:
         rows = [[cell.strip(' "') for cell in line.split(mark)] for line in filled[:10]]
-        if (at := header_place(rows, ranks, fewest=1 if is_table else 2)) is not None and len(rows[at]) > 1:
+        if (at := _header_place(rows, ranks, fewest=1 if is_table else 2)) is not None and len(rows[at]) > 1:
             return mark
     if "\t" in marks or (is_table and not marks):  # A single column keeps its commas.
         return "\t"
@@ -287,7 +288,7 @@ def _rows(text: str, separator: str) -> list[Row]:
 
 
 def _data(text: str) -> Any:
-    """From JSON, or from what Python prints for a dict or list."""
+    """Parse JSON, or what Python prints for a dict or a list."""
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -321,7 +322,7 @@ def _of_data(data: Any, ranks: Sequence[str] | None) -> list[Row]:
         if all(map(_is_label, data.values())) and not all(_is_label(k) and type(x) is str for k, x in pairs):
             pairs = [(label, name) for name, label in pairs]
         if all(_is_label(key) for key, _ in pairs):
-            if (order := order_in([str(key) for key, _ in pairs])) is None:
+            if (order := _order_in([str(key) for key, _ in pairs])) is None:
                 raise ValueError(
                     f"its labels are not 0..{len(pairs) - 1}; give each class one label, with no gap"
                 )
@@ -332,11 +333,11 @@ def _of_data(data: Any, ranks: Sequence[str] | None) -> list[Row]:
         return [[str(item)] for item in data]
     if all(isinstance(item, list | tuple) for item in data):
         rows = [list(map(_cell, item)) for item in data]
-        return paths_in(rows, ranks, is_asked=True) if max(map(len, rows)) > 1 else rows
+        return _paths_in(rows, ranks, has_columns=True) if max(map(len, rows)) > 1 else rows
     if all(isinstance(item, Mapping) for item in data):
         keys = list(dict.fromkeys(key for item in data for key in item))
         rows = [[_cell(item.get(key)) for key in keys] for item in data]
-        return paths_in(rows, ranks, is_asked=True, header=list(map(str, keys)))
+        return _paths_in(rows, ranks, has_columns=True, header=list(map(str, keys)))
     raise ValueError("its entries are not all names, all lists or all objects")
 
 

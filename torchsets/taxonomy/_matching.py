@@ -14,11 +14,11 @@ _LISTED = 10
 def labels_of(
     names: Iterable[str], classes: Sequence[str], what: str, remedy: str, synonyms: Synonyms | None = None
 ) -> dict[str, int]:
-    """The label of each distinct name. `what` they are, and the `remedy`, go into the refusal.
+    """Map each distinct name to its label, or refuse with a message that holds `what` and `remedy`.
 
     Case, `_` and spaces do not count, unless they alone tell two classes apart. A number is a label, unless
-    it could be a name. With `synonyms`, which lists more names for each class or is empty, a class such as
-    "tiger, Panthera tigris" also goes by each of its parts.
+    it could be a name. `synonyms` lists more names for each class. If it is given, even empty, a class such
+    as "tiger, Panthera tigris" also matches each of its parts.
     """
     fitting = _index(classes, synonyms)
     names = list(dict.fromkeys(names))
@@ -43,10 +43,10 @@ def labels_of(
 
 
 def label_order(names: Sequence[str], classes: Sequence[str], synonyms: Synonyms) -> list[int] | None:
-    """For other `names` of the same classes: the place among them of each class.
+    """For each class, its index in `names`, which are other names of the same classes.
 
-    They are taken to be in label order unless most of those that fit a class say otherwise. None if they are
-    not, and do not show what their order is.
+    The names are taken to be in label order, unless most of those that match a class are in another place. In
+    that case every class must be matched, or the result is None.
     """
     fitting = _index(classes, synonyms)
     fits = [
@@ -56,11 +56,8 @@ def label_order(names: Sequence[str], classes: Sequence[str], synonyms: Synonyms
     known = {min(labels): place for place, labels in enumerate(fits) if len(labels) == 1}
     if len(known) == len(classes):
         return [known[label] for label in range(len(classes))]
-    return (
-        None
-        if 2 * sum(label != place for label, place in known.items()) > len(known)
-        else list(range(len(names)))
-    )
+    misplaced = sum(label != place for label, place in known.items())
+    return None if 2 * misplaced > len(known) else list(range(len(names)))
 
 
 def as_label(text: str) -> int | None:
@@ -71,7 +68,7 @@ def as_label(text: str) -> int | None:
 
 
 def listed(items: Sequence[object], separator: str = ", ") -> str:
-    """The first few, and how many more there are. Control characters in them are escaped."""
+    """Join the first ten items, with control characters escaped, and say how many more there are."""
     more = f"{separator}and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
     return separator.join(printable(str(item)) for item in items[:_LISTED]) + more
 
@@ -86,14 +83,10 @@ def _index(classes: Sequence[str], synonyms: Synonyms | None) -> dict[str, set[i
 
 def _forms(name: str) -> list[str]:
     """The name and its parts: those between commas, and any WordNet id, as in "tench.n01440764"."""
-    return [
-        name,
-        *filter(
-            str.strip, filter(None, re.split(r",|[ ._-]?\b(n[0-9]{8})\b[ ._-]?", name.replace("_", " ")))
-        ),
-    ]
+    parts = re.split(r",|[ ._-]?\b(n[0-9]{8})\b[ ._-]?", name.replace("_", " "))
+    return [name, *(part for part in parts if part and part.strip())]
 
 
 def folded(name: str) -> str:
-    """The same for all ways to type a name."""
+    """The name in a form that ignores case, underscores, spacing and how accents are encoded."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsets._core import checks
-from torchsets.taxonomy._taxonomy import Taxonomy, leaf_names
+from torchsets.taxonomy._taxonomy import Taxonomy
 
 Names = tuple[str, ...]
 
@@ -23,7 +23,7 @@ def as_names(classes: Any) -> Names | None:
 
 
 def taxonomies_in(*parts: object) -> dict[str, Taxonomy]:
-    """Those among or within `parts`, by where each is from."""
+    """The taxonomies among `parts` or in their settings, each under a description of where it was found."""
     own = [part for part in parts if isinstance(part, Taxonomy)]
     return dict(zip(["`taxonomy`"], own, strict=False)) | {
         f"the taxonomy of {type(module).__name__}": taxonomy
@@ -36,14 +36,14 @@ def taxonomies_in(*parts: object) -> dict[str, Taxonomy]:
 
 
 def of_taxonomies(*parts: object) -> dict[str, Names | None]:
-    """The leaves of each of those."""
-    return {source: leaf_names(taxonomy) for source, taxonomy in taxonomies_in(*parts).items()}
+    """The class names of each taxonomy that `taxonomies_in` finds."""
+    return {source: taxonomy._given_names for source, taxonomy in taxonomies_in(*parts).items()}
 
 
 def first_fitting(count: int, *candidates: Sequence[str] | None) -> Names | None:
-    """The first list of `count` names. An id2label, for one, outlives a last layer that was replaced.
+    """The first list that has `count` names. A model's id2label may be left over from a replaced layer.
 
-    The LABEL_0, LABEL_1, … that Hugging Face makes up count only if there are no other names.
+    The names LABEL_0, LABEL_1, … that Hugging Face makes up count only if there are no others.
     """
     found = None
     for names in candidates:
@@ -71,7 +71,7 @@ By = str | Taxonomy | tuple[int, ...] | None
 
 
 def parse_by(by: Any, *words: str) -> By:
-    """`words` are the strings that it may be."""
+    """Check the setting `by`, which is one of `words`, a taxonomy, an id for each class, or None."""
     if isinstance(by, str) and by not in words:
         raise ValueError(
             f"by must be {', '.join(map(repr, words))}, a Taxonomy or an id for each class; got {by!r}"

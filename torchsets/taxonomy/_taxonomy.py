@@ -1,4 +1,4 @@
-"""A tree of named classes, and how its paths are read."""
+"""A tree of named classes, how its paths are read, and sums over its blocks."""
 
 import itertools
 import os
@@ -12,8 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchsets._core import checks, files
+from torchsets._core.arithmetic import running_sum
+from torchsets._core.devices import on_device_of
 from torchsets._parts.part import describe
 from torchsets.taxonomy._class_files import entries_in
 from torchsets.taxonomy._tree import Tree
@@ -44,9 +47,7 @@ class Taxonomy:
         self._named = _named
         groups = {path[:length] for path in _paths for length in range(1, len(path))}
         # A class that is also a parent is a leaf below its own node.
-        self._branches = tuple(
-            (*path, f"{path[-1]}{_NO_FINER}") if path in groups else path for path in _paths
-        )
+        self._branches = [(*path, path[-1] + _NO_FINER) if path in groups else path for path in _paths]
 
     @classmethod
     def from_file(
@@ -55,6 +56,7 @@ class Taxonomy:
         """Read a UTF-8 file: an `a/b/leaf` line for each class in label order, JSON, or a table of ranks.
 
         Args:
+            path: the file.
             separator: what divides the names on a line, or "" if each line is one name. Without it, a file
                 that can be read in two ways is refused.
             ranks: the columns of a table that make the tree, from the top: their names, or numbers from 1.
@@ -167,11 +169,12 @@ class Taxonomy:
         return checks.tensor("values", [by_name[path[0]] for path in self._paths])
 
     def nodes(self, mask: Any, probs: Any = None) -> list[list[str]]:
-        """Each set [B, N] by the names of the fewest nodes whose union it is: ["fish", "otter"].
+        """Describe each set in `mask` [B, N] by the fewest nodes whose union it is, as in ["fish", "otter"].
 
-        The node of the largest mass in `probs` [B, N] comes first, or without them the largest node.
-        A group with a single child goes by that child's name, and all classes by "anything" unless one group
-        holds them. A name that two nodes share gets as much of its path as tells them apart: "bird/crane".
+        The node with the largest mass in `probs` [B, N] comes first, or the largest node if there are no
+        `probs`. A group with a single child has that child's name. The set of all classes is "anything",
+        unless one group holds them all. A name that two nodes share gets as much of its path as tells them
+        apart, as in "bird/crane".
         """
         weights = None if probs is None else checks.floats("probs", probs)
         mask = checks.mask(mask, weights)
@@ -190,14 +193,16 @@ class Taxonomy:
         """
         probs, depth = checks.probs(probs), checks.integer("depth", depth, 1)
         checks.same_classes(probs.shape[1], len(self), "the taxonomy")
-        ids = (
-            self.cut(depth).blocks
-            if self._ids is None or depth > 1
-            else torch.tensor(_by_first_appearance(self._ids), device="cpu")
-        )
+        keys = self.cut(depth).blocks.tolist() if self._ids is None or depth > 1 else self._ids
+        ids = torch.tensor(_by_first_appearance(keys), device="cpu")
         paths = dict(zip(ids.tolist(), (path[:depth] for path in self._branches), strict=True))
         masses = probs.new_zeros(len(probs), len(paths)).index_add(1, ids.to(probs.device), probs)
         return _told_apart(list(paths.values())), masses
+
+    @property
+    def _given_names(self) -> tuple[str, ...] | None:
+        """The names of the classes, or None if the taxonomy was made from block ids and so has none."""
+        return tuple(self.names) if self._named else None
 
     @cached_property
     def _distinct_names(self) -> list[str]:
@@ -252,15 +257,14 @@ def require_taxonomy(taxonomy: Any) -> Taxonomy:
 
 
 def leaf_names(taxonomy: Taxonomy) -> tuple[str, ...] | None:
-    """None for a taxonomy that was made from block ids, and so has no names to compare."""
-    return tuple(taxonomy.names) if taxonomy._named else None
+    return taxonomy._given_names
 
 
 describe.register(Taxonomy, Taxonomy._description)
 
 
 def _told_apart(paths: Sequence[_Path]) -> list[str]:
-    """The last name of each path, after as many of those before it as no other path ends in."""
+    """For each path, the shortest ending that no other path shares, joined by slashes."""
     names = Counter(path[-1] for path in paths)
     uses = Counter(path[at:] for path in paths if names[path[-1]] > 1 for at in range(len(path)))
     return [
@@ -310,3 +314,64 @@ def _spelled_alike(paths: list[_Path]) -> list[_Path]:
                 'separator="/" (--separator) for paths, or ranks= (--ranks) for a table'
             )
     return paths
+
+
+class Blocks:
+    """The K blocks of N classes. Work and memory are O(N + K log N) a row, however uneven the blocks are."""
+
+    def __init__(self, taxonomy: Taxonomy) -> None:
+        blocks = require_taxonomy(taxonomy).blocks
+        _, self._ids, sizes = blocks.unique(return_inverse=True, return_counts=True)
+        self._order = self._ids.argsort(stable=True)
+        self._count = len(sizes)
+        # Each step adds neighbouring columns of one block. An odd one out is paired with a column of zeros.
+        self._steps: list[tuple[Tensor, Tensor]] = []
+        columns = self._order
+        while sizes.max() > 1:
+            pairs = [F.pad(c, (0, len(c) % 2), value=len(columns)) for c in columns.split(sizes.tolist())]
+            left, right = torch.cat(pairs).view(-1, 2).T.contiguous()
+            self._steps.append((left, right))
+            columns, sizes = torch.arange(len(left), device="cpu"), (sizes + 1) // 2
+
+    def ids(self, reference: Tensor) -> Tensor:
+        """Each class's block in 0…K−1, as [N] on the device of `reference` [B, N]."""
+        checks.same_classes(reference.shape[1], len(self._ids), "the taxonomy")
+        return on_device_of(self._ids, reference)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Sum `x` [B, N] within each block to [B, K], in a fixed order."""
+        checks.same_classes(x.shape[1], len(self._ids), "the taxonomy")
+        if not self._steps:
+            return _columns(x, self._order)
+        for left, right in self._steps:
+            x = F.pad(x, (0, 1))
+            x = _columns(x, left) + _columns(x, right)
+        return x
+
+    def spread(self, x: Tensor) -> Tensor:
+        """Give each class its block's value: [B, K] to [B, N]."""
+        return _columns(x, self._ids)
+
+    def masses(self, probs: Tensor) -> tuple[Tensor, Tensor]:
+        """The mass inside and outside each class's block, both [B, N].
+
+        The outside is a sum of the other blocks: 1 − inside would lose it when the inside is near 1.
+        """
+        inside = self.sum(probs)
+        before = F.pad(running_sum(inside)[:, :-1], (1, 0))
+        after = F.pad(running_sum(inside.flip(1))[:, :-1], (1, 0)).flip(1)
+        return self.spread(inside), self.spread(before + after)
+
+    def top_classes(self, probs: Tensor) -> Tensor:
+        """The mask [B, N] of each block's one most probable class, the lowest index among ties."""
+        rows, classes = probs.shape
+        ids = self.ids(probs).expand(rows, classes)
+        largest = probs.new_zeros(rows, self._count).scatter_reduce(1, ids, probs, "amax")
+        index = torch.arange(classes, device=probs.device, dtype=torch.int32)
+        candidates = torch.where(probs == self.spread(largest), index, classes)
+        lowest = candidates.new_full((rows, self._count), classes).scatter_reduce(1, ids, candidates, "amin")
+        return index == self.spread(lowest)
+
+
+def _columns(x: Tensor, index: Tensor) -> Tensor:
+    return x.gather(1, on_device_of(index, x).expand(x.shape[0], -1))

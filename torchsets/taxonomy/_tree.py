@@ -69,8 +69,10 @@ class Tree:
         return outsides[: len(self.sizes)]
 
     def least_without(self, values: Tensor, labels: Tensor) -> Tensor:
-        """For each class, [B, N], the least of `values` [U, B] over the nodes that lack it and hold the row's
-        class in `labels` [B]; inf if there is none."""
+        """For each class, the least of `values` [U, B] over the nodes that hold the row's label but not it.
+
+        `labels` is [B]. The result is [B, N], with inf where there is no such node.
+        """
         starts, sizes, places = (on_device_of(x, labels) for x in (self.starts, self.sizes, self._places))
         ends = starts + sizes
         above = (starts <= places[labels, None]) & (places[labels, None] < ends)
@@ -122,8 +124,11 @@ def _trie(groups: Sequence[Sequence[Hashable]]) -> tuple[list[list[int]], list[t
 
 
 def _additions(parents: list[int]) -> tuple[int, list[Tensor]]:
-    """A plan to sum each node's children in pairs: how many slots it needs, the nodes' own coming first, and
-    its steps, each [3, …] with the target, left and right slots of additions that can run together."""
+    """Plan how to sum each node's children in pairs, and return the number of slots and the steps.
+
+    The nodes have the first slots. Each step is [3, …], with the target, left and right slots of additions
+    that can run together.
+    """
     terms = defaultdict(list)
     for node, parent in enumerate(parents):
         terms[parent].append(node)
