@@ -5,24 +5,24 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchsets._core import checks
-from torchsets._core.arithmetic import at_labels, running_min, running_sum
+from torchsets._core.arithmetic import array_running_sum, at_labels, reaches, running_min, running_sum
 from torchsets._core.checks import AT_ONCE, Checker
-from torchsets._core.devices import FEW_ENTRIES, cast_to, on_device_of, on_host
+from torchsets._core.devices import cast_to, on_device_of, on_host
 from torchsets._core.draws import next_draws, row_draws
 from torchsets._core.errors import RowError
 from torchsets._core.modules import without_autocast
-from torchsets._core.ranking import largest_entries, sort_descending, sorted_values
+from torchsets._core.ranking import sort_descending
 from torchsets._parts.part import Part, call_checked
-from torchsets.taxonomy._blocks import Blocks
-from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
+from torchsets.taxonomy._taxonomy import Blocks, Taxonomy, require_taxonomy
 
 
 class Score(Part, ABC):
-    """A subclass defines `forward`. A row's scores must not depend on the other rows.
+    """Rates each class of a row. A subclass defines `forward`, and must treat each row on its own.
 
     Examples:
         >>> class Gap(ts.scores.Score):
@@ -39,10 +39,7 @@ class Score(Part, ABC):
         """Scores [B, N], larger for a more plausible class, of probabilities [B, N]."""
 
     def _at_least(self, probs: Tensor, threshold: Tensor, checker: Checker) -> Tensor:
-        scores = self._forward_checked(probs, checker)
-        if on_host(scores) and scores.numel() > FEW_ENTRIES and scores.dtype == threshold.dtype:
-            return torch.from_numpy(scores.numpy(force=True) >= threshold.numpy())  # Several times faster.
-        return scores >= threshold
+        return reaches(self._forward_checked(probs, checker), threshold)
 
     def _at_labels(self, probs: Tensor, labels: Tensor, checker: Checker) -> Tensor:
         return at_labels(self._forward_checked(probs, checker), labels)
@@ -80,9 +77,12 @@ def at_least(score: nn.Module, probs: Tensor, threshold: Tensor, checker: Checke
 
 
 class _Ranked(Score):
-    """A score that `randomized` lowers by u times a step, with one uniform u for each row.
+    """A score that depends on a class's rank, and on a mass such as that of the less probable classes.
 
-    u is a hash of `seed` and the row's probabilities, or else comes from the `generator` given in the call.
+    With `randomized`, it is lowered by u times a step, with one uniform draw u for each row. That draw is a
+    hash of `seed` and the row's probabilities, unless the call gives a `generator`.
+
+    `_score`, `_masses` and `_step` take tensors or NumPy arrays, and give the same bits for both.
     """
 
     def __init__(self, randomized: bool, seed: int) -> None:
@@ -91,17 +91,21 @@ class _Ranked(Score):
         self.seed = checks.integer("seed", seed, 0)
 
     @abstractmethod
-    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
+    def _score(self, mass: Any, rank: Any) -> Any:
         """The deterministic score. It never rises with the rank, or as the mass falls."""
 
-    def _masses(self, ranked: Tensor) -> Tensor:
-        """The mass at each place of the sorted probabilities [B, N]. Ties take that of the first of them."""
+    def _masses(self, rising: Any) -> Any:
+        """The mass at each place of the probabilities [B, N], which are sorted from the smallest."""
         # Summing from the small end keeps the precision that 1 − cumsum loses.
-        return F.pad(running_sum(ranked[:, 1:].flip(1)).flip(1).clamp(max=1), (1, 0), value=1)
+        if isinstance(rising, np.ndarray):
+            masses = array_running_sum(rising)
+            masses[:, -1] = 1
+            return np.minimum(masses, 1, out=masses)
+        return F.pad(running_sum(rising[:, :-1]).clamp(max=1), (0, 1), value=1)
 
-    def _step(self, ranked: Tensor, rank: Tensor) -> Tensor:
-        """The most that a draw takes off each place, [B, N]."""
-        return ranked
+    def _step(self, probs: Any, rank: Any) -> Any:
+        """The most that a draw takes off the score of each of the sorted `probs` [B, N]."""
+        return probs
 
     def forward(self, probs: Any, generator: torch.Generator | None = None) -> Tensor:
         probs = checks.probs(probs)
@@ -116,60 +120,62 @@ class _Ranked(Score):
             return None
         return (row_draws(probs, self.seed) if generator is None else next_draws(probs, generator))[:, None]
 
-    def _lowered(self, mass: Tensor, ranked: Tensor, rank: Tensor, draws: Tensor | None) -> Tensor:
+    def _lowered(self, mass: Any, probs: Any, rank: Any, draws: Any) -> Any:
         scores = self._score(mass, rank)
-        return scores if draws is None else scores - draws * self._step(ranked, rank)
+        return scores if draws is None else scores - draws * self._step(probs, rank)
 
     def _all_scores(self, probs: Tensor, draws: Tensor | None) -> Tensor:
         ranked, order = sort_descending(probs)
         repeated = F.pad(ranked[:, 1:] == ranked[:, :-1], (1, 0))
-        masses = self._masses(ranked).masked_fill(repeated, 1)
+        masses = self._masses(ranked.flip(1)).flip(1).masked_fill(repeated, 1)
         if on_host(probs):  # The masses of a row without ties fall already.
             tied = repeated.view(torch.uint8).amax(1).nonzero()[:, 0]
             masses[tied] = running_min(masses[tied])
         else:
             masses = running_min(masses)
-        scores = self._lowered(masses, ranked, _ranks(ranked), draws)
+        ranks = torch.arange(1, probs.shape[1] + 1, device=probs.device, dtype=probs.dtype)
+        scores = self._lowered(masses, ranked, ranks, draws)
         return torch.empty_like(scores).scatter_(1, order, scores)
 
-    # On a CPU, the next two give the bits of `forward`, and sort values alone.
+    # On a CPU, the next two methods sort only the values, which is several times faster than sorting the
+    # classes too. Their results equal those of `forward` bit for bit.
 
     def _at_least(self, probs: Tensor, threshold: Tensor, checker: Checker) -> Tensor:
         if not on_host(probs) or threshold.ndim == 1:
             return super()._at_least(probs, threshold, checker)
-        draws, thresholds = self._draws(probs), threshold.expand(len(probs), 1)
-
-        def sizes(ranked: Tensor) -> Tensor:
-            kept = (self._lowered(self._masses(ranked), ranked, _ranks(ranked), draws) >= threshold).numpy()
-            first_dropped = kept.argmin(1)
-            count = np.where(kept[np.arange(len(kept)), first_dropped], kept.shape[1], first_dropped)
-            if (
-                draws is not None
-            ):  # A drawn score can rise with the rank: by rounding, or in a row above a sum of 1.
-                count[kept.sum(1, np.int32) != count] = -1
-            return torch.from_numpy(count)
-
-        def plain(rows: Tensor | slice) -> Tensor:
-            return self._all_scores(probs[rows], None if draws is None else draws[rows]) >= thresholds[rows]
-
-        return largest_entries(probs, sizes, plain)
+        values, draws = probs.numpy(force=True), self._draws(probs)
+        rising, ranks = np.sort(values), np.arange(values.shape[1], 0, -1, dtype=values.dtype)
+        scores = self._lowered(self._masses(rising), rising, ranks, None if draws is None else draws.numpy())
+        kept = scores >= (threshold.numpy(force=True) if threshold.ndim else threshold.item())
+        smallest = np.minimum.reduce(rising, 1, keepdims=True, initial=np.inf, where=kept)
+        mask = torch.from_numpy(values >= smallest)
+        # No single probability divides a row whose threshold falls inside a group of ties, or whose
+        # randomised scores are out of order. Such rows get all their scores computed.
+        if np.count_nonzero(differs := (rising >= smallest) != kept):
+            rows = torch.from_numpy(differs.any(1))
+            scores = self._all_scores(probs[rows], None if draws is None else draws[rows])
+            mask[rows] = scores >= (threshold[rows] if threshold.ndim else threshold)
+        return mask
 
     def _at_labels(self, probs: Tensor, labels: Tensor, checker: Checker) -> Tensor:
         if not on_host(probs):
             return super()._at_labels(probs, labels, checker)
-        own, earlier = (
-            at_labels(probs, labels)[:, None],
-            torch.arange(probs.shape[1], device="cpu") < labels[:, None],
-        )
+        own = at_labels(probs, labels)[:, None]
+        earlier = torch.arange(probs.shape[1], device="cpu") < labels[:, None]
         above, tied = (x.sum(1, True, dtype=torch.int32) for x in (probs > own, (probs == own) & earlier))
-        mass = self._masses(sorted_values(probs)).gather(1, above.long())
+        masses = self._masses(torch.from_numpy(np.sort(probs.numpy(force=True))))
+        mass = masses.gather(1, probs.shape[1] - 1 - above.long())
         return self._lowered(mass, own, (1 + above + tied).to(probs), self._draws(probs))[:, 0]
 
 
 class APS(_Ranked):
-    """The tail mass Σ_j p_j·1(p_j ≤ p_i), and exactly 1 for the top class. It calibrates `rewards.Mass`.
+    """The adaptive score: the tail mass Σ_j p_j·1(p_j ≤ p_i), and exactly 1 for the top class.
 
-    With `randomized`, it is lowered by u·p_i. Sets are larger than `LAC`'s, and adapt more to hard rows.
+    Its sets are those of `rewards.Mass`. They are larger than `LAC`'s, and adapt more to hard rows.
+
+    Args:
+        randomized: whether to subtract u·p_i, with one uniform draw u for each row.
+        seed: u is a hash of this and of the row's probabilities, unless the call gives a `generator`.
 
     Examples:
         >>> ts.scores.APS()(torch.tensor([[0.5, 0.3, 0.2]]))
@@ -181,14 +187,19 @@ class APS(_Ranked):
     def __init__(self, *, randomized: bool = False, seed: int = 0) -> None:
         super().__init__(randomized, seed)
 
-    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
+    def _score(self, mass: Any, rank: Any) -> Any:
         return mass
 
 
 class RAPS(_Ranked):
-    """`APS` minus penalty·max(rank − k, 0), which keeps out the long tail. With `randomized`, minus u·p_i.
+    """The score of `APS` minus penalty·max(rank − k, 0), which keeps the long tail out of the sets.
 
-    The rank counts from 1 from the largest p, the lower index first among ties.
+    The most probable class has rank 1. Among ties, the lower index comes first.
+
+    Args:
+        penalty: what each rank after the first k subtracts.
+        k: how many ranks have no penalty.
+        randomized, seed: as for `APS`.
 
     Examples:
         >>> ts.scores.RAPS(penalty=0.1, k=2)(torch.tensor([[0.5, 0.3, 0.2]]))
@@ -202,14 +213,18 @@ class RAPS(_Ranked):
         self.penalty = checks.number("penalty", penalty, 0)
         self.k = checks.integer("k", k, 0)
 
-    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
-        return mass - self.penalty * (rank - self.k).clamp(min=0)
+    def _score(self, mass: Any, rank: Any) -> Any:
+        return mass - self.penalty * (rank - self.k).clip(min=0)
 
 
 class SAPS(_Ranked):
-    """1 at rank 1, and else 1 − max p − weight·(rank − 2): only the top probability and the ranks count.
+    """A score that uses only the top probability and the ranks.
 
-    With `randomized`, it is lowered by u·max p at rank 1 and by u·weight below.
+    It is 1 at rank 1, and 1 − max p − weight·(rank − 2) at the other ranks.
+
+    Args:
+        weight: what each further rank subtracts, above 0.
+        randomized, seed: as for `APS`, but they subtract u·max p at rank 1, and u·weight below it.
 
     Examples:
         >>> ts.scores.SAPS(weight=0.1)(torch.tensor([[0.5, 0.3, 0.2]]))
@@ -222,19 +237,18 @@ class SAPS(_Ranked):
         super().__init__(randomized, seed)
         self.weight = checks.number("weight", weight, 0, ends="()")
 
-    def _score(self, mass: Tensor, rank: Tensor) -> Tensor:
-        return torch.where(rank == 1, 1, mass - self.weight * (rank - 2))
+    def _score(self, mass: Any, rank: Any) -> Any:
+        return _library(rank).where(rank == 1, 1, mass - self.weight * (rank - 2))
 
-    def _masses(self, ranked: Tensor) -> Tensor:
-        return (1 - ranked[:, :1]).expand_as(ranked)
+    def _masses(self, rising: Any) -> Any:
+        return _library(rising).broadcast_to(1 - rising[:, -1:], rising.shape)
 
-    def _step(self, ranked: Tensor, rank: Tensor) -> Tensor:
-        return torch.where(rank == 1, ranked, self.weight)
+    def _step(self, probs: Any, rank: Any) -> Any:
+        return _library(rank).where(rank == 1, probs, self.weight)
 
 
-def _ranks(reference: Tensor) -> Tensor:
-    """1…N, for `reference` [B, N]."""
-    return torch.arange(1, reference.shape[1] + 1, device=reference.device, dtype=reference.dtype)
+def _library(x: Tensor | NDArray[Any]) -> Any:
+    return torch if isinstance(x, Tensor) else np
 
 
 class _Unsorted(Score):
@@ -257,12 +271,14 @@ class LAC(_Unsorted):
 
 
 class Prevalence(_Unsorted):
-    """ω_i·p_i/π_i. With `Conformal(…, average="macro")`, it gives the smallest sets if p is right.
+    """The probability relative to the class's frequency, ω_i·p_i/π_i, for `Conformal(…, average="macro")`.
+
+    Where the probabilities are right, it gives the smallest sets for that kind of coverage.
 
     Args:
         model_priors: π [N], each class's frequency as the probabilities have it: in the model's training data
             or, after a stage that learns, in the held-out rows. Counts will do.
-        class_weights: ω [N], those of the rule. They are scaled to a mean of 1.
+        class_weights: ω [N], the same weights as the rule has. They are scaled to a mean of 1.
 
     Examples:
         >>> ts.scores.Prevalence([3, 1])([[0.75, 0.25], [0.375, 0.625]]).tolist()
@@ -274,11 +290,9 @@ class Prevalence(_Unsorted):
     def __init__(self, model_priors: Any, class_weights: Any = None) -> None:
         super().__init__()
         priors = checks.per_class("model_priors", model_priors)
-        weights = (
-            torch.ones_like(priors)
-            if class_weights is None
-            else checks.per_class("class_weights", class_weights)
-        )
+        weights = torch.ones_like(priors)
+        if class_weights is not None:
+            weights = checks.per_class("class_weights", class_weights)
         checks.same_classes(len(weights), len(priors), "model_priors")
         if not (priors.all() and weights.any()):
             raise ValueError(
@@ -297,7 +311,8 @@ class Composite(_Unsorted):
     """The largest b at which `rewards.Composite(taxonomy, ratio·b, b)` holds class i.
 
     With P the mass of its block, that is p_i/(1−P) for the block's top class and p_i/(1−P + ratio·P) for any
-    other; inf where the denominator is 0. A small `ratio` keeps sets inside the likely blocks.
+    other class. It is inf where the denominator is 0. `taxonomy` gives the blocks, and a small `ratio`
+    keeps the sets inside the likely blocks.
 
     Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
@@ -315,14 +330,14 @@ class Composite(_Unsorted):
 
     def _forward_checked(self, probs: Tensor, checker: Checker, /) -> Tensor:
         inside, outside = self._blocks.masses(probs)
-        cost = torch.where(self._blocks.leaders(probs), outside, outside + self.ratio * inside)
+        cost = torch.where(self._blocks.top_classes(probs), outside, outside + self.ratio * inside)
         return torch.where(cost > 0, probs / cost, torch.inf)
 
 
 class Ancestor(_Unsorted):
     """The mass outside the largest node that holds the top class but not i, and 1 for the top class.
 
-    Every set is then one node above the top class, in a tree of any depth.
+    Every set is then one node above the top class in `taxonomy`, which may have any depth.
 
     Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
