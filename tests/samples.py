@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 import torchsets as ts
-from torchsets.selection._head import record_of
 
 
 def all_sets(n, device="cpu"):
@@ -69,7 +68,7 @@ def evidence_for(outputs):
 
 def keep_head(classifier):
     """Use the trained head even if it did not beat the plug-in risk."""
-    record = record_of(classifier.head)
+    record = getattr(classifier.head, "_record", None)
     record._facts = replace(record._facts, kept=True)
 
 

@@ -16,8 +16,7 @@ from torchsets import metrics
 from torchsets._core import checks, extras, intervals
 from torchsets._core.errors import TooFewRowsWarning
 from torchsets.calibration._split import SplitConformal
-from torchsets.metrics._probabilities import BINS, by_confidence, checked_row_figures
-from torchsets.metrics._sets import class_rows
+from torchsets.metrics._measures import BINS, by_confidence, checked_row_figures, class_rows
 from torchsets.results._prediction import Prediction
 from torchsets.taxonomy import _names
 

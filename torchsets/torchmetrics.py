@@ -20,7 +20,7 @@ from torchsets import metrics
 from torchsets._core import checks, extras
 from torchsets._core.arithmetic import to_float64
 from torchsets._parts.part import digest
-from torchsets.metrics._sets import class_rows, covered
+from torchsets.metrics._measures import class_rows, covered
 from torchsets.results._guarantee import Guarantee
 from torchsets.results._prediction import Prediction
 from torchsets.selection._losses import NAMED

@@ -15,12 +15,13 @@ from torchsets._core.grouping import Weighting
 from torchsets.assessment import _verdict
 from torchsets.assessment._summary import Figures, Summary
 from torchsets.data._batch import Batch
-from torchsets.metrics._probabilities import calibration_error, row_figures
-from torchsets.metrics._sets import (
+from torchsets.metrics._measures import (
+    calibration_error,
     class_coverage,
     class_rows,
     covered,
     missed_fractions,
+    row_figures,
     weighted_over_classes,
 )
 from torchsets.results._guarantee import Guarantee

@@ -16,7 +16,7 @@ from torchsets._parts.fitted import Calibrated
 from torchsets._parts.part import digest
 from torchsets.calibration import _ranks
 from torchsets.calibration._split import RuleFacts
-from torchsets.metrics._sets import missed_fractions
+from torchsets.metrics._measures import missed_fractions
 from torchsets.results._guarantee import Guarantee, percent
 from torchsets.results._prediction import Prediction
 

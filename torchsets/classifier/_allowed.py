@@ -17,7 +17,7 @@ from torchsets.assessment._summary import Status
 from torchsets.calibration._split import SplitConformal
 from torchsets.classifier._step import Step, described
 from torchsets.data._batch import Batch
-from torchsets.rewards._cost_matrix import CostMatrix, cheapest_allowed
+from torchsets.rewards._flat import CostMatrix
 from torchsets.scores._score import scores_of
 from torchsets.taxonomy._matching import Synonyms, labels_of, listed
 from torchsets.taxonomy._names import Names
@@ -140,7 +140,7 @@ class AllowedStep(Step):
 def clear_the_rest(rule: nn.Module, batch: Batch, allowed: Tensor) -> None:
     """Keep the rule's sets as `answers`, and leave in `mask` only what is allowed."""
     if type(rule) is CostMatrix:  # Its best answer need not have any probability.
-        batch.mask = cheapest_allowed(rule, batch.probs, allowed)
+        batch.mask = rule._cheapest(batch.probs, allowed)
     batch.answers, mask = batch.mask, batch.mask & allowed
     if isinstance(rule, SplitConformal) and rule.non_empty:
         scores = scores_of(rule.chosen_score, batch.probs, batch.checker).masked_fill(~allowed, -math.inf)

@@ -78,7 +78,6 @@ from torchsets.results._guarantee import Guarantee
 from torchsets.results._prediction import Prediction
 from torchsets.rewards import TopK
 from torchsets.selection import Selector, SeleTrainer, Unknown
-from torchsets.selection._head import record_of
 from torchsets.selection._losses import LossSetting, loss_setting
 from torchsets.stages import Stage
 from torchsets.storage import migrate
@@ -287,7 +286,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
         loss = loss_for(self.loss, rule, source.kind.multilabel)
         self._allowed_step = AllowedStep(self.allowed, synonyms_of(self.model), reads_allowed)
         self._loss_step = LossStep(loss, self.loss, rule, is_plain=self.unknown is None)
-        record = record_of(self.head) or self._own_record
+        record = getattr(self.head, "_record", None) or self._own_record
         return [
             ModelStep(source),
             ProbeStep(self.model),

@@ -23,7 +23,7 @@ from torchsets.data._outputs import Outputs, texts_of, values_of
 from torchsets.results._prediction import Prediction
 from torchsets.rewards import Reward
 from torchsets.taxonomy._names import taxonomies_in
-from torchsets.taxonomy._taxonomy import Taxonomy, leaf_names
+from torchsets.taxonomy._taxonomy import Taxonomy
 
 _Part = tuple[Prediction, Mapping[str, Sequence[str]]]
 """Some rows, and their "id" or "path"."""
@@ -103,7 +103,7 @@ def _lines(
     with_nodes: bool,
     with_answer: bool,
 ) -> Iterator[dict[str, Any]]:
-    names = part.classes if taxonomy is None or leaf_names(taxonomy) is None else taxonomy._distinct_names
+    names = part.classes if taxonomy is None or taxonomy._given_names is None else taxonomy._distinct_names
     nodes = taxonomy.nodes(part.mask, part.probs) if taxonomy is not None and with_nodes else None
     columns = part.sets(), part.probs.cpu().numpy(), part.uncertainty.tolist(), part.accepted.tolist()
     unknown = None if part.unknown is None else part.unknown.tolist()

@@ -9,32 +9,32 @@ The arguments have the same meaning throughout:
 A mean per class, block, group or size is NaN where there are no rows, so `nanmean` leaves those out.
 """
 
-from torchsets.metrics._probabilities import brier, ece, nll
-from torchsets.metrics._sets import (
+from torchsets.metrics._measures import (
+    accept_rate_at,
+    augrc,
+    aurc,
     block_coverage,
+    brier,
     class_coverage,
+    class_risk,
     coverage,
     coverage_gap,
+    ece,
+    excess_aurc,
     group_coverage,
     mean_class_coverage,
     mean_reward,
     mean_size,
     missed_share,
+    nll,
+    predicted_class_risk,
     rate_interval,
+    risk_at,
+    risk_coverage,
     side_coverage,
     size_coverage,
     size_distribution,
     wrong_block,
-)
-from torchsets.metrics._uncertainties import (
-    accept_rate_at,
-    augrc,
-    aurc,
-    class_risk,
-    excess_aurc,
-    predicted_class_risk,
-    risk_at,
-    risk_coverage,
 )
 
 __all__ = [

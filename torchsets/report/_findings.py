@@ -28,7 +28,7 @@ from torchsets.calibration._split import SplitConformal
 from torchsets.classifier._classifier import SetClassifier
 from torchsets.classifier._pipeline import Pipeline
 from torchsets.classifier._set_steps import RuleStep
-from torchsets.metrics._sets import covered
+from torchsets.metrics._measures import covered
 from torchsets.report._outcome import Outcome
 from torchsets.selection._certificate import Target
 from torchsets.selection._selector import largest_risk

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchsets._core.grouping import Weighting
 from torchsets.data._batch import Batch
-from torchsets.metrics._sets import covered
+from torchsets.metrics._measures import covered
 
 
 @dataclass(frozen=True)

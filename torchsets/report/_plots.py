@@ -11,7 +11,7 @@ import numpy as np
 
 from torchsets import metrics, plots
 from torchsets.assessment._evaluation import changes_probabilities
-from torchsets.metrics._probabilities import BINS
+from torchsets.metrics._measures import BINS
 from torchsets.report._findings import Findings, Sets, ranking
 
 _INK = "#1c2430"

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torchsets._core import extras, markup
 from torchsets.taxonomy import _names
 from torchsets.taxonomy._matching import listed
-from torchsets.taxonomy._taxonomy import Taxonomy, leaf_names, require_taxonomy
+from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -139,7 +139,7 @@ class Prediction:
     def nodes(self, taxonomy: Taxonomy) -> list[list[str]]:
         """Each row's set by the fewest nodes of `taxonomy`, the most probable first: ["fish", "otter"]."""
         _names.check_order(
-            {"the prediction": self.classes, "the taxonomy": leaf_names(require_taxonomy(taxonomy))}
+            {"the prediction": self.classes, "the taxonomy": require_taxonomy(taxonomy)._given_names}
         )
         return taxonomy.nodes(self.mask, self.probs)
 

@@ -12,9 +12,9 @@ from torchsets.rewards._block import (
     Discounted,
     Hierarchical,
 )
-from torchsets.rewards._cost_matrix import CostMatrix
 from torchsets.rewards._flat import (
     Additive,
+    CostMatrix,
     FBeta,
     IndifferenceZone,
     Linear,

@@ -174,10 +174,6 @@ class WithG:
         return self._g.values(classes) if classes else next(iter(self._g._tables.values()), None)
 
 
-def table_of_g(reward: WithG, classes: int, searched: bool) -> Tensor | None:
-    return reward._table_of_g(classes, searched)
-
-
 def penalties(table: Tensor) -> Tensor:
     """Check an additive g, where +inf forbids a size."""
     _refuse(~(table > -torch.inf), table, "a number or +inf")

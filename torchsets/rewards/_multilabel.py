@@ -290,10 +290,6 @@ class Multiplicative(_BySize):
         return held * g
 
 
-def label_regret(reward: LabelReward, mask: Tensor, truth: Tensor) -> Tensor:
-    return reward._regret(mask, truth)
-
-
 def chance_of_holding_all(mask: Tensor, q: Tensor) -> Tensor:
     """The chance [B] that no label outside each set [B, N] is true."""
     return row_product(1 - q * ~mask)

@@ -1,9 +1,8 @@
 """Abstention: heads that measure uncertainty, their training, and the selector that thresholds it."""
 
 from torchsets.selection._head import Evidence
-from torchsets.selection._sele import sele_loss
 from torchsets.selection._selector import Selector
-from torchsets.selection._trainer import SeleResult, SeleTrainer
+from torchsets.selection._trainer import SeleResult, SeleTrainer, sele_loss
 from torchsets.selection._unknown import Unknown
 
 __all__ = ["Evidence", "SeleResult", "SeleTrainer", "Selector", "Unknown", "sele_loss"]

@@ -147,11 +147,6 @@ class Head(Fitted[HeadFacts], ABC):
         return evidence
 
 
-def record_of(head: nn.Module | None) -> TrainingRecord | None:
-    """A `Head` keeps its own record, and any other module none."""
-    return head._record if isinstance(head, Head) else None
-
-
 def log_risk(evidence: Evidence) -> Tensor:
     """The logarithm of the plug-in risk [B], floored, since a full set has a risk of exactly 0."""
     return evidence.risk.float().clamp(min=1e-30).log()

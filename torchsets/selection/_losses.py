@@ -11,7 +11,7 @@ from torchsets._core.arithmetic import as_floats, at_labels, sum_outside, to_flo
 from torchsets._core.checks import Checker
 from torchsets._parts.part import title, traceable
 from torchsets.rewards import Reward, TopK
-from torchsets.rewards._multilabel import LabelReward, chance_of_holding_all, label_regret
+from torchsets.rewards._multilabel import LabelReward, chance_of_holding_all
 
 LossSetting = str | Reward | LabelReward
 Values = Mapping[str, Any]
@@ -129,10 +129,10 @@ class _LabelRegret(Loss):
         return bound * _ROUNDING if bound else None
 
     def expected(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
-        return traceable(self.reward, label_regret)(self.reward, mask, to_float64(probs))
+        return traceable(self.reward, self.reward._regret)(mask, to_float64(probs))
 
     def observed(self, mask: Tensor, probs: Tensor, labels: Tensor, values: Values) -> Tensor:
-        return label_regret(self.reward, mask, labels)
+        return self.reward._regret(mask, labels)
 
 
 NAMED = {"miss": (Loss, _LabelMiss), "top1": (_TopError, _LabelTopError)}

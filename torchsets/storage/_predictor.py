@@ -25,7 +25,7 @@ from torchsets._parts.part import OWN_FUNCTION, Part, abridged, describe, differ
 from torchsets.classifier._classifier import ClassifierFacts, SetClassifier
 from torchsets.classifier._model_steps import Choice
 from torchsets.data._origin import Origin
-from torchsets.rewards._base import WithG, table_of_g
+from torchsets.rewards._base import WithG
 from torchsets.stages import Stage
 from torchsets.storage import _models, migrate
 
@@ -56,7 +56,7 @@ def _tabulated(part: Any, classes: int, searched: bool) -> Any:
         description["score"] = _tabulated(part.score, classes, searched=False)
     if not isinstance(part, WithG) or description.get("g") != OWN_FUNCTION:
         return description
-    table = table_of_g(part, classes, searched)
+    table = part._table_of_g(classes, searched)
     return description if table is None else description | {"g": table.tolist()}
 
 

@@ -256,10 +256,6 @@ def require_taxonomy(taxonomy: Any) -> Taxonomy:
     return taxonomy
 
 
-def leaf_names(taxonomy: Taxonomy) -> tuple[str, ...] | None:
-    return taxonomy._given_names
-
-
 describe.register(Taxonomy, Taxonomy._description)
 
 

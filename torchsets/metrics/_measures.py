@@ -1,11 +1,13 @@
-"""Measures of sets [B, N]."""
+"""Measures of sets, of probabilities and of uncertainties."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchsets._core import checks, intervals
+from torchsets._core import checks, intervals, ranking
 from torchsets._core.arithmetic import at_labels, to_float64
+from torchsets._core.chunks import by_class_rows
 from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
 
@@ -234,3 +236,178 @@ def _blocks(taxonomy: Taxonomy, mask: Tensor) -> Tensor:
 
 def group_means(values: Tensor, groups: Tensor, count: int) -> Tensor:
     return values.new_zeros(count).index_add(0, groups, values) / groups.bincount(minlength=count)
+
+
+BINS = 15
+
+
+def nll(probs: Any, labels: Any) -> Tensor:
+    """The cross-entropy of `probs` [B, N]: the mean of −log p_y over the true classes y in `labels` [B].
+
+    It is infinite if a true class has the probability 0.
+
+    Examples:
+        >>> ts.metrics.nll([[0.5, 0.5], [0.25, 0.75]], [0, 0])
+        tensor(1.0397, dtype=torch.float64)
+    """
+    return checked_row_figures(probs, labels)[:, 0].mean()
+
+
+def brier(probs: Any, labels: Any) -> Tensor:
+    """The Brier score of `probs` [B, N] for `labels` [B]: the mean of Σ_i (p_i − 1(i = y))², from 0 to 2.
+
+    Examples:
+        >>> ts.metrics.brier([[0.5, 0.5], [0.25, 0.75]], [0, 0])
+        tensor(0.8125, dtype=torch.float64)
+    """
+    return checked_row_figures(probs, labels)[:, 1].mean()
+
+
+def ece(probs: Any, labels: Any, bins: int = BINS) -> Tensor:
+    """The expected calibration error: the mean gap between the top probability and how often it is right.
+
+    Chance alone makes it about sqrt(bins/B)/4, so compare it only on the same rows.
+
+    Args:
+        probs, labels: the probabilities [B, N] and the true classes [B].
+        bins: the number of equal ranges (a, b] of the top probability within which the gap is taken.
+
+    Examples:
+        >>> ts.metrics.ece([[0.75, 0.25], [0.25, 0.75]], [0, 0])
+        tensor(0.2500, dtype=torch.float64)
+    """
+    return calibration_error(checked_row_figures(probs, labels), checks.integer("bins", bins, 1))
+
+
+def checked_row_figures(probs: Any, labels: Any) -> Tensor:
+    probs = checks.probs(probs).detach()
+    checks.some_rows("probs", len(probs))
+    return by_class_rows(row_figures, probs, checks.labels(labels, probs))
+
+
+def row_figures(probs: Tensor, labels: Tensor) -> Tensor:
+    """[B, 4]: each row's −log p_y, its Brier score, its top probability, and 1 if that class is true."""
+    probs = to_float64(probs)
+    true, (top, predicted) = at_labels(probs, labels), probs.max(1)
+    squares = probs.scatter(1, labels[:, None], 1 - true[:, None]).square().sum(1)
+    return torch.column_stack([-true.log(), squares, top, (predicted == labels).to(probs)])
+
+
+def by_confidence(figures: Tensor, bins: int) -> tuple[Tensor, Tensor, Tensor]:
+    """From `row_figures`: each bin's rows, mean top probability and accuracy, all [bins]. NaN if empty."""
+    top, right = figures[:, 2], figures[:, 3]
+    bin_of_row = ((top * bins).ceil().long() - 1).clamp(0, bins - 1)
+    confidence, accuracy = (group_means(x, bin_of_row, bins) for x in (top, right))
+    return bin_of_row.bincount(minlength=bins), confidence, accuracy
+
+
+def calibration_error(figures: Tensor, bins: int = BINS) -> Tensor:
+    rows, confidence, accuracy = by_confidence(figures, bins)
+    return (rows * (confidence - accuracy).abs()).nansum() / len(figures)
+
+
+def risk_coverage(uncertainty: Any, losses: Any) -> tuple[Tensor, Tensor]:
+    """The risk–coverage curve of `uncertainty` and `losses`: acceptance rates k/B and risks, all [B].
+
+    The risk is the mean loss of the k most certain rows. Tied rows each get their mean loss, so the order of
+    the rows does not matter.
+
+    Examples:
+        >>> ts.metrics.risk_coverage([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])[1]
+        tensor([0.0000, 0.0000, 0.3333, 0.5000], dtype=torch.float64)
+    """
+    _, rows, totals = ranking.tie_groups(uncertainty, losses)
+    counts = ranking.within_groups(rows)
+    means = (ranking.within_groups(totals) / counts).repeat_interleave(counts)
+    accepted = torch.arange(1, len(means) + 1, device=means.device).to(means)
+    return accepted / len(means), means.cumsum(0) / accepted
+
+
+def aurc(uncertainty: Any, losses: Any) -> Tensor:
+    """The area under the curve of `risk_coverage(uncertainty, losses)`, which is the mean of its risks.
+
+    Examples:
+        >>> ts.metrics.aurc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
+        tensor(0.2083, dtype=torch.float64)
+    """
+    return risk_coverage(uncertainty, losses)[1].mean()
+
+
+def augrc(uncertainty: Any, losses: Any) -> Tensor:
+    """The area under the generalised risk–coverage curve of `uncertainty` [B] and `losses` [B].
+
+    That is the mean over k of the total loss of the k most certain rows, divided by B. Unlike `aurc`, it is
+    not dominated by the few most certain rows.
+
+    Examples:
+        >>> ts.metrics.augrc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
+        tensor(0.1875, dtype=torch.float64)
+    """
+    rates, risks = risk_coverage(uncertainty, losses)
+    return (rates * risks).mean()
+
+
+def excess_aurc(uncertainty: Any, losses: Any) -> Tensor:
+    """`aurc(uncertainty, losses)` minus the AURC of a perfect ranking of the same losses.
+
+    Examples:
+        >>> ts.metrics.excess_aurc([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1])
+        tensor(0., dtype=torch.float64)
+    """
+    area = aurc(uncertainty, losses)
+    return area - aurc(losses, losses).to(area)
+
+
+def risk_at(uncertainty: Any, losses: Any, accept_rate: float) -> Tensor:
+    """The mean of `losses` [B] over the fraction `accept_rate` of rows with the least `uncertainty` [B].
+
+    A row or a group of ties at the cut counts in part.
+
+    Examples:
+        >>> ts.metrics.risk_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], accept_rate=0.75)
+        tensor(0.3333, dtype=torch.float64)
+    """
+    _, rows, totals = ranking.tie_groups(uncertainty, losses)
+    cut = ranking.cut_for_rate(rows, checks.number("accept_rate", accept_rate, 0, 1, "(]"))
+    return totals.new_tensor(ranking.up_to(totals, *cut) / ranking.up_to(rows, *cut))
+
+
+def accept_rate_at(uncertainty: Any, losses: Any, risk: float) -> Tensor:
+    """The largest `accept_rate` at which `risk_at(uncertainty, losses, accept_rate)` is at most `risk`.
+
+    Examples:
+        >>> ts.metrics.accept_rate_at([0.1, 0.2, 0.3, 0.4], [0, 0, 1, 1], risk=0)
+        tensor(0.5000, dtype=torch.float64)
+    """
+    _, rows, totals = ranking.tie_groups(uncertainty, losses)
+    cut = ranking.cut_for_risk(rows, totals, checks.number("risk", risk, 0))
+    return totals.new_tensor(ranking.up_to(rows, *cut) / int(rows[-1]))
+
+
+def class_risk(accepted: Any, losses: Any, labels: Any, classes: int) -> Tensor:
+    """The mean loss of the accepted rows of each class. A bound on all accepted rows can hide a bad class.
+
+    Args:
+        accepted, losses: whether each row was accepted, and its loss, both [B].
+        labels: the true or the predicted classes, [B].
+        classes: the number of classes, which is the length of the result.
+
+    Examples:
+        >>> ts.metrics.class_risk([True, True, True], losses=[0, 1, 0], labels=[0, 1, 1], classes=2)
+        tensor([0.0000, 0.5000], dtype=torch.float64)
+    """
+    accepted = checks.mask(checks.column("accepted", accepted)[:, None], name="accepted")[:, 0]
+    losses = to_float64(checks.non_negative("losses", losses, accepted))
+    labels = checks.labels(labels, accepted[:, None].expand(-1, checks.integer("classes", classes, 1)))
+    return group_means(losses[accepted], labels[accepted], classes)
+
+
+def predicted_class_risk(probs: Any, accepted: Any, losses: Any) -> Tensor:
+    """`class_risk` of `accepted` [B] and `losses` [B] by the top class of `probs` [B, N], as [N].
+
+    Examples:
+        >>> ts.metrics.predicted_class_risk([[0.9, 0.1], [0.6, 0.4], [0.2, 0.8]], [True] * 3, [0, 1, 0])
+        tensor([0.5000, 0.0000], dtype=torch.float64)
+    """
+    probs = checks.label_probs(probs)
+    return class_risk(accepted, losses, probs.argmax(1), probs.shape[1])
