@@ -12,7 +12,7 @@ from torchsets._core.devices import tracing
 from torchsets._core.errors import rows_from
 
 _BUDGET = 2**27
-_CACHE_ENTRIES = 2**20
+CACHE_ENTRIES = 2**20
 _DEVICE_ENTRIES = 2**23
 
 
@@ -36,13 +36,13 @@ def in_cache(fn: Callable[..., Tensor], /, *tensors: Tensor, **per_row: Any) -> 
 
 def chunk_rows(x: Tensor, loops: bool = False) -> int:
     """How many rows of `x` [B, N] to take at a time: more if the work `loops` in Python."""
-    entries = _BUDGET // 64 if loops else _CACHE_ENTRIES if x.is_cpu else _DEVICE_ENTRIES
+    entries = _BUDGET // 64 if loops else CACHE_ENTRIES if x.is_cpu else _DEVICE_ENTRIES
     return max(1, entries // max(x.shape[1], 1))
 
 
 def check_rows(check: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`x`, once `check` has let its rows pass. A check may copy what it gets, as from float16."""
-    if tracing() or x.numel() <= _CACHE_ENTRIES or x.ndim != 2 or x.shape[1] < 2:
+    if tracing() or x.numel() <= CACHE_ENTRIES or x.ndim != 2 or x.shape[1] < 2:
         check(x)
     else:
         by_class_rows(lambda rows: check(rows)[:, :0], x)

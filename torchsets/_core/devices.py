@@ -42,7 +42,7 @@ def unfitted(dtype: torch.dtype | None = None) -> Tensor:
 
 def tracing() -> bool:
     """Whether a compiler or exporter is recording the operations, so that no branch may read a value."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
 def on_host(x: Tensor) -> bool:
@@ -69,7 +69,7 @@ def outside_graphs(fn: Callable[..., _T], what: str) -> Callable[..., _T]:
 def on_device_of(table: Tensor, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A part's own `table` on the device of `x`. The copy is kept, since each new one would be a wait."""
     dtype = dtype or table.dtype
-    if table.dtype == dtype and table.device == x.device:
+    if table.dtype == dtype and ((table.is_cpu and x.is_cpu) or table.device == x.device):
         return table
     if tracing():
         return to_device(table.to(dtype), x.device)

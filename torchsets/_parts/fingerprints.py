@@ -100,7 +100,7 @@ class _Snapshot:
         self._stamps, self._values = self._stamp(), list(map(np.ndarray.tobytes, self._samples))
 
     def is_current(self) -> bool:
-        members = list(chain.from_iterable(map(_VALUES, self._tables)))
+        members = [member for table in self._tables if table for member in table.values()]
         # The addresses come first: a sample is a view of memory that its tensor may have given up.
         return (
             len(members) == len(self._members)

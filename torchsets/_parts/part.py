@@ -58,7 +58,9 @@ class Part(nn.Module):
     def _call_checked(self, x: Tensor, checker: Checker, per_row: Mapping[str, Any], **more: Any) -> Tensor:
         if not self._is_plain():
             return self(x, **per_row)
-        return self._forward_checked(x, checker, **self._checked_values(x, per_row, checker), **more)
+        if per_row or getattr(self, "per_row", ()):
+            more |= self._checked_values(x, per_row, checker)
+        return self._forward_checked(x, checker, **more)
 
     def extra_repr(self) -> str:
         return ", ".join(_arguments(self, skip=self._modules))

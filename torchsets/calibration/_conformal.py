@@ -302,7 +302,7 @@ class Conformal(SplitConformal[ConformalFacts]):
         )
 
     def _sets(self, probs: Tensor, version: int, checker: Checker, **per_row: Tensor) -> Tensor:
-        threshold = self.float32_threshold if version else self.threshold
+        threshold: Any = self._buffers["float32_threshold" if version else "threshold"]
         if self.by in _OF_ROWS:
             threshold = self._of_groups(threshold, per_row[str(self.by)], checker)
         return at_least(self.chosen_score, probs, threshold, checker)

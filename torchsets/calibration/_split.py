@@ -196,7 +196,7 @@ class SplitConformal(ScoreRule[S]):
     @property
     def chosen_score(self) -> nn.Module:
         """The score in use: the candidate that calibration chose if `score` is `Tuned`, and else `score`."""
-        score = self.score
+        score: Any = self._modules["score"]  # Several times quicker than the attribute.
         return score.candidates[self._calibration().choice or 0] if isinstance(score, Tuned) else score
 
     @torch.no_grad()

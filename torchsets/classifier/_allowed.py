@@ -94,7 +94,7 @@ class AllowedStep(Step):
         return allowed
 
     def apply(self, batch: Batch) -> None:
-        if (allowed := self.mask_for(batch)) is None:
+        if not (self.setting or batch.per_row) or (allowed := self.mask_for(batch)) is None:
             return
         batch.allowed, values = allowed, batch.values
         if batch.kind.field == "logits":

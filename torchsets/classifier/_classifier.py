@@ -322,7 +322,8 @@ class SetClassifier(Fitted[ClassifierFacts]):
         if not in_graph:
             pipeline.require_ready()
         # A solver that loops waits for the device anyway, and must never see NaN.
-        checker = NEVER if not self.check_values else AT_ONCE if pipeline.loops or in_graph else Deferred()
+        at_once = pipeline.loops or in_graph or (self._source.model is None and getattr(x, "is_cpu", False))
+        checker = NEVER if not self.check_values else AT_ONCE if at_once else Deferred()
         prediction = pipeline.predict(self._new_rows(x, per_row, checker))
         if checker.found_any():
             prediction = pipeline.predict(self._new_rows(x, per_row, AT_ONCE))  # Once more, to name the row.
@@ -424,8 +425,15 @@ class SetClassifier(Fitted[ClassifierFacts]):
             batch.labels = batch.units = None
             self._require_calibrated_source(batch)
         batch.checker = checker
+        # Rows with nothing but their scores pass or fail by their number of classes alone.
+        is_bare = not (per_row or batch.per_row or batch.classes) and batch.features is batch.view_logits is None
+        if is_bare and self._passed[0] == batch.class_count:
+            batch.names = self._passed[1]
+            return batch
         self._complete(batch, per_row)
         self._require_as_calibrated(batch)
+        if is_bare and not tracing():
+            self._passed[:] = batch.class_count, batch.names
         return batch
 
     def _as_outputs(self, x: Any) -> Any:
@@ -791,6 +799,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
         facts = self._facts or ClassifierFacts(names=None, weights=None, fixed_axes=False)
         digests = {f"{name}.threshold": x for name, x in (facts.thresholds or {}).items()}
         digests["model.weights"] = facts.weights
+        self._passed: list[Any] = [None, None]
         self._pipeline.note_calibration({key: x for key, x in digests.items() if x}, facts.origin)
         for name, holder in self._own_thresholds().items():
             record = (facts.own_thresholds or {}).get(name)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from torchsets._core.checks import NEVER
-from torchsets._core.chunks import chunk_rows, room_for
+from torchsets._core.chunks import CACHE_ENTRIES, chunk_rows, room_for
 from torchsets._core.devices import on_host, tracing
 from torchsets._core.errors import NotCalibratedError, Trust, rows_from, way_past
 from torchsets._core.modules import device_of, within_wrappers, without_autocast
 from torchsets._parts.fitted import Calibrated, ThresholdFacts
-from torchsets._parts.part import difference, loops
+from torchsets._parts.part import difference, is_built_in, loops
 from torchsets.classifier._step import Step
 from torchsets.data._batch import Batch
 from torchsets.data._origin import Origin, origin_of
@@ -55,7 +55,9 @@ class Pipeline:
         self._watches = [step.watch for step in steps if step.watch is not None]
         active = [step for step in steps if step.active]
         self._applies = [step.apply for step in active]
-        self._last_can_wait = active[-1].can_wait
+        self._last_can_wait, self._all_but_last = active[-1].can_wait, self._applies[:-1]
+        parts = [part for step in steps[1:] if step.module is not None for part in step.module.modules()]
+        self._needs_no_guard = all(is_built_in(part) and not part._parameters for part in parts)
         self._model: nn.Module | None = steps[0].module
         self._model_attributes = {} if self._model is None else vars(within_wrappers(self._model)[-1])
         self.note_calibration({}, None)
@@ -69,7 +71,13 @@ class Pipeline:
         # Probabilities that the user gave are theirs to overwrite, so nothing may read them later.
         if not self._last_can_wait or batch.kind.field == "probs" or not on_host(batch.values):
             return self.run(batch, PREDICTED).prediction()
-        batch = self._in_chunks(batch, self._applies[:-1], PREDICTED)
+        # Services predict a few rows at a time, and then the chunks and the guards cost more than the steps.
+        is_small = self._needs_no_guard and not batch.per_row and batch.values.numel() <= CACHE_ENTRIES
+        if is_small and not torch.is_autocast_enabled("cpu"):
+            for call in self._all_but_last:
+                call(batch)
+        else:
+            batch = self._in_chunks(batch, self._all_but_last, PREDICTED)
         mask, probs, kind = batch.mask, batch.probs, batch.kind
 
         def rest() -> Batch:

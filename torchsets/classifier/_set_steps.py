@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,7 +15,7 @@ from torchsets._core.errors import RowError
 from torchsets._core.modules import evaluating
 from torchsets._parts.fingerprints import Watch
 from torchsets._parts.fitted import Calibrated, ThresholdFacts
-from torchsets._parts.part import call_checked, is_built_in, title
+from torchsets._parts.part import Part, call_checked, is_built_in, title
 from torchsets._parts.record import TrainingRecord
 from torchsets.assessment._summary import Status
 from torchsets.calibration import AverageSize, OnlineConformal, Tuned
@@ -48,7 +49,8 @@ class ModelStep(Step):
         self.watch = None if source.model is None else Watch(source.model, is_model=True)
 
     def apply(self, batch: Batch) -> None:
-        batch.values = checks.floats("outputs", batch.values)
+        if batch.values.dtype is not torch.float32:
+            batch.values = checks.floats("outputs", batch.values)
         if batch.view_logits is not None:
             batch.view_logits = checks.floats("view_logits", batch.view_logits)
 
@@ -145,11 +147,6 @@ class TopClassStep(Step):
         batch.mask = top_class(batch.probs)
 
 
-def rule_values(rule: nn.Module, batch: Batch) -> dict[str, Tensor]:
-    """The values per row that the rule takes."""
-    return {"accepted": batch.accepted} if is_by_acceptance(rule) else batch.values_for(rule)
-
-
 class OwnThreshold(Calibrated[ThresholdFacts]):
     """Holds the facts of a user's rule that states guarantees, so that they too can be found out of date."""
 
@@ -162,9 +159,11 @@ class RuleStep(Step):
     def __init__(self, rule: nn.Module, has_selector: bool, is_restricted: bool = False) -> None:
         super().__init__(rule)
         self.rule: Any = rule
-        self.has_selector = has_selector and not is_by_acceptance(rule)
+        self.follows_selector = is_by_acceptance(rule)
+        self.has_selector = has_selector and not self.follows_selector
         self.is_restricted = is_restricted
-        self.is_trusted = all(map(is_built_in, rule.modules())) and not isinstance(rule, Score)
+        is_plain_part = isinstance(rule, Part) and not isinstance(rule, Score)
+        self.is_trusted = is_plain_part and all(map(is_built_in, rule.modules()))
         if isinstance(rule, Calibrated):
             self.threshold = rule
         elif self.takes_rows() and hasattr(rule, "guarantees"):
@@ -183,10 +182,10 @@ class RuleStep(Step):
     def apply(self, batch: Batch) -> None:
         rule, probs = self.rule, batch.probs
         if self.is_trusted:
-            batch.mask = call_checked(rule, probs, batch.checker, rule_values(rule, batch))
+            batch.mask = rule._call_checked(probs, batch.checker, self._values(batch))
         else:
             with evaluating(rule):
-                mask = call_checked(rule, probs, batch.checker, rule_values(rule, batch))
+                mask = call_checked(rule, probs, batch.checker, self._values(batch))
             batch.mask = checks.mask(
                 mask, probs, f"the result of the rule {type(rule).__name__}", batch.checker
             )
@@ -196,14 +195,18 @@ class RuleStep(Step):
     def takes_rows(self) -> bool:
         return hasattr(self.rule, "calibrate")
 
+    def _values(self, batch: Batch) -> dict[str, Tensor]:
+        """The values per row that the rule takes."""
+        return {"accepted": batch.accepted} if self.follows_selector else batch.values_for(self.rule)
+
     def prepare(self, batch: Batch) -> None:
         if self.streams:
-            self.rule._checked_values(batch.probs, rule_values(self.rule, batch), batch.checker)
+            self.rule._checked_values(batch.probs, self._values(batch), batch.checker)
             with nullcontext() if self.is_trusted else evaluating(self.rule):
                 batch.true_scores = true_scores(self.rule.score, batch.probs, batch.true_labels)
 
     def fit(self, batch: Batch) -> None:
-        rule, values = self.rule, rule_values(self.rule, batch)
+        rule, values = self.rule, self._values(batch)
         only = Restriction(batch.ruled_out, batch.allowed_labels)
         if self.streams:
             values = dict(rule._checked_values(batch.true_scores, values, AT_ONCE))

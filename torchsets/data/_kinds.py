@@ -10,9 +10,11 @@ from torch import Tensor
 from torchsets._core import checks
 from torchsets._core.checks import AT_ONCE, Checker
 from torchsets._core.chunks import by_class_rows, check_rows
-from torchsets._core.devices import small_array
+from torchsets._core.devices import on_host
 from torchsets._core.errors import way_past
 from torchsets._parts.part import Part
+
+_FULL_PRECISION = (torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Kind:
 
     def check_values(self, values: Tensor, checker: Checker = AT_ONCE, sniff: bool = False) -> None:
         """Refuse `values` [B, N] that are no outputs of this kind. `sniff` adds `refuse_probabilities`."""
-        if self.field == "logits" and _are_plain_logits(values):
+        if self.field == "logits" and _are_plain_logits(values, self.multilabel):
             return
         if self.multilabel:
             check = checks.label_logits if self.field == "logits" else checks.label_probs
@@ -155,11 +157,14 @@ def is_one_hot(labels: Tensor) -> bool:
     return bool((labels.count_nonzero(1) == 1).all())
 
 
-def _are_plain_logits(values: Tensor) -> bool:
-    """A quick look that clears most small batches: all are finite, and one is negative."""
-    if (x := small_array(values)) is None or x.ndim != 2 or x.shape[1] < 2:
+def _are_plain_logits(values: Tensor, multilabel: bool) -> bool:
+    """A quick test that most logits on a CPU pass: their sum is finite, and unlike that of probabilities."""
+    if not on_host(values) or len(shape := values.shape) != 2 or not 2 <= shape[1] <= checks.MAX_CLASSES:
         return False
-    return -math.inf < x.item(x.argmin()) < 0 and x.item(x.argmax()) < math.inf
+    total, rows = values.sum().item() if values.dtype in _FULL_PRECISION else math.nan, shape[0]
+    return -math.inf < total < (0 if multilabel else rows / 3) or (
+        not multilabel and 2 * rows < total < math.inf
+    )
 
 
 _KINDS = {

@@ -30,6 +30,7 @@ from torchsets.data._outputs import (
 from torchsets.data._photo_copies import thumbnails
 from torchsets.taxonomy._names import Names, check_order, first_fitting
 
+_NO_FIELDS: dict[str, torch.Tensor] = {}
 Unpack = Callable[[Any], tuple[Any, ...]]
 
 
@@ -64,8 +65,10 @@ class Source:
 
     def run(self, x: Any, checker: Checker) -> Batch:
         """The checked outputs for one input, on the model's device."""
-        fields = self._fields(x)
-        values = fields[self.kind.field]
+        if self.model is None and type(x) is torch.Tensor and x.ndim == 2 and x.shape[1] > 1 and not x.requires_grad:
+            fields, values = _NO_FIELDS, x  # The usual input without a model needs nothing done to it.
+        else:
+            values = (fields := self._fields(x))[self.kind.field]
         self.kind.check_values(values, checker, sniff="logits" not in self.trust)
         batch = Batch(values, self.kind)
         if "features" in fields:
