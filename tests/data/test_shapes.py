@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from decimal import Decimal
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,10 @@ TABLES = {
     "ranks": ranks("class_{}", "prob_{}").assign(label=TRUTH),
     "ranks from 1": ranks("top{}", "top{}_score", 1).assign(label=TRUTH),
     "lists": pd.DataFrame(records(classes=lambda names, ps: names, scores=lambda names, ps: ps)),
+    "lists with other names": pd.DataFrame(
+        records(top4=lambda names, ps: names, top4_probs=lambda _, ps: ps)
+    ),
+    "the truth under y_test, and R's index": wide(y_test=TRUTH, rowIndex=range(200, 0, -1)),
     "pairs": pd.DataFrame(
         records(top_k=lambda *x: [{"label": name, "score": p} for name, p in zip(*x, strict=True)])
     ),
@@ -126,6 +131,7 @@ DOCUMENTS = {
     "an object of scores": json.dumps(records(scores=lambda *x: dict(zip(*x, strict=True)))),
     "pairs as lists": json.dumps(records(predictions=lambda *x: list(zip(*x, strict=True)))),
     "columns": json.dumps(wide().to_dict("list")),
+    "split by pandas": wide().to_json(orient="split", double_precision=12),
     "columns as pandas writes them": wide().to_json(double_precision=12),
 }
 
@@ -160,8 +166,49 @@ def test_numbers_in_the_header_are_labels():
         table = wide(form, PROBS[:, order], order, label=LABELS)
         for rows in (ts.Outputs.load(saved(table)), ts.Outputs.load(table, classes=NAMES)):
             assert torch.equal(rows.probs, PROBS) and torch.equal(rows.labels, LABELS)
-    for labels in (LABELS, LABELS + 1):
-        assert torch.equal(ts.Outputs.load(wide("p_{}", names="1234", label=labels)).labels, LABELS)
+    for form, labels in product(("p_{}", "V{}"), (LABELS, LABELS + 1)):
+        assert torch.equal(ts.Outputs.load(wide(form, names="1234", label=labels)).labels, LABELS)
+    for names in ([0.0, 1.0, 2.0, 3.0], [-1, 0, 1, 2]):
+        table = wide(names=names, y=[names[y] for y in LABELS]).drop(columns="id")
+        assert torch.equal(ts.Outputs.load(saved(table)).labels, LABELS)
+
+
+@pytest.mark.parametrize("classes", ["index", "class_ids", "topk_indices"])
+def test_a_list_of_class_numbers_says_whose_the_scores_are(classes):
+    table = pd.DataFrame({"filename": IDS, classes: RANKS.tolist(), "prob": RANKED.tolist(), "label": LABELS})
+    for source in (table, saved(table)):
+        assert_clean(ts.Outputs.load(source, classes=NAMES))
+    with pytest.raises(ValueError, match="ranks, not classes"):
+        ts.Outputs.load(table.drop(columns=classes))
+
+
+def test_what_timm_and_hugging_face_write():
+    table = pd.DataFrame({"filename": IDS, "index": RANKS[:, 0], "prob": RANKED[:, 0], "label": LABELS})
+    for part in (table, table[:1]):
+        rows = ts.Outputs.load(saved(part), classes=NAMES)
+        assert rows.form == "top 1" and torch.equal(rows.probs.argmax(1), RANKS[: len(part), 0])
+        assert torch.equal(rows.labels, LABELS[: len(part)])
+    table = pd.DataFrame({"predictions": PROBS.tolist(), "label_ids": LABELS})
+    assert torch.equal(ts.Outputs.load(table).labels, LABELS)
+    pairs = [[{"label": f"LABEL_{k}", "score": row[k]} for k in (3, 1, 0, 2)] for row in PROBS.tolist()]
+    rows = ts.Outputs.load(table.assign(predictions=pairs))
+    assert torch.equal(rows.probs, PROBS) and torch.equal(rows.labels, LABELS)
+    boxes = [[{"label": x, "score": 0.9, "box": {"xmin": 1}}] for x in ANSWERS]
+    with pytest.raises(ValueError, match="needs a column of numbers"):
+        ts.Outputs.load(pd.DataFrame({"id": IDS, "predictions": boxes}))
+
+
+def test_what_pandas_does_to_a_table():
+    lists = pd.DataFrame({"class": LISTED, "score": RANKED.tolist(), "truth": TRUTH})
+    grouped = pd.concat({"prob": wide()[NAMES], "true": wide()[["label"]]}, axis=1)
+    for table in (lists.explode(["class", "score"]), grouped):
+        rows = ts.Outputs.load(table)
+        assert torch.equal(rows.probs, PROBS) and torch.equal(rows.labels, LABELS)
+    by_id, by_number = wide().set_index("id"), wide()[::-1]
+    assert_clean(ts.Outputs.load(by_id[NAMES], labels=by_id.label[::-1]))
+    assert torch.equal(ts.Outputs.load(by_number[NAMES], labels=by_number.label).labels, LABELS.flip(0))
+    with pytest.raises(ValueError, match="the same rows in different orders"):
+        ts.Outputs.load(by_number[NAMES], labels=by_number.label.sort_index())
 
 
 def test_a_prefix_stays_where_the_labels_or_the_classes_have_it():
@@ -169,6 +216,8 @@ def test_a_prefix_stays_where_the_labels_or_the_classes_have_it():
     assert ts.Outputs.load(wide(names=names, label=[names[y] for y in LABELS])).classes == names
     unlabelled = ts.Outputs.load(wide(names=names[::-1], values=PROBS.flip(1), note="x"))
     assert torch.equal(lac(classes=names).calibrate(wide(names=names, label=LABELS))(unlabelled).probs, PROBS)
+    for names in (("goal", "score", "conf", "foul"), ("[PAD]", "[1,2]-diol", "a", "b")):
+        assert ts.Outputs.load(wide(names=names, label=[names[y] for y in LABELS])).classes == names
     germs = ("P. aeruginosa", "P. mirabilis", "E. coli", "y")
     assert ts.Outputs.load(wide(values=LOGITS, names=germs, label=LABELS)).classes == germs
 
@@ -301,6 +350,10 @@ def test_one_score_for_two_classes():
     named = np.where(is_pet, "pet", "wild")
     for columns, options in [
         ({"y_score": p, "y_true": is_pet}, {}),
+        ({"prediction": p, "target": is_pet}, {}),
+        ({"score": p, "y": 2 * is_pet - 1}, {}),
+        ({"p_false": 1 - p, "label": is_pet}, {}),
+        ({"prob_negative": 1 - p, "label": 1 * is_pet}, {}),
         ({"p_pet": p, "label": named}, {}),
         ({"p_wild": 1 - p, "label": named}, {"classes": ["wild", "pet"]}),
         ({"logit": p.logit(), "label": named}, {"classes": ["wild", "pet"]}),
@@ -310,8 +363,9 @@ def test_one_score_for_two_classes():
         assert torch.allclose(found, both) and rows.labels.tolist() == is_pet.tolist()
     with pytest.raises(ValueError, match="does not say which of pet, wild"):
         ts.Outputs.load(pd.DataFrame({"score": p, "label": named}))
-    with pytest.raises(ValueError, match="--ignore-column y_pred.* --prediction-column y_pred"):
-        ts.Outputs.load(pd.DataFrame({"y_pred": p > 0.5, "y_prob": p, "y_true": is_pet}))
+    for cut in (0.5, 0.3, 1):
+        with pytest.raises(ValueError, match="--ignore-column y_pred.* --prediction-column y_pred"):
+            ts.Outputs.load(pd.DataFrame({"y_pred": p > cut, "y_prob": p, "y_true": is_pet}))
 
 
 @pytest.mark.parametrize("middle", [0.25, 0.0], ids=["CLIP", "SigLIP"])

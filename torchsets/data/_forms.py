@@ -47,33 +47,26 @@ def of_table(
     known = given.kind.field if given.kind else None
     listed = values if length is None else values.nan_to_num(0, math.inf, -math.inf)
     are_small = mostly(checks.in_unit_range, listed)
+    is_trusted = "logits" in given.trust
     if multilabel or values.shape[1] == 1:
-        field = (
-            known
-            if known and (multilabel or not are_small or "logits" in given.trust)
-            else "probs"
-            if are_small
-            else "logits"
-        )
+        field = "probs" if are_small else "logits"
+        if known and (multilabel or not are_small or is_trusted):
+            field = known
         return field, values.nan_to_num(0 if field == "probs" else -math.inf, math.inf, -math.inf), None
     is_whole = length in (None, values.shape[1])
     if length is not None and are_small and not (is_whole and _are_similarities(values)):
-        lacks_mass = not bool(checks.is_distribution(listed).all())
-        if bool((listed.sum(1) <= 1.02).all()) and not (known == "logits" and "logits" in given.trust):
-            return (
-                ("probs", values, None)
-                if is_whole and not lacks_mass
-                else ("probs", *filled(values, length, "probs"))
-            )
+        # Lists of probabilities may sum to less than 1, since they leave classes out.
+        if bool((listed.sum(1) <= 1.02).all()) and not (known == "logits" and is_trusted):
+            if is_whole and bool(checks.is_distribution(listed).all()):
+                return "probs", values, None
+            return "probs", *filled(values, length, "probs")
     field = _field(listed, known, given) if are_small else known or "logits"
     if not are_small:
         _refuse_percentages(listed)
     if not is_whole:
         return field, *filled(values, length or 0, field)
-    is_similar = field == "logits" and (
-        _are_similarities(values) or (are_small and values.numel() >= _FEWEST)
-    )
-    return field, values, SIMILARITIES if is_similar else None
+    are_similarities = _are_similarities(values) or (are_small and values.numel() >= _FEWEST)
+    return field, values, SIMILARITIES if field == "logits" and are_similarities else None
 
 
 def filled(values: Tensor, length: int, field: str) -> tuple[Tensor, str]:
@@ -95,7 +88,7 @@ def filled(values: Tensor, length: int, field: str) -> tuple[Tensor, str]:
 
 
 def _field(values: Tensor, known: str | None, given: Given) -> str:
-    """Of scores that lie between 0 and 1."""
+    """Whether scores that lie between 0 and 1 are "probs" or "logits"."""
     if known == "probs":
         return known
     if known == "logits" and (values.numel() < _FEWEST or "logits" in given.trust):
@@ -120,9 +113,8 @@ def _are_similarities(values: Tensor) -> bool:
     x = values[:: 1 + len(values) // 1000].float()
     if x.numel() < _FEWEST or not x.abs().max() <= 0.6:
         return False
-    return bool(
-        x.min() < 0 or (x.median() >= 0.05 and checks.passes_for_distribution(x).float().mean() < 0.9)
-    )
+    sum_to_1 = checks.passes_for_distribution(x).float().mean() >= 0.9
+    return bool(x.min() < 0 or (x.median() >= 0.05 and not sum_to_1))
 
 
 def _refuse_percentages(values: Tensor) -> None:

@@ -74,14 +74,16 @@ def in_class_order(
 
 @dataclass(frozen=True)
 class LabelTable:
-    """`labels` [n] as text, with "" for none, or as the array that a file holds.
+    """Labels that came apart from the scores.
 
     Attributes:
-        source: what to call it in a message.
+        source: what to call the table in a message.
+        labels: [n], as text with "" for none, or as the array that a file holds.
         ids, units: [n], if it has them. `id_name` is the name of the column of ids.
         others: the text of its other columns.
         names: those of all its columns or arrays.
-        roles: in words.
+        roles: what each column was taken for, in words.
+        index: [n], the numbers that pandas gave its rows, if it has them.
     """
 
     source: str
@@ -92,6 +94,7 @@ class LabelTable:
     others: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     names: Sequence[str] = ()
     roles: str = ""
+    index: NDArray[Any] | None = None
 
     def joined_to(
         self, ids: Sequence[str], what: str, all_labelled: bool = True, all_used: bool = False
@@ -167,13 +170,9 @@ def read_labels(source: Any, given: Given) -> LabelTable:
 
 
 def _of_arrays(name: str, arrays: Mapping[str, Any], given: Given) -> LabelTable:
-    key = (
-        given.label
-        if given.label and given.label in arrays
-        else "labels"
-        if len(arrays) != 1
-        else next(iter(arrays))
-    )
+    key = next(iter(arrays)) if len(arrays) == 1 else "labels"
+    if given.label and given.label in arrays:
+        key = given.label
     if key not in arrays:
         raise ValueError(
             f"{name} has no array named labels, only {list(arrays)}; pick one with --label-column"
@@ -208,6 +207,7 @@ def _of_table(name: str, columns: list[Column], given: Given) -> LabelTable:
         {x.name: x.text for x in roles.free if x.name and not x.is_nested},
         [x.name for x in columns],
         roles.description(),
+        roles.index.text if roles.index else None,
     )
 
 
@@ -236,14 +236,10 @@ class _Partners:
 
 
 def _short_forms(key: str) -> Iterator[str]:
-    """Without folders in front, or without the suffix; the longest first."""
+    """The id without some folders in front, or without its suffix. The longest comes first."""
     parts = key.split("/")
-    forms = (
-        x
-        for at in range(len(parts))
-        for whole in ["/".join(parts[at:])]
-        for x in (whole, _SUFFIX.sub("", whole))
-    )
+    tails = ["/".join(parts[at:]) for at in range(len(parts))]
+    forms = [form for tail in tails for form in (tail, _SUFFIX.sub("", tail))]
     return (form for form in dict.fromkeys(forms) if form != key)
 
 

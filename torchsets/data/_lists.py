@@ -16,16 +16,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchsets._core.grouping import first_rows, numbered
-from torchsets.data._roles import CLASS, CLASSES, CONFIDENCE, PREDICTION, SCORES, Given, Roles
+from torchsets.data._roles import (
+    CLASS,
+    CLASSES,
+    CONFIDENCE,
+    PREDICTION,
+    SCORES,
+    TRUTH,
+    Given,
+    Roles,
+    is_named,
+)
 from torchsets.data._tables import Column, as_number, as_text, objects, require_room
 from torchsets.taxonomy._matching import as_label, folded, labels_of, listed
 
 _RANKED = re.compile(r"(?:top|rank)?[-_. ]?(\D*?)[-_. ]?([0-9]+)[-_. ]?(\D*)", re.IGNORECASE)
+_BARE_RANK = re.compile("|name", re.IGNORECASE)
+"""What is left of top1 or name_1 without the rank."""
 
 
 @dataclass(frozen=True)
 class Lists:
-    """m entries: row `rows[i]` gives the class `names[i]` the score `scores[i]`. There are `count` rows."""
+    """The lists of `count` rows. Entry i says that the row `rows[i]` gives `names[i]` the `scores[i]`."""
 
     rows: NDArray[Any]
     names: NDArray[Any]
@@ -41,10 +53,12 @@ class Lists:
     def classes(self, labels: Sequence[str]) -> list[str]:
         """Those that are listed or are `labels`: in the order that all rows share, or else sorted."""
         own = self._distinct_names()
-        numbers = [as_label(name) for name in (*own, *labels)]
+        prefix = "LABEL_" * all(name.startswith("LABEL_") for name in own)  # As Hugging Face numbers them.
+        numbers = [as_label(name.removeprefix(prefix)) for name in (*own, *labels)]
         if None not in numbers and (last := max(x or 0 for x in numbers)) < 20 * len(own):
-            return list(map(str, range(max(2, last + 1))))
-        if self.length == len(own) > 1 and (self.names.reshape(self.count, -1) == objects(own)).all():
+            return [f"{prefix}{label}" for label in range(max(2, last + 1))]
+        are_all_listed = self.length == len(own) > 1
+        if are_all_listed and (self.names.reshape(self.count, -1) == objects(own)).all():
             return own
         spelled = {folded(name).rstrip(".") for name in own}
         more = {folded(label): label for label in labels if folded(label).rstrip(".") not in spelled}
@@ -53,9 +67,8 @@ class Lists:
                 f"its labels, such as {labels[0]!r}, are none of its classes, such as {own[0]!r}; spell both "
                 "alike, or list the classes in label order with --classes (classes=)"
             )
-        if more and self.length == len(own) > 1:
-            more = {}  # All classes are listed, so those labels are misspelt.
-        return sorted([*own, *more.values()])
+        # Where every row lists all classes, a further label is misspelt, and will be refused.
+        return sorted(own if are_all_listed else [*own, *more.values()])
 
     def _distinct_names(self) -> list[str]:
         """Two that differ in case, or by a full stop, are two classes only if some row lists both."""
@@ -84,15 +97,11 @@ class Lists:
         return torch.from_numpy(values)
 
 
-def numbers_in(column: Column) -> NDArray[Any]:
-    if (gaps := np.isnan(column.numbers)).any():
-        raise column.refusal(int(gaps.argmax()), "a number")
-    return column.numbers
-
-
 def of_lines(classes: Column, scores: Column, ids: Column | None) -> tuple[Lists, NDArray[Any]]:
-    """From a class and its score on each line. Also returns which row [lines] each line belongs to."""
-    names, values = classes.filled_text("a class"), numbers_in(scores).astype(np.float64)
+    """Read a class and its score from each line. Also returns which row [lines] each line belongs to."""
+    names, values = classes.filled_text("a class"), scores.numbers.astype(np.float64)
+    if (gaps := np.isnan(values)).any():
+        raise scores.refusal(int(gaps.argmax()), "a number")
     rows = np.arange(len(names))
     if ids is None and len(set(names)) == len(names) > 1 and 0 <= values.min() <= values.sum() <= 1.01:
         rows = np.zeros_like(rows)  # What one call of a model returns.
@@ -119,34 +128,25 @@ def of_ranks(roles: Roles) -> Lists | None:
             families[parts[1] + parts[3]][int(parts[2])] = column
     ranked = {word: [x[rank] for rank in sorted(x)] for word, x in families.items() if len(x) > 1}
     scores = [x for word, x in ranked.items() if CONFIDENCE.fullmatch(word) or word.lower() == "p"]
-    named = [
-        x
-        for word, x in ranked.items()
-        if (
-            CLASS.fullmatch(word)
-            or PREDICTION.fullmatch(word)
-            or word.lower() in ("", "index", "idx", "name")
-        )
-        and not any(column.has_fractions for column in x)
-    ]
-    named = sorted(
-        (x for x in named if len(scores) == 1 and len(x) == len(scores[0])), key=lambda x: x[0].is_numeric
-    )
+    if len(scores) != 1:
+        return None
+    named = [x for word, x in ranked.items() if is_named(word, CLASSES, CLASS, PREDICTION, _BARE_RANK)]
+    named = [x for x in named if len(x) == len(scores[0]) and not any(column.has_fractions for column in x)]
+    named.sort(key=lambda x: x[0].is_numeric)
     if not named:
         return None
     names, values = np.stack([x.text for x in named[0]], 1), np.stack([x.numbers for x in scores[0]], 1)
-    if _are_marks(names, values):
+    if _are_one_hot(names, values):
         return None
     rows, ranks = np.nonzero(names != "")
     if (gaps := np.isnan(values[rows, ranks])).any():
         raise scores[0][ranks[gaps.argmax()]].refusal(rows[gaps.argmax()], "a number")
-    for column in (*named[0], *scores[0]):
-        roles.take(column)
+    roles.take_all([*named[0], *scores[0]])
     roles.said.append(f"ranked classes from {listed([x.name for x in named[0]])}")
     return Lists(rows, names[rows, ranks], values[rows, ranks].astype(np.float64), len(names))
 
 
-def _are_marks(names: Any, scores: Any) -> bool:
+def _are_one_hot(names: Any, scores: Any) -> bool:
     """Whether what stands beside the scores is a 0 or 1 for each class, as in one-hot labels."""
     if any(as_text(x) not in ("0", "1", "True", "False") for row in names for x in row):
         return False
@@ -155,15 +155,11 @@ def _are_marks(names: Any, scores: Any) -> bool:
 
 def open_lists(roles: Roles, given: Given) -> None:
     """Make lists of text such as [0.2, 0.8], as pandas writes them, and 0.2|0.8, as `predict` does."""
-    named = [
-        x
-        for x in roles.free
-        if SCORES.fullmatch(x.name) or CLASSES.fullmatch(x.name) or x.name == given.scores
-    ]
+    named = [x for x in roles.free if is_named(x.name, SCORES, CONFIDENCE, CLASSES) or x.name == given.scores]
     texts = [x for x in named if x.sample and not x.is_nested]
     is_joined = {"probs", "classes"} <= {x.name for x in texts}
     for column in texts:
-        if str(column.sample[0]).startswith(("[", "{")):
+        if _has_lists_as_text(column):
             cells = [_literal(column, row) for row in range(len(column.cells))]
         elif is_joined and column.name in ("probs", "classes", "names"):
             cells = [next(csv.reader([text], delimiter="|"), []) for text in column.text]
@@ -172,9 +168,17 @@ def open_lists(roles: Roles, given: Given) -> None:
         roles.free[roles.free.index(column)] = Column(column.name, objects(cells))
 
 
+def _has_lists_as_text(column: Column) -> bool:
+    # The name of a class may have brackets too, as [PAD] has.
+    if is_named(column.name, CLASS, PREDICTION) and not is_named(column.name, SCORES):
+        return all(re.fullmatch(r"(?s)\[\s*[-'\"0-9{].*\]", as_text(x)) for x in column.sample)
+    return as_text(column.sample[0]).startswith(("[", "{"))
+
+
 def _literal(column: Column, row: int) -> Any:
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(column.text[row])
+        # NumPy prints no commas, and Python would join the names into one.
+        return ast.literal_eval(re.sub(r"(?<=\w')\s+(?='\w)", ", ", column.text[row]))
     with suppress(ValueError):
         return [float(x) for x in column.text[row].strip("[]").replace(",", " ").split()]
     raise column.refusal(row, "a list")
@@ -190,19 +194,30 @@ def in_cells(scores: Column, roles: Roles) -> Lists | Tensor:
         pairs = [_pairs(scores, row) for row in range(len(cells))]
         names, cells = ([[pair[at] for pair in row] for row in pairs] for at in (0, 1))
     else:
-        beside = [x for x in roles.free if x.is_nested and CLASSES.fullmatch(x.name)]
-        beside.sort(key=lambda x: "names" not in x.name.lower())
-        if not beside or _are_marks([x for x in beside[0].cells if _is_list(x)], cells):
+        if (beside := _classes_beside(scores, roles)) is None:
             return as_matrix(scores)
-        names = roles.take(beside[0], "classes").cells
+        names = roles.take(beside, "classes").cells
         for row, (one, other) in enumerate(zip(names, cells, strict=True)):
             if not _is_list(one) or len(one) != len(other):
-                raise beside[0].refusal(row, f"a list of {len(other)} classes")
+                raise beside.refusal(row, f"a list of {len(other)} classes")
     rows = np.repeat(np.arange(len(cells)), [len(x) for x in cells])
     values = np.array([as_number(x) for row in cells for x in row], dtype=np.float64)
     if np.isnan(values).any():
         raise scores.refusal(int(rows[np.isnan(values).argmax()]), "a list of scores")
     return Lists(rows, objects([as_text(x) for row in names for x in row]), values, len(cells))
+
+
+def _classes_beside(scores: Column, roles: Roles) -> Column | None:
+    """The column of lists that says whose each of the `scores` is. Names come before numbers."""
+
+    def may_be_labels(column: Column) -> bool:
+        is_other_length = len(column.sample[0]) != len(scores.sample[0])
+        lists = [x for x in column.cells if _is_list(x)]
+        return _are_one_hot(lists, scores.cells) or (is_other_length and is_named(column.name, TRUTH))
+
+    found = [x for x in roles.free if x.is_nested and CLASSES.fullmatch(x.name) and not has_names(x)]
+    found = [x for x in found if not may_be_labels(x)]
+    return min(found, key=lambda x: ("names" not in x.name.lower(), _holds_numbers(x)), default=None)
 
 
 def as_matrix(column: Column) -> Tensor:
@@ -213,24 +228,35 @@ def as_matrix(column: Column) -> Tensor:
             raise column.refusal(row, f"a list of {width} numbers")
     try:
         values = np.stack(list(column.cells))
-        return torch.from_numpy(
-            values.astype(
-                np.result_type(np.float32, values.dtype if values.dtype.kind in "biuf" else float), copy=False
-            )
-        )
+        dtype = np.result_type(np.float32, values.dtype if values.dtype.kind in "biuf" else float)
+        return torch.from_numpy(values.astype(dtype, copy=False))
     except (ValueError, TypeError) as error:
         raise ValueError(f"the lists in the column {column.name!r} must hold numbers ({error})") from error
 
 
 def has_names(column: Column) -> bool:
-    """Whether its cells pair each score with its class."""
-    first = next((x for x in column.sample if _is_list(x) and len(x)), [0])
-    return isinstance(first, dict) or _is_list(first[0])
+    """Whether its cells pair each score with its class. The boxes of a detector are no such pairs."""
+    first = _first_list(column)
+    if isinstance(first, dict):
+        return True
+    return _is_list(first[0]) and not (isinstance(first[0], dict) and first[0].keys() & {"box", "bbox"})
 
 
 def holds_scores(column: Column) -> bool:
-    first = next((x for x in column.sample if _is_list(x) and len(x)), [""])
-    return has_names(column) or not np.isnan(as_number(first[0]))
+    """Whether its lists could be scores, as opposed to names or the numbers of classes."""
+    if has_names(column) or not _holds_numbers(column):
+        return has_names(column)
+    if not CLASSES.fullmatch(column.name) or is_named(column.name, SCORES, TRUTH):
+        return True
+    return any(as_number(x) % 1 > 0 for x in _first_list(column))
+
+
+def _holds_numbers(column: Column) -> bool:
+    return not np.isnan(as_number(next(iter(_first_list(column)))))
+
+
+def _first_list(column: Column) -> Any:
+    return next((x for x in column.sample if _is_list(x) and len(x)), [""])
 
 
 def _is_list(cell: Any) -> bool:
@@ -243,10 +269,10 @@ def _pairs(column: Column, row: int) -> list[tuple[Any, Any]]:
     def pair(entry: Any) -> tuple[Any, Any]:
         if isinstance(entry, dict):
             names = [x for key, x in entry.items() if CLASS.fullmatch(key) or key.lower() in ("name", "tag")]
-            names = sorted(names, key=lambda x: not isinstance(x, str)) or [
-                entry[x] for x in ("id", "index") if x in entry
-            ]
-            entry = [*names[:1], *[x for key, x in entry.items() if CONFIDENCE.fullmatch(key)][:1]]
+            names.sort(key=lambda x: not isinstance(x, str))
+            names += [entry[key] for key in ("id", "index") if key in entry]
+            scores = [x for key, x in entry.items() if CONFIDENCE.fullmatch(key)]
+            entry = [*names[:1], *scores[:1]]
         if not _is_list(entry) or len(entry) < 2:
             raise column.refusal(row, "a list of classes with their scores")
         return entry[-2], entry[-1]

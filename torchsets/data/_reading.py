@@ -61,7 +61,9 @@ class Found:
 
 
 def read(source: Any, given: Given) -> Found:
-    """A refusal begins with the name of the file."""
+    """Read a file or a DataFrame. A refusal begins with the name of the file."""
+    if is_table(source) and hasattr(given.labels, "to_frame"):  # The index of a Series may hold ids.
+        given = replace(given, labels=given.labels.to_frame(given.label or "label"))
     is_apart = isinstance(given.labels, str | os.PathLike) or is_frame(given.labels)
     apart = read_labels(given.labels, given) if is_apart and given.labelled else None
     if not is_table(source):
@@ -147,6 +149,8 @@ def _of_table(source: Any, given: Given, apart: LabelTable | None) -> Found:
         keys = {x.name: table.text_of(x) for x in (table.ids, table.paths) if x}
         if shared := table.roles.named(apart.id_name or None):
             keys = {shared.name: table.text_of(shared)}
+        if apart.ids is None or not keys:
+            _require_same_order(table.text_of(table.roles.index), apart)
         labels = _joined(apart, keys, len(table.first_lines), "the scores", given, found)
     if not given.labelled or (_is_text(labels) and not any(np.ravel(labels))):
         labels = None
@@ -191,7 +195,8 @@ def _require_classes(scores: Scores, labels: Tensor | None, given: Given) -> Non
 
 def _labels_for(scores: Scores, labels: Any, given: Given) -> tuple[Tensor, str | None]:
     """The labels as numbers for the columns of `scores`, and what they would count in any other order."""
-    if _is_text(labels) and scores.header and scores.classes:  # They may have the prefix that was dropped.
+    if _is_text(labels) and scores.classes and scores.header and any(scores.header):
+        # They may have the prefix that was dropped.
         whole = dict(zip(scores.header, scores.classes, strict=True))
         if all(x in whole for x in set(np.ravel(labels)) - {""}) and len(whole) == len(scores.header):
             labels = np.array([whole.get(x, x) for x in labels], dtype=object)
@@ -227,16 +232,26 @@ def _joined(
     return apart.labels
 
 
+def _require_same_order(index: Any, apart: LabelTable) -> None:
+    """Refuse to take labels in order where the `index` [n] of the scores shows them to be in another."""
+    other = apart.index if apart.ids is None else apart.ids
+    if index is None or other is None or list(index) in (list(other), list(map(str, range(len(index))))):
+        return
+    if sorted(index) == sorted(other):
+        raise ValueError(
+            f"the scores and {apart.source} number the same rows in different orders, so labels that are "
+            "taken in order may belong to other rows; name that column id in both to join them, as with "
+            'rename_axis("id"), or drop it from the scores to take the labels in order'
+        )
+
+
 def _require_named(given: Given, own: Any, apart: LabelTable | None, lack: str) -> None:
-    """Each option must name something in the input or beside its labels."""
+    """Refuse an option that names nothing in the input, nor in its table of labels."""
     named = [("--label-column", given.label if given.labelled else None), ("--id-column", given.id)]
-    named += [
-        ("--unit-column", given.unit),
-        ("--prediction-column", given.prediction),
-        ("--scores", given.scores),
-    ]
+    named += [("--unit-column", given.unit), ("--prediction-column", given.prediction)]
+    named += [("--scores", given.scores), *(("--ignore-column", name) for name in given.ignore)]
     beside = [name.casefold() for name in apart.names] if apart else []
-    for option, name in (*named, *(("--ignore-column", name) for name in given.ignore)):
+    for option, name in named:
         if name is not None and name not in own and name.casefold() not in beside:
             raise ValueError(f"{lack} {name!r} for {option}, only {listed(list(own))}")
 

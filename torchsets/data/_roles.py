@@ -12,14 +12,15 @@ from torchsets.taxonomy._matching import listed
 
 
 def names_like(pattern: str) -> re.Pattern[str]:
-    """For whole names, in any case. A space stands for any one separator, or none."""
+    """A pattern for whole names, in any case. A space in it stands for any one separator, or none."""
     return re.compile(rf"\W?(?:{pattern.replace(' ', '[-_. ]?')})", re.IGNORECASE)
 
 
 _CLASS = "(label|class|category|species)( (name|id|idx|index))?"
 _SCORE = "(score|prob|proba|probability|conf|confidence|logit)"
 TRUTH = names_like(
-    f"labels?( (name|id|idx|index))?|y|y true|true y|true|truth|targets?|gt|ground truth|actual|gold|"
+    "labels?( (name|ids?|idx|index))?|y( (true|test|val))?|true( y)?|truth|targets?|gt|ground truth|actual|"
+    "gold|observed|(?-i:obs)|"
     f"(true|truth|actual|gold|gt|target|ground truth|correct|real) {_CLASS}|{_CLASS} true"
 )
 PREDICTION = names_like(
@@ -28,16 +29,22 @@ PREDICTION = names_like(
 )
 CLASS = names_like(_CLASS)
 """The true class or a predicted one: the other columns must tell which."""
-CLASSES = names_like("names|class names|labels|classes|categories|indices|predictions")
+_BEST = "(top( (k|[0-9]+))?|pred|predicted)"
+CLASSES = names_like(
+    f"({_BEST} )?(class(es)?|labels?|category|categories)( (names?|ids?|idx|index|indices))?|"
+    f"({_BEST} )?(names|index|idx|indices)|{_BEST}|predictions"
+)
 """A list of them in each row."""
 CONFIDENCE = names_like(f"((max|top|top 1|pred|predicted|prediction|y) )?{_SCORE}|{_SCORE} max|y pred")
-SCORES = names_like(f"{_SCORE}s|probabilities|similarities|outputs?|predictions|preds|top (k|[0-9]+)|results")
+SCORES = names_like(
+    f"({_BEST} )?({_SCORE}s|probabilities)|similarities|outputs?|predictions|preds|top (k|[0-9]+)|results"
+)
 FEATURES = names_like("features?|embeddings?|emb")
 PATH = names_like("((file|image|img) )?path")
 ID = names_like(
     r"(.*[\W_])?(id|uuid|uid)|.*(?-i:[a-z]I[Dd])|(file|image|img|photo|sample)( (name|id))?|id code|row|name"
 )
-INDEX = names_like(r"|#|index|idx|unnamed: [0-9]+|__index_level_[0-9]+__")
+INDEX = names_like(r"|#|(row )?(index|idx)|unnamed: [0-9]+|__index_level_[0-9]+__")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,11 +76,12 @@ class Given:
 
     def has_role(self, name: str) -> bool:
         """Whether a column of this name may hold labels, ids or lists, and so is read as text."""
-        named = (self.label, self.id, self.unit, self.prediction)
-        patterns = (TRUTH, PREDICTION, CLASS, CLASSES, SCORES, PATH, ID)
-        return name.casefold() in [x.casefold() for x in named if x] or any(
-            x.fullmatch(name) for x in patterns
-        )
+        named = [x.casefold() for x in (self.label, self.id, self.unit, self.prediction) if x]
+        return name.casefold() in named or is_named(name, TRUTH, PREDICTION, CLASS, CLASSES, SCORES, PATH, ID)
+
+
+def is_named(name: str, *patterns: re.Pattern[str]) -> bool:
+    return any(pattern.fullmatch(name) for pattern in patterns)
 
 
 class Roles:
@@ -82,11 +90,13 @@ class Roles:
     Attributes:
         free: those that have no role yet.
         said: the roles so far, in words.
+        index: the column that numbers the rows, once `drop_indices` has found one.
     """
 
     def __init__(self, columns: list[Column], given: Given) -> None:
         self.columns, self.free, self.said = columns, list(columns), list[str]()
         self.ignored = [self.take(x) for name in given.ignore for x in self._called(name)]
+        self.index: Column | None = None
 
     def __contains__(self, name: str) -> bool:
         return bool(self._called(name))
@@ -121,7 +131,7 @@ class Roles:
         return [x for x in named if not x.is_nested and not x.has_fractions]
 
     def truth(self, candidates: list[Column]) -> Column | None:
-        """The column of labels among some whose names fit. Two may say the same, by name and by number."""
+        """The column of labels among the `candidates`. Several may agree, by name and by number."""
         if not candidates:
             return None
         first, *others = sorted(candidates, key=lambda x: x.name.casefold() != "label")
@@ -137,19 +147,13 @@ class Roles:
         return self.take(first, "labels")
 
     def identifier(self) -> Column | None:
-        """A column with the name of an id, best one that differs in each row; else any text that does."""
-        named = [
-            x for x in self.matching(ID) if not any(y.fullmatch(x.name) for y in (TRUTH, CLASS, PREDICTION))
-        ]
+        """The column of ids. One with such a name comes first, and then any text that differs in each row."""
+        named = [x for x in self.matching(ID) if not is_named(x.name, TRUTH, CLASS, PREDICTION)]
         named.sort(key=lambda x: (x.name.casefold() != "id", x.name.casefold() == "row"))
-        others = (TRUTH, PREDICTION, CLASS, CLASSES, SCORES, PATH)
-        texts = [
-            x
-            for x in self.free
-            if not (x.is_numeric or x.is_nested or any(y.fullmatch(x.name) for y in others))
-        ]
-        found = [x for x in named if x.name.casefold() == "id" or _is_distinct(x)][:1] or named[:1]
-        found = found or [x for x in texts if _is_distinct(x)][:1]
+        texts = [x for x in self.free if not (x.is_numeric or x.is_nested)]
+        texts = [x for x in texts if not is_named(x.name, TRUTH, PREDICTION, CLASS, SCORES, PATH)]
+        found = [x for x in named if x.name.casefold() == "id" or x.is_distinct] or named
+        found = found or [x for x in texts if x.is_distinct]
         return self.take(found[0], "ids") if found else None
 
     def drop_indices(self) -> None:
@@ -157,7 +161,7 @@ class Roles:
         has_header = any(x.name for x in self.columns)
         for column in self.matching(INDEX):
             if column.is_numeric and (has_header or (column is self.columns[0] and _counts_rows(column))):
-                self.take(column)
+                self.index = self.take(column)
 
     def description(self) -> str:
         left = [x.name or "an unnamed column" for x in (*self.ignored, *self.free)]
@@ -174,10 +178,6 @@ class Roles:
 def say_the_same(one: Column, other: Column) -> bool:
     """Whether each value of one column always goes with the same value of the other."""
     return len(set(zip(one.text, other.text, strict=True))) == len(set(one.text)) == len(set(other.text))
-
-
-def _is_distinct(column: Column) -> bool:
-    return len(set(column.text)) == len(column.cells)
 
 
 def _counts_rows(column: Column) -> bool:

@@ -42,7 +42,12 @@ HasRole = Callable[[str], bool]
 
 @dataclass(eq=False)
 class Column:
-    """`cells` [n] are numbers, or objects such as text and lists. `written` gives one as the file has it."""
+    """One column of a table.
+
+    Attributes:
+        cells: [n], numbers, or objects such as text and lists.
+        written: gives the cell of a row as the file spells it, for an error message.
+    """
 
     name: str
     cells: NDArray[Any]
@@ -63,7 +68,7 @@ class Column:
     @cached_property
     def is_numeric(self) -> bool:
         if self.cells.dtype.kind in "iuf":
-            return bool(self.cells[0] == self.cells[0] or self.sample)
+            return not _is_blank(self.cells[0]) or bool(self.sample)
         return not self.is_nested and 2 * sum(_is_number(as_text(x)) for x in self.sample) > len(self.sample)
 
     @cached_property
@@ -79,6 +84,10 @@ class Column:
         if self.cells.dtype.kind in "iub":
             return objects(list(map(str, self.cells.tolist())))
         return objects([x.strip() if type(x) is str else as_text(x) for x in self.cells.tolist()])
+
+    @cached_property
+    def is_distinct(self) -> bool:
+        return len(set(self.text)) == len(self.cells)
 
     @cached_property
     def numbers(self) -> NDArray[Any]:
@@ -181,7 +190,7 @@ def _is_number(text: str) -> bool:
 
 
 def _is_fraction(text: str) -> bool:
-    """A number that is neither a name nor an id."""
+    """Whether it is a number with a sign, a point or an exponent, as names and ids seldom are."""
     return _is_number(text) and not text.isdecimal() and text.lower() != "nan"
 
 
@@ -274,42 +283,49 @@ def _first_rows(grid: Any) -> _Rows:
 def _header(rows: _Rows, has_role: HasRole) -> tuple[list[str], int]:
     """The names of the columns, or blanks if there are none, and the place of the first row of data.
 
-    Titles have fewer cells than the rows of data. Of those that have as many, the first is the header if it
-    reads as one. A second one takes its place if only that names a role, as below a row of group names.
+    Titles have fewer cells than the rows of data. The first row that is as long is the header if it reads as
+    one. The second takes its place if only that names a role, as it does below a row of group names.
     """
 
-    def extent(cells: list[str]) -> int:
-        return max(at + 1 for at, cell in enumerate(cells) if cell)
+    def names_a_role(cells: list[str]) -> bool:
+        return any(map(has_role, filter(None, cells)))
 
-    def roles(cells: list[str]) -> int:
-        return sum(map(has_role, filter(None, cells)))
-
-    width = statistics.mode(extent(cells) for _, cells in reversed(rows))
+    width = statistics.mode(_extent(cells) for _, cells in reversed(rows))
     filled = statistics.mode(sum(map(bool, cells)) for _, cells in reversed(rows))
-    full = [(at, x) for at, x in rows if extent(x) >= width and sum(map(bool, x)) >= filled - 1]
+    full = [(at, x) for at, x in rows if _extent(x) >= width and sum(map(bool, x)) >= filled - 1]
     (place, first), *rest = full
-    if rest and not roles(first) and roles(rest[0][1]) and not any(map(_is_fraction, rest[0][1])):
+    second = rest[0][1] if rest else []
+    has_group_names = not names_a_role(first) and names_a_role(second) and not any(map(_is_fraction, second))
+    if has_group_names:
         (place, first), *rest = rest
-    for _, title in (row for row in rows if row[0] < place):
-        if sum(map(_is_fraction, title)) > 1 or (
-            place == full[0][0] and all(title[: width - 1]) and width > 3
-        ):
+    for title in (cells for at, cells in rows if at < place):
+        is_data = sum(map(_is_fraction, title)) > 1
+        is_short_header = not has_group_names and width > 3 and all(title[: width - 1])
+        if is_data or is_short_header:
             raise ValueError(f"its first rows do not have the {width} cells of the others; name each column")
-    below = [set(cells) for cells in zip(*(cells for _, cells in rest), strict=True)] or [set()] * len(first)
-    recurs = [bool(cell) and cell in cells for cell, cells in zip(first, below, strict=True)]
-    if any(has_role(cell) and not again for cell, again in zip(first, recurs, strict=True) if cell):
-        is_header = not any(map(_is_fraction, first)) or bool({"id", "label"} & set(map(str.lower, first)))
-    elif scores := [x for x, cells in zip(first, below, strict=True) if any(map(_is_fraction, cells))]:
-        is_header = not any(map(_is_fraction, scores)) and len(set(filter(_is_number, scores))) == sum(
-            map(_is_number, scores)
-        )
-    else:
-        is_header = not any(map(_is_fraction, first)) and not any(recurs)
-    if not is_header:
-        return [""] * max(extent(cells) for _, cells in full), place
+    if not _is_header(first, [cells for _, cells in rest], has_role):
+        return [""] * max(_extent(cells) for _, cells in full), place
     checks.some_rows("the table", len(rest))
-    names = [from_spreadsheet(name) for name in first[: extent(first)]]
+    names = [from_spreadsheet(name) for name in first[: _extent(first)]]
     return [re.sub(r"^# +", "", names[0]), *names[1:]], place + 1  # numpy.savetxt writes that in front.
+
+
+def _extent(cells: list[str]) -> int:
+    """How many cells a row has, without the blank ones at its end."""
+    return max(at + 1 for at, cell in enumerate(cells) if cell)
+
+
+def _is_header(first: list[str], rest: list[list[str]], has_role: HasRole) -> bool:
+    """Whether the `first` row names the columns of the `rest`. Classes may be named by whole numbers."""
+    below = [set(cells) for cells in zip(*rest, strict=True)] or [set()] * len(first)
+    recurring = [cell for cell, cells in zip(first, below, strict=True) if cell and cell in cells]
+    if any(has_role(cell) for cell in first if cell and cell not in recurring):
+        has_scores = any(as_number(cell) % 1 > 0 for cell in first)
+        return not has_scores or bool({"id", "label"} & set(map(str.lower, first)))
+    if above_scores := [x for x, cells in zip(first, below, strict=True) if any(map(_is_fraction, cells))]:
+        numbers = list(filter(_is_number, above_scores))
+        return not any(map(_is_fraction, numbers)) and len(set(numbers)) == len(numbers)
+    return not any(map(_is_fraction, first)) and not recurring
 
 
 # Tables whose cells have types
@@ -344,7 +360,11 @@ def _of_frame(frame: Any) -> list[Column]:
         is_missing = series.isna() if hasattr(series, "isna") else series.is_null()
         return objects([None if gap else x for x, gap in zip(series.to_list(), is_missing, strict=True)])
 
-    return [Column(re.sub(r"^# +", "", str(name).strip()), cells(series)) for name, series in named]
+    def title(name: Any) -> str:
+        parts = filter(None, map(str, name)) if isinstance(name, tuple) else [str(name)]  # A MultiIndex.
+        return re.sub(r"^# +", "", "_".join(parts).strip())
+
+    return [Column(title(name), cells(series)) for name, series in named]
 
 
 def _of_json(path: Name, has_role: HasRole) -> list[Column]:
@@ -360,13 +380,16 @@ def _of_json(path: Name, has_role: HasRole) -> list[Column]:
     while isinstance(data, dict):
         inner = {key: x for key, x in data.items() if isinstance(x, list | dict)}
         tables = [x for x in inner.values() if x and isinstance(x, list) and isinstance(x[0], dict | list)]
-        is_even = len(inner) == len(data) > 1 and len({(type(x), len(x)) for x in inner.values()}) == 1
-        if any(has_role(key) for key in data.keys() - inner.keys()) or not inner:
+        is_one_row = not inner or any(map(has_role, data.keys() - inner.keys()))
+        are_alike = len(inner) == len(data) > 1 and len({(type(x), len(x)) for x in inner.values()}) == 1
+        if is_one_row:
             data = [data]
-        elif is_even and any(map(has_role, data)):
-            return [
-                Column(key, objects([*x.values()] if isinstance(x, dict) else x)) for key, x in data.items()
-            ]
+        elif inner.keys() - {"index"} == {"columns", "data"}:  # What pandas calls "split".
+            rows = zip(data.get("index", range(len(data["data"]))), data["data"], strict=True)
+            data = [{"": at} | dict(zip(data["columns"], row, strict=True)) for at, row in rows]
+        elif are_alike and any(map(has_role, data)):  # Each entry is a column.
+            columns = {key: [*x.values()] if isinstance(x, dict) else x for key, x in data.items()}
+            return [Column(key, objects(cells)) for key, cells in columns.items()]
         elif len(tables) == 1 or len(inner) == 1:
             data = tables[0] if tables else next(iter(inner.values()))
         elif len(inner) == len(data):
@@ -387,7 +410,7 @@ def _of_records(records: Sequence[Mapping[str, Any]]) -> list[Column]:
 
 
 def require_room(rows: int, columns: int) -> None:
-    """For a table that is filled out from lists, and so may be far larger than its file."""
+    """Refuse too large a table. One that is filled out from lists may be far larger than its file."""
     if rows * columns > MAX_CELLS:
         raise ValueError(
             f"{rows} rows of {columns} columns are above the limit of {MAX_CELLS} cells; divide the file"

@@ -45,10 +45,10 @@ class Naming:
         own = set(classes)
         if [name for name in self.names if name in own] == list(classes):  # Even if two have one name.
             return [at for at, name in zip(self.places, self.names, strict=True) if name in own]
-        numbers = list(map(str, range(len(classes))))
-        is_longer = str(len(classes)) in self.names
-        ways: list[Any] = [(classes, str), (classes, folded), (numbers, str)]
-        for wanted, spelling in ways[: 2 if is_longer else 3]:
+        ways: list[Any] = [(classes, str), (classes, folded)]
+        if str(len(classes)) not in self.names:  # Else the numbers start at 1, or there are more classes.
+            ways.append((list(map(str, range(len(classes)))), str))
+        for wanted, spelling in ways:
             found = defaultdict(list)
             for at, name in zip(self.places, self.names, strict=True):
                 found[spelling(name)].append(at)
@@ -76,10 +76,10 @@ def columns_of_classes(header: Sequence[str], given: Given) -> list[int] | None:
     """The column of each of the classes that are known, or None if the header does not name them all."""
     classes = given.classes or ()
     fitting = [(x, places) for x in _chosen(namings(header), given) if (places := x.places_of(classes))]
-    if fitting and not fitting[0][0].affix:
-        return fitting[0][1]
     if not fitting:
         return None
+    if not fitting[0][0].affix:
+        return fitting[0][1]
     naming = _one_of([x for x, _ in fitting], given)
     if len(naming.places) > len(classes):
         raise not_the_classes(naming.names, classes)
@@ -96,7 +96,7 @@ def not_the_classes(names: Sequence[str], classes: Sequence[str]) -> ValueError:
 
 
 def naming_for(header: Sequence[str], labels: Sequence[str], given: Given) -> Naming:
-    """Where the classes are not known. `labels` are the distinct ones, if any."""
+    """How to read a header whose classes are not known beforehand. `labels` are the distinct ones."""
     wanted = {folded(x) if x in header or as_label(x) is None else str(as_label(x)) for x in labels}
 
     def has_the_labels(naming: Naming) -> bool:
@@ -114,9 +114,8 @@ def naming_for(header: Sequence[str], labels: Sequence[str], given: Given) -> Na
         return _without_confidence(whole, wanted)
     found = _one_of(named or usual, given)
     if wanted and not named and not found.is_numbered and all(map(str.isdecimal, found.names)):
-        return replace(
-            found, names=[header[at] for at in found.places]
-        )  # prob_1 to prob_4, for labels from 0.
+        # The columns are prob_1 to prob_4, say, and the labels count them from 0.
+        return replace(found, names=[header[at] for at in found.places])
     return found
 
 
@@ -139,17 +138,18 @@ def _is_for_scores(naming: Naming, header: Sequence[str]) -> bool:
     if is_score_word(naming.affix):
         return True
     is_shared = len(naming.places) == sum(not CONFIDENCE.fullmatch(x) for x in header)
-    return is_shared and (naming.is_numbered or naming.affix[-1] in "_.:(")
+    is_from_1 = naming.names == [str(at + 1) for at in range(len(naming.names))]  # As R has V1, V2.
+    return is_shared and (naming.is_numbered or is_from_1 or naming.affix[-1] in "_.:(")
 
 
 def _chosen(candidates: list[Naming], given: Given) -> list[Naming]:
-    """Those that go with `given.scores`."""
+    """The candidates with the affix that `--scores` names, or all if it is not given."""
     word = (given.scores or "").strip("-_.:( *").casefold()
     return [x for x in candidates if not word or word == x.affix.strip("-_.:( ").casefold()]
 
 
 def _one_of(candidates: list[Naming], given: Given) -> Naming:
-    """Of those with the same columns, a numbered one or else the first. Two sets of columns are ambiguous."""
+    """The naming with the most columns, and best a numbered one. Two different sets of columns are refused."""
     by_columns: dict[tuple[int, ...], Naming] = {}
     for naming in sorted(candidates, key=lambda x: not x.is_numbered):
         by_columns.setdefault(tuple(naming.places), naming)
@@ -169,18 +169,18 @@ def require_only_classes(values: Tensor, header: Sequence[str], counts: NDArray[
     """Refuse columns of `values` [n, N] that nothing shows to be classes. `counts` [N] are their labels'."""
     x = values[:: 1 + len(values) // 1000].double()
     odd = _spoil_the_sum(x) | _spoil_the_sum(x.exp())
-    if not odd.any() and (
-        mostly(checks.passes_for_distribution, x) or mostly(checks.is_distribution, x.exp())
-    ):
+    sum_to_1 = mostly(checks.passes_for_distribution, x) or mostly(checks.is_distribution, x.exp())
+    if sum_to_1 and not odd.any():
         return
-    whole = (x == x.round()).all(0) & x.isfinite().all(0) & (x != x[0]).any(0)
-    odd |= whole & (len(x) > 2 and 2 * int(whole.sum()) <= len(header) and not bool((x == x.round()).all()))
+    # A few columns of whole numbers among fractions are counts, ids or labels.
+    is_whole = (x == x.round()).all(0)
+    varying = is_whole & x.isfinite().all(0) & (x != x[0]).any(0)
+    if len(x) > 2 and 2 * varying.sum() <= len(header) and not is_whole.all():
+        odd |= varying
     cause = "hold numbers that are unlike the scores"
     if not odd.any() and counts is not None:
-        odd, cause = (
-            _without_labels(x, torch.from_numpy(counts)),
-            "are named by no label, and may be no classes",
-        )
+        odd = _without_labels(x, torch.from_numpy(counts))
+        cause = "are named by no label, and may be no classes"
     if odd.any():
         names = [header[at] or str(at + 1) for at in odd.nonzero()[:, 0].tolist()]
         raise ValueError(
@@ -214,13 +214,12 @@ def _without_labels(x: Tensor, counts: Tensor) -> Tensor:
 
 
 def refuse_ranks(values: Tensor, header: Sequence[str], counts: NDArray[Any] | None) -> None:
-    """For numbered columns, which may hold each row's largest score, its second largest, and so on."""
+    """Refuse numbered columns that hold each row's largest score, its second largest, and so on."""
     if len(values) < 20 or not all((x[:, :-1] >= x[:, 1:]).all() for x in (values[:20], values)):
         return
-    # With two classes, a rare one may just never win.
-    if values.shape[1] > 2 or (
-        counts is not None and counts[0] / counts.sum() < min(0.8, values[:, 0].mean() - 0.15)
-    ):
+    # With two classes, a rare one may just never win. The first then has about as many labels as it claims.
+    first_is_common = counts is None or counts[0] / counts.sum() >= min(0.8, values[:, 0].mean() - 0.15)
+    if values.shape[1] > 2 or not first_is_common:
         raise ValueError(
             f"the scores fall from {header[0] or 'the first column'} to {header[-1] or 'the last'} in every "
             "row, so these columns are ranks, not classes; add columns such as class_0 and class_1 that say "
