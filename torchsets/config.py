@@ -47,11 +47,8 @@ def _cut(taxonomy: Taxonomy, depth: int) -> Taxonomy:
 
 
 _TYPES: dict[str, Callable[..., Any]] = {
-    **{kind.__name__: kind for kind in (Conformal, CovariateConformal, WeightedConformal, Tuned)},
-    **{
-        kind.__name__: kind
-        for kind in (AverageSize, OnlineConformal, Unknown, Selector, SeleTrainer, SetClassifier)
-    },
+    **{kind.__name__: kind for kind in (Conformal, CovariateConformal, WeightedConformal, OnlineConformal)},
+    **{kind.__name__: kind for kind in (Tuned, AverageSize, Unknown, Selector, SeleTrainer, SetClassifier)},
     "Taxonomy.from_paths": _from_paths,
     "Taxonomy.cut": _cut,
     "Taxonomy.from_blocks": Taxonomy.from_blocks,
@@ -65,9 +62,12 @@ _TYPES: dict[str, Callable[..., Any]] = {
 
 
 def read(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """Read a UTF-8 TOML file, then apply overrides such as `training.epochs=3`.
+    """Read a config from a TOML file.
 
-    The value of an override is read as TOML, and as a plain string where it is not valid TOML.
+    Args:
+        path: the file, in UTF-8.
+        overrides: settings such as `training.epochs=3`, which replace those in the file. Each value is read
+            as TOML, or as a plain string where it is not valid TOML.
 
     Examples:
         >>> import pathlib
@@ -103,10 +103,14 @@ def overridden(table: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any
 
 
 def build(description: Any, where: str = "config", /, **defaults: Any) -> Any:
-    """The object that a table with a `type` describes, or a list of such; any other value as it is.
+    """Build the object that a description stands for.
 
-    `defaults`, such as `taxonomy=` or `model=`, go to every constructor that takes them and was not given
-    them. `where` names the table in errors.
+    Args:
+        description: a table with a `type` and the arguments, or a list of such tables. Any other value is
+            returned as it is.
+        where: what to call the table in an error.
+        defaults: arguments such as `taxonomy=` or `model=`. They go to every constructor that takes them
+            and was not given them.
 
     Examples:
         >>> ts.config.build({"type": "rewards.TopK", "k": 2})
@@ -129,9 +133,11 @@ def build(description: Any, where: str = "config", /, **defaults: Any) -> Any:
 
 
 def taxonomy(source: str | Mapping[str, list[str]], names: Sequence[str] | None = None) -> Taxonomy:
-    """The taxonomy of a config: the path of a class file, or a table with the classes of each block.
+    """The taxonomy that a config names.
 
-    Where the outputs have class `names`, in label order, it is matched to them by name.
+    Args:
+        source: the path of a class file, or a table with the classes of each block.
+        names: the names of the outputs' classes in label order, to which the taxonomy is then matched.
 
     Examples:
         >>> ts.config.taxonomy({"bird": ["owl"], "fish": ["cod", "eel"]}, ["cod", "owl", "eel"]).paths
@@ -155,7 +161,12 @@ def in_order(tree: Taxonomy, names: Sequence[str]) -> Taxonomy:
 
 
 def settings(kind: type[_T], table: Mapping[str, Any], where: str = "config") -> _T:
-    """Fill the dataclass `kind`, and those nested in it, from `table`, with its keys and types checked.
+    """Fill a dataclass from a table of settings, and refuse unknown keys and wrong types.
+
+    Args:
+        kind: the dataclass. Those nested in it are filled from nested tables.
+        table: the settings, as `read` returns them.
+        where: what to call the table in an error.
 
     Examples:
         >>> import dataclasses

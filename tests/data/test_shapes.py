@@ -182,6 +182,13 @@ def test_a_list_of_class_numbers_says_whose_the_scores_are(classes):
         ts.Outputs.load(table.drop(columns=classes))
 
 
+def test_a_ranking_beside_whole_rows_of_scores():
+    table = pd.DataFrame({"id": IDS, "probs": PROBS.tolist(), "label": LABELS})
+    assert_clean(ts.Outputs.load(table.assign(top2=RANKS[:, :2].tolist()), classes=NAMES))
+    with pytest.raises(ValueError, match="do not fall; say --ignore-column topk_indices"):
+        ts.Outputs.load(table.assign(topk_indices=RANKS.tolist()))
+
+
 def test_what_timm_and_hugging_face_write():
     table = pd.DataFrame({"filename": IDS, "index": RANKS[:, 0], "prob": RANKED[:, 0], "label": LABELS})
     for part in (table, table[:1]):

@@ -35,7 +35,7 @@ _OBJECTS = (
 
 
 def writable(path: Name, kind: FileKind | None = None) -> Path:
-    """The file that `path` names, through any link, once it is clear that one of `kind` may replace it."""
+    """The file that `path` names, through any link. It is refused if a file of `kind` may not replace it."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {Path(path).parent} does not exist")
@@ -141,12 +141,7 @@ def read_arrays(path: Name) -> dict[str, Any]:
             f"{path} must be an .npz, .npy, .pt, .safetensors, .csv, .tsv, .parquet or .json file; convert "
             "it, as with numpy.save, or save it as CSV"
         )
-    return read_tensors(path)
-
-
-def read_tensors(path: Name) -> dict[str, Any]:
-    """From a safetensors file, or from what `torch.save` wrote."""
-    if Path(path).suffix.lower() == ".safetensors":
+    if suffix == ".safetensors":
         with _reading(path, "a safetensors file", "safetensors.torch.save_file"), torch.device("cpu"):
             return dict(load_file(path))
     kind, writer = "a tensor or a dict of tensors", 'torch.save({"logits": …, "labels": …}, path)'

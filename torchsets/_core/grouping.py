@@ -14,7 +14,7 @@ Array = NDArray[Any]
 
 
 def numbered(*columns: Array) -> Array:
-    """The groups [n] of the rows that agree in all the `columns` [n]."""
+    """A group number [n] from 0, which is the same for the rows that agree in all the `columns` [n]."""
     groups = np.zeros(len(columns[0]), np.int64)
     for column in columns:
         distinct, place = np.unique(column, return_inverse=True)
@@ -35,7 +35,7 @@ def places(groups: Array) -> Array:
 
 
 def components(count: int, pairs: Array) -> Array:
-    """The groups [count] of the rows that some chain of the `pairs` [2, P] links."""
+    """A group number [count] that is the same for the rows that a chain of the `pairs` [2, P] links."""
     if (pairs[0] == pairs[1]).all():
         return np.arange(count)
     from scipy.sparse import coo_array, csgraph  # Slow to import.
@@ -45,7 +45,7 @@ def components(count: int, pairs: Array) -> Array:
 
 
 def joined(count: int, *keys: Array) -> Array:
-    """The groups [count] of the rows that are linked by an equal entry in any of the `keys` [count]."""
+    """A group number [count] that is the same for the rows that equal entries in the `keys` link."""
     rows, links = np.arange(count), [np.zeros((2, 0), np.int64)]
     for groups in map(numbered, keys):
         links.append(np.stack([rows, first_rows(groups)[groups]]))
@@ -65,6 +65,13 @@ def is_beyond_chance(sizes: Array) -> bool:
     k = np.flatnonzero(counts[2:]) + 2
     fewer, more = gammaincinv(counts[k - 1] + 1, 0.99), gammaincinv(counts[k + 1] + 1, 0.99)
     return bool((k * gammaincinv(counts[k], 0.01) ** 2 > (k + 1) * fewer * more).any())
+
+
+def poisson_tail(count: Any, mean: Any) -> Any:
+    """The probability that a Poisson variable with this `mean` is at least `count`."""
+    from scipy.special import gammainc  # Slow to import.
+
+    return gammainc(count, mean)
 
 
 def as_units(value: Any, reference: Tensor) -> Tensor:
@@ -108,6 +115,6 @@ class Weighting:
             self.sample = one_of_each_unit(units)
 
     def mean(self, values: Tensor, among: Tensor | None = None) -> float:
-        """Of `values` [n], over all rows or those marked in `among` [n]."""
+        """The weighted mean of `values` [n], over all rows or those marked in `among` [n]."""
         weights = self.weights if among is None else self.weights * among.cpu()
         return float((values.cpu() * weights).sum() / weights.sum())

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 Table = Sequence[Mapping[str, str]]
-"""Its rows, each with the same headings."""
+"""A table is a list of rows, each with the same headings."""
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)'* *[=+\-@\t\r\n]")
 
 
 def for_spreadsheet(text: str) -> str:
-    """With an apostrophe in front if a spreadsheet would run it. A negative number needs none."""
+    """The text with an apostrophe in front if a spreadsheet would run it. A negative number needs none."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 
@@ -22,12 +22,12 @@ def from_spreadsheet(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes, as in Python's strings, for all that can steer a terminal, end a line or reorder it."""
+    """The text with Python's escapes for all that can steer a terminal, end a line or reorder it."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def lines(texts: Iterable[str]) -> str:
-    """Each on one line, whatever names it holds."""
+    """Join the `texts` so that each takes one line, whatever characters it holds."""
     return "\n".join(map(printable, texts))
 
 

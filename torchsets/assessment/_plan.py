@@ -17,11 +17,12 @@ _RUNS, _POWER, _NEARLY = 200, 0.9, 0.8
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Printing it gives `text`, which has the assumptions.
+    """The result of `plan`.
 
     Attributes:
-        rows: how many to label, for all targets and classes together.
-        fewest: with fewer than these, sets hold every class or nothing is accepted.
+        rows: how many rows to label, for all targets and classes together.
+        fewest: with fewer rows than these, sets hold every class or nothing is accepted.
+        text: the figures with their assumptions. Printing the plan shows it.
 
     Examples:
         >>> ts.plan(alpha=0.1).fewest
@@ -51,15 +52,20 @@ def plan(
 ) -> Plan:
     """How many independent labelled rows the thresholds need, before anyone labels them.
 
-    For `alpha`, so many that the coverage of one calibration is within `margin` of 1 − α with probability
-    1 − δ, by its exact Beta law. For `risk`, so many that the certificate succeeds 9 times in 10, if the
-    fraction `accept_rate` of the rows has the error rate risk − `margin`; that is a seeded simulation of the
-    selector. With both, the sets are for each side of the selector.
+    For sets, the plan has enough rows that the coverage of one calibration lies within `margin` of 1 − α with
+    probability 1 − δ. That follows from its exact Beta law. For a risk, it has enough rows that the
+    certificate succeeds 9 times in 10, in a seeded simulation of the selector. With both targets, the
+    accepted and the rejected rows each get sets of their own.
 
     Args:
-        margin: by default a fifth of `alpha`, and half of `risk`.
-        classes: how many equally frequent classes or groups get a promise of their own, all at once. With
+        alpha: the fraction of sets that may miss the true class.
+        risk: the fraction of accepted top-1 answers that may be wrong.
+        delta: the probability that a calibration misses its target.
+        margin: how far the coverage may stray from 1 − α, or how far the true error rate lies below `risk`.
+            By default it is a fifth of `alpha`, and half of `risk`.
+        classes: how many equally frequent classes or groups get a guarantee of their own, all at once. With
             both targets, only the risk is for each class.
+        accept_rate: the fraction of the rows that is assumed to have the error rate `risk − margin`.
 
     Examples:
         >>> found = ts.plan(risk=0.05, classes=10)
@@ -113,10 +119,8 @@ def _for_sets(alpha: float, delta: float, margin: float, groups: int, smallest: 
 def _for_risk(risk: float, delta: float, margin: float, classes: int, accept_rate: float) -> Plan:
     from scipy.stats import norm  # Slow to import.
 
-    fewest, target = (
-        _certificate.rows_needed(risk, delta / classes, None),
-        Target(None, risk, None, delta / classes, None, 0, classes > 1),
-    )
+    fewest = _certificate.rows_needed(risk, delta / classes, None)
+    target = Target(None, risk, None, delta / classes, None, 0, classes > 1)
     rough = risk * (1 - risk) * (norm.isf(delta / classes) / margin) ** 2
     each = math.ceil(max(fewest, rough / 2) / accept_rate)
     _check_limit(max(each, 6 * rough / accept_rate), _MOST_FOR_A_RISK)
@@ -134,13 +138,12 @@ def _for_risk(risk: float, delta: float, margin: float, classes: int, accept_rat
 
 
 def _succeeds(target: Target, rows: int, error_rate: float, accept_rate: float) -> bool:
-    """On uniform uncertainties, with every row beyond `accept_rate` wrong."""
+    """Whether enough simulated certificates succeed, if every row beyond `accept_rate` is wrong."""
     generator, failures = torch.Generator().manual_seed(0), 0
     for _ in range(_RUNS):
         s, draws = torch.rand(2, rows, generator=generator, device="cpu")
-        failures += (
-            target.cut(s, ((draws < error_rate) | (s > accept_rate)).float())[0] < _NEARLY * accept_rate
-        )
+        wrong = (draws < error_rate) | (s > accept_rate)
+        failures += target.cut(s, wrong.float())[0] < _NEARLY * accept_rate
         if failures > round((1 - _POWER) * _RUNS):
             return False
     return True

@@ -1,9 +1,8 @@
-"""Which rows a monitor has counted, so that each counts once.
+"""Remember the rows that a monitor has counted, so that each counts once.
 
-Where an input continues earlier ones, if nothing but the outputs tells its rows apart.
-
-Equal outputs need not be the same row: votes and rounded probabilities are often equal by chance. So rows are
-only matched where chance cannot explain that so many agree.
+A row is recognised by its photo, its id or its path. Without those there are only its outputs, and different
+rows often have equal outputs, as with votes or rounded probabilities. So such rows are matched only where so
+many agree, in a run or as a whole, that chance cannot explain it.
 """
 
 import hashlib
@@ -17,21 +16,26 @@ import numpy as np
 from torchsets._core import grouping
 from torchsets._core.grouping import Array
 from torchsets.data._images import Packed, is_image
-from torchsets.data._outputs import Outputs, values_of
+from torchsets.data._outputs import Outputs
 from torchsets.data._shards import Unpacker
 
-_CHANCE = 1e-4
+_LEVEL = 1e-4
+"""How seldom new rows may be taken for earlier ones by chance."""
 
 
 def overlap(records: Mapping[str, Array], digests: Array, labelled: Array, is_precise: bool) -> Array:
-    """For each of m rows, its place among the n `records` of `Seen`, or −1.
+    """For each of m new rows, its place among the n `records` of `Seen` by its outputs alone, or else −1.
 
-    `digests` [m] are of the rows' outputs, `labelled` [m] marks those with a label, and `is_precise` says
-    that the outputs have many digits.
+    Args:
+        digests: [m], of the outputs of the new rows.
+        labelled: [m], which of them have a label.
+        is_precise: whether the outputs have so many digits that they are seldom equal by chance.
     """
     last, count = records["last"], len(records["last"])
-    _, kinds, totals = np.unique(np.r_[records["outputs"], digests], return_inverse=True, return_counts=True)
-    old, new, rates = kinds[:count], kinds[count:], totals / len(kinds)
+    _, distinct_of, totals = np.unique(
+        np.r_[records["outputs"], digests], return_inverse=True, return_counts=True
+    )
+    old, new, rates = distinct_of[:count], distinct_of[count:], totals / len(distinct_of)
     in_old, in_new = (np.bincount(x, minlength=len(totals)) for x in (old, new))
     never_tied = is_precise and max(in_old.max(), in_new.max()) == 1
 
@@ -57,16 +61,17 @@ def overlap(records: Mapping[str, Array], digests: Array, labelled: Array, is_pr
     # After Good and Turing, those that came twice say how often a new row equals one that came once.
     expected = (found < 0).sum() * 2 * ((in_old == 2).sum() + 1) / count
     matches = is_single.sum()
-    if matches > 4 * expected and _at_least(matches, expected) < _CHANCE:
+    if matches > 4 * expected and grouping.poisson_tail(matches, expected) < _LEVEL:
         found[is_single] = place_of[new[is_single]]
     return found
 
 
 def _runs(old: Array, last: Array, new: Array, rates: Array, never_tied: bool) -> Array:
-    """The places [m] in `old` [n] of the first rows of `new` [m], and −1 for the others.
+    """Match the first rows of `new` [m] to runs in `old` [n]. Returns their places [m], and −1 for the rest.
 
-    A run of rows must reach the `last` row of an earlier input, or the end of this one. `rates` [m] say how
-    common each row's outputs are. If outputs are `never_tied`, a run that reaches the very end is enough.
+    A run must reach the `last` row of an earlier input, or the end of this one, and be too long for chance.
+    `rates` [m] say how common each row's outputs are. If the outputs are `never_tied`, a run of any length
+    counts when it reaches the end of `old`.
     """
     repeats = np.r_[False, new[1:] == new[:-1]][: len(new)]
     # In a sorted table, that a row equals the one before says little.
@@ -76,7 +81,7 @@ def _runs(old: Array, last: Array, new: Array, rates: Array, never_tied: bool) -
         place, length = _longest_prefix(new[at:], old, history)
         if at + length < len(new):
             length = int(np.flatnonzero(last[place : place + length]).max(initial=-1)) + 1
-        is_sure = surprise[at : at + length].sum() > math.log(len(old) / _CHANCE)
+        is_sure = surprise[at : at + length].sum() > math.log(len(old) / _LEVEL)
         if not length or not (is_sure or (never_tied and place + length == len(old))):
             break
         if np.isin(places := np.arange(place, place + length), found[:at]).any():
@@ -86,7 +91,7 @@ def _runs(old: Array, last: Array, new: Array, rates: Array, never_tied: bool) -
 
 
 def _longest_prefix(new: Array, old: Array, history: bytes) -> tuple[int, int]:
-    """The place in `old`, whose bytes are `history`, and the length of the longest start of `new` in it."""
+    """Find the longest start of `new` in `old`, whose bytes are `history`. Returns its place and length."""
     place = length = 0
     while length < len(new) and (at := history.find(new[: length + 1].tobytes(), place * old.itemsize)) >= 0:
         place = at // old.itemsize
@@ -106,21 +111,14 @@ def _holds_all(new: Array, old: Array, rates: Array) -> bool:
     if len(new) == len(old):
         log_chance = gammaln(len(new) + 1) + (wanted * np.log(rates) - gammaln(wanted + 1)).sum()
     else:
-        log_chance = np.log(_at_least(wanted, len(new) * rates).clip(min=1e-300)).sum()
+        log_chance = np.log(grouping.poisson_tail(wanted, len(new) * rates).clip(min=1e-300)).sum()
     # The rates come from these very rows, which makes the chance look smaller than it is.
-    return bool(log_chance < 1.5 * math.log(_CHANCE))
-
-
-def _at_least(count: Array, mean: Array) -> Array:
-    """The chance that a Poisson variable reaches `count`."""
-    from scipy.special import gammainc  # Slow to import.
-
-    return gammainc(count, mean)
+    return bool(log_chance < 1.5 * math.log(_LEVEL))
 
 
 _NAMES = ("photo", "id", "path")
 _TOLERANCE = 0.01
-"""Of a sketch. It allows for outputs that were rounded, or computed again in another batch or precision."""
+"""How far two sketches of one row may differ, as after rounding or a pass in another precision."""
 
 Columns = dict[str, Array]
 
@@ -143,7 +141,7 @@ class Seen:
         return len(self.columns["outputs"])
 
     def restore(self, columns: Columns) -> None:
-        """A column that is left out holds zeros."""
+        """Take the `columns` of a saved state, which leaves out those that hold only zeros."""
         self.columns = _blank(len(columns.get("outputs", ()))) | columns
 
     def find(self, outputs: Outputs, labelled: Array) -> tuple[Columns, Array]:
@@ -152,7 +150,7 @@ class Seen:
         The places count through the n earlier records, and on through these. A row is known by its photo,
         else its id, else its path, else by the rows around it. `labelled` [m] marks those with a label.
         """
-        values = values_of(outputs).float().numpy(force=True)
+        values = outputs._values.float().numpy(force=True)
         own, count = _records(outputs, values), len(self)
         both = {name: np.concatenate([self.columns[name], own[name]]) for name in (*_NAMES, "sketch")}
         places = itself = count + np.arange(len(values))
@@ -176,7 +174,7 @@ class Seen:
         return own, np.where(places < count, places, places[(places - count).clip(min=0)])
 
     def add(self, own: Columns, places: Array, labelled: Array) -> None:
-        """Note what `find` gave, and the rows [m] whose label has now counted."""
+        """Remember the rows that `find` returned. `labelled` [m] marks those whose label has now counted."""
         count = len(self)
         both = {name: np.concatenate([x, own[name]]) for name, x in self.columns.items()}
         both["labelled"][places[labelled]] = True
@@ -189,14 +187,14 @@ class Seen:
         self.columns = {name: x[order] for name, x in both.items()}
 
     def fed_before(self, outputs: Outputs, purpose: bytes, counted: int) -> Array:
-        """Which rows [m] are an input in `fed`: all of them, or the first `counted`, or none."""
+        """Mark the rows [m] that form an input in `fed`: all of them, the first `counted`, or none."""
         length = 0
         if self.fed.any():
             paths = [] if outputs.paths is None else outputs.paths.tolist()
             if paths and all(map(_is_photo, paths)):
                 rows = [hashlib.sha256(Path(path).read_bytes()).digest() for path in paths]
             else:
-                rows = [row.tobytes() for row in values_of(outputs).float().numpy(force=True)]
+                rows = [row.tobytes() for row in outputs._values.float().numpy(force=True)]
             lengths = [len(rows), *range(counted, len(rows))[:1]]
             keys = _digests(b"".join([purpose, *sorted(rows[:x])]) for x in lengths)
             length = max((x for x, key in zip(lengths, keys, strict=True) if key in self.fed), default=0)
@@ -226,13 +224,13 @@ def _records(outputs: Outputs, values: Array) -> Columns:
 
 
 def _digests(contents: Iterable[bytes]) -> Array:
-    """64 bits of each, and 0 for one that is empty."""
+    """A digest of 64 bits for each of the `contents`, and 0 for an empty one."""
     found = b"".join(hashlib.sha256(x).digest()[:8] if x else bytes(8) for x in contents)
     return np.frombuffer(found, "<i8")
 
 
 def _photos(paths: Iterable[str]) -> Iterator[bytes]:
-    """The bytes of each, also from within a parquet file. Nothing for what is no photo."""
+    """The bytes of each photo, which may lie in a parquet file. A path that is no photo gives none."""
     unpack = Unpacker()
     for path in paths:
         if isinstance(photo := unpack(Path(path)), Packed):
@@ -246,10 +244,10 @@ def _is_photo(path: str) -> bool:
 
 
 def _by_name(names: Array, sketches: Array, start: int) -> tuple[Array, Array]:
-    """For the rows from `start` on: the first row that is the same, and whether the name settles that.
+    """For each row from `start` on, the first row with its name, and whether that shows them to be one row.
 
-    A name that comes with different outputs is in use for several rows, and settles nothing. If many are, as
-    where ids restart, none is trusted: the outputs under the others may be equal by chance.
+    A name that comes with different outputs is in use for several rows, and so shows nothing. If many names
+    are, as where ids restart, none is trusted, since the outputs under the others may be equal by chance.
     """
     rows = np.flatnonzero(np.isin(names, names[start:]) & (names != 0))
     _, first, name_of = np.unique(names[rows], return_index=True, return_inverse=True)

@@ -1,8 +1,7 @@
-"""A few numbers for each row, and the copies among the rows that they show.
+"""Find the rows that are copies of one another, from a few numbers that summarise each row.
 
-Find the rows that are copies of one another. docs/checks.md gives the reasons and the limits.
-
-Equal outputs alone are no proof: votes, and rounded or saturated probabilities, are equal by chance.
+Equal outputs alone are no proof, since votes and rounded or saturated probabilities are often equal by
+chance. docs/checks.md gives the reasons and the limits.
 """
 
 from dataclasses import dataclass, fields
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsets._core import checks
+from torchsets._core import checks, grouping
 from torchsets._core.arithmetic import at_labels
 from torchsets._core.chunks import in_cache
 from torchsets._core.errors import way_past
@@ -28,7 +27,7 @@ _PREFIX = "mark."
 
 @dataclass(frozen=True)
 class Marks:
-    """Of n rows before any step. They are so few that the rows of a loader need not be kept.
+    """A summary of the model's own outputs for n rows. It is small, so the outputs need not be kept.
 
     Attributes:
         largest: [n, up to 12], the largest outputs, falling.
@@ -52,7 +51,7 @@ class Marks:
 
     @classmethod
     def take_from(cls, columns: dict[str, Tensor]) -> "Marks":
-        """From the columns of `mark_columns`, which are removed from among any others."""
+        """Take the columns that `mark_columns` made out of `columns`."""
         return cls(*(columns.pop(_PREFIX + field.name).numpy(force=True) for field in fields(cls)))
 
     @property
@@ -72,7 +71,9 @@ def mark_columns(batch: Batch, features: Tensor | None, allowed: Tensor | None =
     values, labels = batch.values, label_codes(batch.labels, len(batch))
     true = torch.zeros_like(labels) if batch.kind.multilabel else labels
     with without_autocast(values.device):
-        table = in_cache(partial(_table, batch.kind), values, true.to(values.device), allowed=allowed).cpu()
+        table = in_cache(
+            partial(_marks_of, batch.kind), values, true.to(values.device), allowed=allowed
+        ).cpu()
         of_features = table[:, :0] if features is None else _projected(_spread(features)).cpu()
     found = dict(zip(("top", "margin", "rank"), table[:, :3].T, strict=True))
     widths = [_PROJECTIONS, _PROJECTIONS + min(_CHANCES, batch.class_count)]
@@ -81,7 +82,7 @@ def mark_columns(batch: Batch, features: Tensor | None, allowed: Tensor | None =
     return {_PREFIX + name: x for name, x in found.items()}
 
 
-def _table(kind: Kind, values: Tensor, labels: Tensor, allowed: Tensor | None = None) -> Tensor:
+def _marks_of(kind: Kind, values: Tensor, labels: Tensor, allowed: Tensor | None = None) -> Tensor:
     """The marks of some rows side by side, in float32."""
     values = checks.floats("outputs", values).float()
     largest, order = values.topk(min(_LARGEST, values.shape[1]))
@@ -110,14 +111,14 @@ def _spread(x: Tensor) -> Tensor:
 
 
 def _projected(x: Tensor) -> Tensor:
-    """[B, 4]. The arcsinh keeps a masked class from drowning the others."""
+    """Four fixed random projections [B, 4]. The arcsinh keeps a masked class from drowning the others."""
     directions = np.random.default_rng(0).standard_normal((x.shape[1], _PROJECTIONS), np.float32)
     return x.clamp(-1e6, 1e6).asinh() @ torch.from_numpy(directions).to(x.device)
 
 
 _LEVEL, _TOLERANCE = 1e-6, 1e-5
 _RARE = 0.05
-"""A row is fine if chance gives it a twin less often than this."""
+"""A row's outputs are precise if chance gives another row the same ones less often than this."""
 _FEWEST_FOR_A_FACTOR = 14
 _NATURAL = 1 / 2000
 """Independent draws from a real source repeat this often, as when one photo is on the web twice."""
@@ -129,7 +130,7 @@ def copy_groups(marks: Marks, known: list[Array], units: Array | None, is_wide: 
     Args:
         known: keys [n], such as ids, each of which is equal only for copies.
         units: [n]. Equal rows of one unit need no more explaining.
-        is_wide: whether a row has so many outputs or features that only equal inputs make equal fine rows.
+        is_wide: whether a row has so many outputs or features that only equal inputs can give equal rows.
     """
     groups, equal = joined(len(marks), *known), _equal_rows(marks)
     if equal.max() + 1 == len(marks):
@@ -144,7 +145,10 @@ def copy_groups(marks: Marks, known: list[Array], units: Array | None, is_wide: 
 
 
 def one_of_each(groups: Array, marks: Marks) -> Array:
-    """A row of each group, rising. It is as good as random, and the same in any order and on another pass."""
+    """The index of one row of each group, in rising order.
+
+    The choice is as good as random, but does not depend on the order of the rows or on rounding.
+    """
     order = np.sin(20 * marks.signature[:, 0] + marks.labels % 1000).argsort(kind="stable")
     return np.sort(order[first_rows(groups[order])])
 
@@ -168,24 +172,31 @@ def _equal_rows(marks: Marks) -> Array:
 
 
 def _copies_among(marks: Marks, equal: Array, is_wide: bool) -> Array:
-    """Which of the groups of `equal` rows [n], or which parts of them, are copies."""
+    """Group numbers [n] that join those of the `equal` rows [n] that are copies.
+
+    Equal rows with precise outputs are copies. Rows with coarse outputs may be equal by chance, so they are
+    joined only in the proportion in which the rows as a whole were copied.
+    """
     sizes, distinct, cells = np.bincount(equal), marks[first_rows(equal)], numbered(equal, marks.labels)
-    # A balanced set of rows gives each one-hot output equally often, so those say nothing.
-    is_telling = (distinct.largest.shape[1] < 3) | (distinct.largest[:, 1:2] != distinct.largest[:, -1:]).any(
-        1
+    # If every count of equal rows has a common factor, the rows were copied that many times. One-hot outputs
+    # are left out, since a balanced set of rows gives each of them equally often.
+    is_one_hot = (distinct.largest[:, 1:2] == distinct.largest[:, -1:]).all(1) & (
+        distinct.largest.shape[1] > 2
     )
-    counts = np.bincount(cells)[is_telling[equal[first_rows(cells)]]]
+    counts = np.bincount(cells)[~is_one_hot[equal[first_rows(cells)]]]
     factor = int(np.gcd.reduce(counts)) if len(counts) >= _FEWEST_FOR_A_FACTOR else 1
-    is_regular = factor > 1 or is_beyond_chance(sizes[is_telling])
+    is_regular = factor > 1 or is_beyond_chance(sizes[~is_one_hot])
 
-    twins = _expected_twins(distinct)
-    is_fine, repeats = twins <= _RARE, sizes > factor
-    if not (2 * is_fine.sum() > len(sizes) and _is_surprising(twins[is_fine], repeats[is_fine])):
-        is_fine = twins * len(sizes) <= _LEVEL
-    if not (is_wide or is_regular) and _labels_are_independent(marks, equal, is_fine):
-        is_fine[:] = False
+    ties = _expected_ties(distinct)
+    is_precise, repeats = ties <= _RARE, sizes > factor
+    repeated = repeats[is_precise].sum()
+    repeat_too_often = repeated > 0 and grouping.poisson_tail(repeated, 3 * ties[is_precise].sum()) < _LEVEL
+    if not (2 * is_precise.sum() > len(sizes) and repeat_too_often):
+        is_precise = ties * len(sizes) <= _LEVEL
+    if not (is_wide or is_regular) and _labels_are_independent(marks, equal, is_precise):
+        is_precise[:] = False
 
-    kept = is_fine.sum() / sizes[is_fine].sum() if 4 * is_fine.sum() > len(sizes) else 1
+    kept = is_precise.sum() / sizes[is_precise].sum() if 4 * is_precise.sum() > len(sizes) else 1
     if is_regular and factor == 1 and kept == 1:
         raise ValueError(
             f"the {len(marks)} rows have only {len(sizes)} different outputs, which repeat more regularly "
@@ -196,10 +207,10 @@ def _copies_among(marks: Marks, equal: Array, is_wide: bool) -> Array:
     # Coarse rows were copied as often as the others, and are thinned out alike.
     kept = min(1 / factor, kept if kept < 0.95 else 1)
     parts = np.maximum(1, np.round(kept * np.bincount(cells))).astype(np.int64)
-    return np.where(is_fine[equal], equal, len(sizes) + numbered(cells, places(cells) % parts[cells]))
+    return np.where(is_precise[equal], equal, len(sizes) + numbered(cells, places(cells) % parts[cells]))
 
 
-def _expected_twins(distinct: Marks) -> Array:
+def _expected_ties(distinct: Marks) -> Array:
     """For each of m distinct rows, about how many of m independent ones would equal it.
 
     The chance of one value is the share of other rows that hold it, plus the density there times the
@@ -227,16 +238,9 @@ def _expected_twins(distinct: Marks) -> Array:
     total = logs.sum(1) - np.sort(logs)[:, 1:2].sum(1)
     # A tree or forest gives a few exact fractions and zeros, whatever their number of digits.
     is_sparse = (is_first.sum(1) < 5) & (~is_first.all(1) | ((x == 0).any(1) & (x.shape[1] > 2)))
-    twins = np.where(is_sparse, np.inf, rows * np.exp(total))
+    ties = np.where(is_sparse, np.inf, rows * np.exp(total))
     has_own_features = distinct.features.size and len(np.unique(distinct.features[:, 0])) > 0.99 * rows
-    return np.zeros(rows) if has_own_features else twins
-
-
-def _is_surprising(twins: Array, repeats: Array) -> bool:
-    """Whether far more rows repeat than the `twins` that chance would give them."""
-    from scipy.special import gammainc  # Slow to import.
-
-    return bool(repeats.any() and gammainc(repeats.sum(), 3 * twins.sum()) < _LEVEL)
+    return np.zeros(rows) if has_own_features else ties
 
 
 def _labels_are_independent(marks: Marks, equal: Array, among: Array) -> bool:

@@ -10,7 +10,7 @@ from torchsets.classifier._copies import Marks
 from torchsets.taxonomy._matching import listed
 
 _LEVEL = 2e-4
-"""For each kind of test, were the model no better under the given numbering than under the other."""
+"""The significance level of each test that the model does better under another numbering."""
 _FEWEST_WINS = 8
 """No sign test here passes with fewer."""
 _WEAKEST_RANK = 0.4
@@ -18,7 +18,7 @@ _WEAKEST_RANK = 0.4
 
 
 def other_numbering(marks: Marks, count: int, names: Sequence[str] | None) -> str | None:
-    """In words, the renumbering of the `count` classes under which the model is clearly right more often."""
+    """Describe a renumbering of the `count` classes under which the model is clearly better, if any."""
     labels, top = marks.labels, marks.top
     if (labels != top).sum() < _FEWEST_WINS:
         return None
@@ -33,11 +33,11 @@ def other_numbering(marks: Marks, count: int, names: Sequence[str] | None) -> st
         moves[moved] = proposed[moved]
     for one, other in _swaps(labels, top, count):
         moves[[one, other]] = other, one
-    least = 0.5 * _are_picked(labels, count)  # A few classes may be taken for their neighbours by chance.
+    least = 0.5 * _are_a_subset(labels, count)  # A few classes may be taken for their neighbours by chance.
     found = [
         (cause, meant)
         for cause, meant in _usual_numberings(count, names)
-        if (meant[labels] == top).mean() > least and _wins(labels, top, meant[labels], _LEVEL / 4)
+        if (meant[labels] == top).mean() > least and _fits_better(labels, top, meant[labels], _LEVEL / 4)
     ]
     if len(moved := np.flatnonzero(moves != own)):
         cause = "The labels probably number the classes in another order, as ImageFolder's may"
@@ -53,7 +53,7 @@ def other_numbering(marks: Marks, count: int, names: Sequence[str] | None) -> st
 
 
 def at_chance(marks: Marks, count: int) -> str | None:
-    """In words, that a confident model ranks the true class no better than a guess would.
+    """A message if a confident model ranks the true class no better than a guess would, and else None.
 
     Each label has the same weight, since a model that favours some classes ranks the others low.
     """
@@ -62,12 +62,8 @@ def at_chance(marks: Marks, count: int) -> str | None:
     rank = min(marks.rank @ weights, marks.rank.mean())
     error = max(float(marks.rank.std()), 12**-0.5) * np.linalg.norm(weights)
     is_chance = error <= 0.05 and _WEAKEST_RANK + 3.5 * error <= rank <= 0.55 + 3 * error
-    if (
-        marks.confidence.mean() < 1 / count + 0.4
-        or not is_chance
-        or own.max() == 0
-        or _are_picked(marks.labels, count)
-    ):
+    is_confident = marks.confidence.mean() >= 1 / count + 0.4
+    if not (is_confident and is_chance) or own.max() == 0 or _are_a_subset(marks.labels, count):
         return None
     return (
         f"the model is confident, but its top-1 accuracy is at chance: {(marks.labels == marks.top).sum()} "
@@ -78,7 +74,7 @@ def at_chance(marks: Marks, count: int) -> str | None:
 
 
 def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str, Array]) -> str | None:
-    """In words, that the labels are the model's answers. One of the table's other `columns` may be the truth.
+    """A message if the labels are the model's own answers. It names other `columns` that may be the truth.
 
     Near the boundary between two classes, true labels side with the runner-up about half the time. Take
     the k rows of least margin, and a model so sharp that the odds at the k-th are e^7. The labels are
@@ -90,9 +86,8 @@ def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str,
     differing, least = ((marks.labels != marks.top) & (marks.margin > 0)).sum(), np.unique(margins)[:12]
     if differing > len(marks) // 1000 or len(margins) < 60 or len(least) < 12 or least[2] > 0.6 * least[11]:
         return None
-    for close in np.minimum(
-        64 * 2 ** np.arange((len(margins) // 20).bit_length() - 1), int(0.7 * len(margins))
-    ):
+    doublings = 64 * 2 ** np.arange((len(margins) // 20).bit_length() - 1)
+    for close in np.minimum(doublings, int(0.7 * len(margins))):
         scaled = margins[:close] / margins[close - 1]
         surprise = np.logaddexp(0, -7 * scaled).sum() - 5 * differing
         if np.diff(scaled, prepend=0).max() <= 0.15 and surprise >= max(7.5, 0.09 * close * (close >= 128)):
@@ -107,40 +102,41 @@ def own_answers(marks: Marks, names: Sequence[str] | None, columns: Mapping[str,
     return None
 
 
-def _are_picked(labels: Array, count: int) -> bool:
-    """Whether the labels are a few of the model's own. A data set's own numbering starts at 0."""
+def _are_a_subset(labels: Array, count: int) -> bool:
+    """Whether the labels are a small subset of the model's classes, and not a numbering from 0."""
     distinct = len(np.unique(labels))
     return bool(4 * distinct <= min(count, len(labels)) and labels.max() >= 2 * distinct)
 
 
-def _wins(labels: Array, top: Array, meant: Array, level: float, other_hits: int | None = None) -> bool:
+def _fits_better(
+    labels: Array, top: Array, meant: Array, level: float, other_hits: int | None = None
+) -> bool:
     """Whether the model is clearly right more often if the `labels` [n] stand for the classes `meant` [n].
 
     A sign test compares the rows won with those lost, and with those that a model would win by merely
     favouring some classes. Most labels must gain, and not one alone, since a model may well know one class
-    by a neighbour's name. `other_hits` are those among as many further rows, which halve the doubt about
-    how many are lost.
+    by a neighbour's name. `other_hits` are the hits among as many further rows. They make the estimate of the
+    losses more precise.
     """
     from scipy.special import bdtr  # Slow to import.
 
     is_hit, is_explained, own = labels == top, meant == top, numbered(labels)
     wins, losses = int((is_explained & ~is_hit).sum()), int((is_hit & ~is_explained).sum())
     rows, explained = np.bincount(own)[own], np.bincount(own, is_explained)[own]
-    elsewhere = (np.bincount(top, minlength=meant.max() + 1)[meant] - explained) / np.maximum(
-        1, len(own) - rows
-    )
-    by_favour = float(elsewhere[meant != labels].sum())
+    elsewhere = np.bincount(top, minlength=meant.max() + 1)[meant] - explained
+    elsewhere = elsewhere / np.maximum(1, len(own) - rows)
+    by_bias = float(elsewhere[meant != labels].sum())
     gains = np.bincount(own, is_explained.astype(int) - is_hit)
     is_broad = (gains > 0).sum() > 2 * (gains < 0).sum() and gains.clip(min=0).sum() - gains.max() >= 3
-    if not is_broad or wins <= 2 * max(losses, by_favour):
+    if not is_broad or wins <= 2 * max(losses, by_bias):
         return False
     halves = 1 if other_hits is None else 2
-    against = max(losses + (other_hits or 0), round(halves * by_favour))
+    against = max(losses + (other_hits or 0), round(halves * by_bias))
     return bool(bdtr(against, wins + against, halves / (halves + 1)) < level)
 
 
 def _usual_numberings(count: int, names: Sequence[str] | None) -> Iterator[tuple[str, Array]]:
-    """Each with the class [N] that a label would mean. They need no rows to be found."""
+    """The common mistakes in numbering, each in words and with the class [N] that a label would mean."""
     own = np.arange(count)
     if count > 2:
         yield "The labels are probably too high by one", (own - 1) % count
@@ -169,17 +165,17 @@ def _best_numbering(labels: Array, top: Array, count: int) -> Array:
 
 
 def _confirmed(proposed: Array, marks: Marks, other_hits: int) -> Array:
-    """The labels that `proposed` [N] moves, if these rows confirm all of it; else those of its cycles.
+    """The labels whose move in `proposed` [N] these rows confirm, as a whole or one cycle at a time.
 
     On unfamiliar photos, a weak model takes each class for some other that has no rows, but still ranks the
-    true one high. Such a numbering counts only if it explains most rows, and the labels were not picked.
+    true one high. Such a numbering counts only if it explains most rows, and the labels are no subset.
     """
     labels, top = marks.labels, marks.top
     is_moved, is_explained = proposed != np.arange(len(proposed)), proposed[labels] == top
     is_better = is_explained.sum() > 3 * (labels == top).sum()
-    is_picked = _are_picked(labels, len(proposed))
-    is_plausible = not is_picked and (is_explained.mean() > 0.5 or marks.rank.mean() > _WEAKEST_RANK)
-    if is_better and is_plausible and _wins(labels, top, proposed[labels], _LEVEL / 2, other_hits):
+    is_subset = _are_a_subset(labels, len(proposed))
+    is_plausible = not is_subset and (is_explained.mean() > 0.5 or marks.rank.mean() > _WEAKEST_RANK)
+    if is_better and is_plausible and _fits_better(labels, top, proposed[labels], _LEVEL / 2, other_hits):
         return np.flatnonzero(is_moved)
     cycles = components(len(proposed), np.stack([np.arange(len(proposed)), proposed]))
     is_explained &= is_moved[labels]
@@ -187,29 +183,28 @@ def _confirmed(proposed: Array, marks: Marks, other_hits: int) -> Array:
     passed = []
     for cycle in tested:
         rows = cycles[labels] == cycle
-        if (is_picked or is_explained[rows].mean() <= 0.5) and not np.isin(
-            proposed[labels[rows]], labels
-        ).all():
+        leads_to_other_classes = not np.isin(proposed[labels[rows]], labels).all()
+        if leads_to_other_classes and (is_subset or is_explained[rows].mean() <= 0.5):
             continue
-        if _wins(labels[rows], top[rows], proposed[labels[rows]], _LEVEL / 2 / len(set(cycles[is_moved]))):
+        if _fits_better(
+            labels[rows], top[rows], proposed[labels[rows]], _LEVEL / 2 / len(set(cycles[is_moved]))
+        ):
             passed.append(cycle)
     return np.flatnonzero(is_moved & np.isin(cycles, passed))
 
 
 def _swaps(labels: Array, top: Array, count: int) -> Iterator[tuple[int, int]]:
-    """Pairs of labels that are confirmed on all the rows. There are so few pairs that each can be tested."""
+    """The pairs of labels that are swapped. There are few enough pairs to test each on all the rows."""
     level = _LEVEL / math.comb(count, 2)
     is_hit = labels == top
-    pairs, wins = np.unique(
-        (np.minimum(labels, top) * count + np.maximum(labels, top))[~is_hit], return_counts=True
-    )
+    confusions = np.minimum(labels, top) * count + np.maximum(labels, top)
+    pairs, wins = np.unique(confusions[~is_hit], return_counts=True)
     hits = np.bincount(labels[is_hit], minlength=count)
-    for pair in pairs[
-        (wins >= -math.log2(level)) & (wins > 2 * (hits[pairs // count] + hits[pairs % count]))
-    ]:
+    can_pass = (wins >= -math.log2(level)) & (wins > 2 * (hits[pairs // count] + hits[pairs % count]))
+    for pair in pairs[can_pass]:
         one, other = divmod(int(pair), count)
         rows = (labels == one) | (labels == other)
-        if _wins(labels[rows], top[rows], one + other - labels[rows], level):
+        if _fits_better(labels[rows], top[rows], one + other - labels[rows], level):
             yield one, other
 
 

@@ -20,7 +20,7 @@ from torchsets.classifier._classifier import SetClassifier
 from torchsets.cli import _inputs
 from torchsets.data._batch import Piece
 from torchsets.data._model import model_names
-from torchsets.data._outputs import Outputs, columns_of
+from torchsets.data._outputs import Outputs
 from torchsets.data._shards import place_of
 from torchsets.data._source import Source
 
@@ -39,15 +39,15 @@ def collect(options: Namespace) -> None:
     loader = _inputs.images_for(options, options.images, model, None if options.unlabelled else "model")
     more: Any = {"views": _inputs.views_for(options), "progress": sys.stderr.isatty()}
     source = SetClassifier(model, rewards.TopK(1), features=model.last_layer, **more)._source
-    work = _Work(Path(options.output), source, loader)
-    work.run()
-    outputs = source.joined(work.pieces())
+    progress = _Progress(Path(options.output), source, loader)
+    progress.run()
+    outputs = source.joined(progress.pieces())
     outputs.save(options.output)
-    shutil.rmtree(work.folder)
+    shutil.rmtree(progress.folder)
     _inputs.say(f"Wrote {options.output}: {outputs}")
 
 
-class _Work:
+class _Progress:
     """The rows that are done, as parts in a hidden folder beside the output.
 
     A row's key stands for the model, the views, and its file's place, size and time. So a run takes over
@@ -108,7 +108,7 @@ class _Work:
         yield Piece(Outputs(**rows, **names, labels=labels, paths=paths), units, thumbnails)
 
     def _parts(self) -> Iterator[dict[str, Any]]:
-        """Those with a row that this run needs."""
+        """The saved parts that have a row which this run needs."""
         keys = set(self._keys.values())
         parts = map(files.read_npz, sorted(self.folder.glob("*.part")))
         return (part for part in parts if not keys.isdisjoint(part["keys"].tolist()))
@@ -117,7 +117,7 @@ class _Work:
         if not pieces:
             return
         tables = [
-            columns_of(x.outputs) | ({} if x.thumbnails is None else {"thumbnails": x.thumbnails})
+            x.outputs._columns() | ({} if x.thumbnails is None else {"thumbnails": x.thumbnails})
             for x in pieces
         ]
         arrays: Any = {name: torch.cat([x[name].cpu() for x in tables]).numpy() for name in tables[0]}

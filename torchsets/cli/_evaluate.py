@@ -15,7 +15,6 @@ from torchsets.assessment._monitor import Monitor
 from torchsets.assessment._verdict import BROKEN, NO_PROMISE
 from torchsets.cli import _inputs
 from torchsets.cli._predict import allowed_rows, as_json
-from torchsets.data._outputs import values_of
 from torchsets.report._findings import Findings, by_predicted_class
 from torchsets.report._page import write_findings
 
@@ -24,15 +23,8 @@ ALARM = 3
 
 
 def monitor(options: Namespace) -> None:
-    _inputs.check_target(
-        options.state,
-        "monitor",
-        options.predictor,
-        options.outputs,
-        options.labels,
-        options.checkpoint,
-        options.map,
-    )
+    sources = options.predictor, options.outputs, options.labels, options.checkpoint, options.map
+    _inputs.check_target(options.state, "monitor", *sources)
     classifier, outputs = _inputs.predictor_and_outputs(options)
     state = files.writable(options.state)
     # Saving replaces the state's file, so the lock is on another.
@@ -70,7 +62,7 @@ def evaluate(options: Namespace) -> None:
             f"--strict tests the promises, which takes labels, and {options.outputs} has none; give them, or "
             "use `torchsets monitor`, which needs none"
         )
-    outputs.per_row |= allowed_rows(options, classifier, values_of(outputs).shape[1])(len(outputs))
+    outputs.per_row |= allowed_rows(options, classifier, outputs._values.shape[1])(len(outputs))
     found = Findings(classifier, outputs)
     if options.report is not None:
         named, title = {Path(options.predictor).name: found}, Path(options.outputs).name

@@ -23,23 +23,18 @@ from torchsets.cli import _inputs
 from torchsets.data._forms import SIMILARITIES
 from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
-from torchsets.data._outputs import Outputs, values_of
+from torchsets.data._outputs import Outputs
 from torchsets.storage._predictor import save
 from torchsets.taxonomy import Taxonomy
 from torchsets.taxonomy._matching import as_label
 
 
 def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetClassifier:
-    """`c` with the estimate as its priors, and with a conformal rule weighted by it."""
+    """`c` for the mix of classes in `--priors-from`, which sets its priors and weights a conformal rule."""
     rule = c.rule
     is_plain = isinstance(rule, Conformal) and (rule.by, rule.delta, rule.average) == (None, None, "micro")
-    if (
-        options.auto
-        or c.selector
-        or c.stages
-        or c.priors
-        or not (is_plain or isinstance(rule, rewards.Reward))
-    ):
+    has_other_steps = options.auto or c.selector or c.stages or c.priors
+    if has_other_steps or not (is_plain or isinstance(rule, rewards.Reward)):
         raise ValueError(
             "--priors-from is for plain conformal sets or a reward, without --auto, --risk or stages"
         )
@@ -77,7 +72,7 @@ def for_new_mix(options: Namespace, c: SetClassifier, heldout: Outputs) -> SetCl
 
 
 def _independent_probs(scaled: SetClassifier, rows: Outputs) -> torch.Tensor:
-    """[n, N], of one row of each unit. Copies of a row would pass for evidence that its class is common."""
+    """The probabilities of one row of each unit. Copies would pass for evidence that a class is common."""
     probs: torch.Tensor = scaled(rows).probs.cpu().double()
     keys = [scaled._copies_in(rows), None if rows.units is None else rows.units.numpy(force=True)]
     units = joined(len(rows), *(x for x in keys if x is not None))
@@ -85,21 +80,12 @@ def _independent_probs(scaled: SetClassifier, rows: Outputs) -> torch.Tensor:
 
 
 _RECIPE_KEYS = ("run", "source", "heldout", "test", "device")
-_OF_THE_TRIAGE = ("loss", "rule.type", "rule.average")
-"""Settings with which sets for each side of the selector may not go."""
 _FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "probe", "map", "skip_bad")
 
 
 def fit(options: Namespace) -> None:
-    sources = (
-        options.labels,
-        options.classes,
-        options.config,
-        options.allowed,
-        options.checkpoint,
-        options.map,
-        options.priors_from,
-    )
+    sources = [options.labels, options.classes, options.config, options.allowed, options.checkpoint]
+    sources += [options.map, options.priors_from]
     _inputs.check_target(options.output, "predictor", options.heldout, *options.more, *sources)
     table = {} if options.config is None else config.read(options.config)
     if options.config is not None and not table:
@@ -114,10 +100,8 @@ def fit(options: Namespace) -> None:
         classifier, outputs = _from_images(options, own, taxonomy, kind or Kind.named("logits"))
     else:
         _inputs.refuse_options(options, _FOR_IMAGES, "is for a folder of images")
-        names, trust = (
-            taxonomy.names if taxonomy else None,
-            (*trust_setting(given.get("trust")), *options.trust),
-        )
+        names = taxonomy.names if taxonomy else None
+        trust = (*trust_setting(given.get("trust")), *options.trust)
         outputs = _inputs.read_outputs(options, options.heldout, kind, names, True, trust)
         kind = kind or Kind(outputs.kind, outputs.multilabel)
         if taxonomy is not None and outputs.classes not in (None, tuple(taxonomy.names)):
@@ -152,14 +136,14 @@ def fit(options: Namespace) -> None:
     print(classifier.summary)
     if roles:
         _inputs.say(f"Read {options.heldout}: {roles}.")
-    rows = f"{len(outputs)} rows of {classifier.outputs} for {values_of(outputs).shape[1]} classes"
+    rows = f"{len(outputs)} rows of {classifier.outputs} for {outputs._values.shape[1]} classes"
     _inputs.say(f"Wrote {options.output}, from {rows}")
 
 
 def _from_images(
     options: Namespace, own: dict[str, Any], taxonomy: Taxonomy | None, kind: Kind
 ) -> tuple[SetClassifier, Outputs]:
-    """Settings are built once before the model runs, so that a mistake in them costs no wait."""
+    """The classifier and the model's outputs. The classifier comes first, so that a mistake costs no wait."""
     model: Any = _inputs.model_for(options)
     if options.probe:
         _inputs.refuse_options(options, ["map"], "is for the model's own classes, not for --probe")
@@ -173,11 +157,10 @@ def _from_images(
             f"{options.heldout} has no labels; put its images in a folder for each class, or give "
             "--labels FILE, or name their column with --label-column"
         )
-    if (
-        options.probe
-        and taxonomy
-        and all(as_label(x) is not None and x not in taxonomy.names for x in images.classes)
-    ):
+    are_numbers = taxonomy and all(
+        as_label(x) is not None and x not in taxonomy.names for x in images.classes
+    )
+    if options.probe and taxonomy and are_numbers:
         model.classes, model.synonyms = list(taxonomy.names), []  # The labels count the class file's names.
         loader = _inputs.images_for(options, paths, model)
     elif options.probe:
@@ -198,7 +181,7 @@ def _from_images(
 
 
 def _in_order(taxonomy: Taxonomy, outputs: Outputs, classes: Sequence[str]) -> Taxonomy:
-    """A class file's words replace those of a model from `pretrained`. Others must be the same."""
+    """The taxonomy in label order. Its names replace those of a named model, and must equal any others."""
     if outputs.origin is None or outputs.origin.name is None:
         return config.in_order(taxonomy, classes)
     taxonomy = _inputs.in_label_order(taxonomy, classes)
@@ -214,7 +197,7 @@ def _build(
     taxonomy: Taxonomy | None,
     outputs: Outputs | None,
 ) -> SetClassifier:
-    """From the settings of a config, the defaults for what it lacks, and the options."""
+    """Build the classifier from the config's `own` settings, the defaults and the options."""
     parts = {} if options.auto else _default_parts(options, kind, own)
     settings = config.overridden(parts | copy.deepcopy(own), options.overrides)
     flags = {} if options.auto else {"rule.alpha": options.alpha, "selector.risk": options.risk}
@@ -234,7 +217,7 @@ def _build(
         settings.setdefault("temperature", "fit" if outputs.labels is not None else 1.0)
     if taxonomy is not None:
         if outputs is not None:
-            checks.same_classes(values_of(outputs).shape[1], len(taxonomy), options.classes or "the taxonomy")
+            checks.same_classes(outputs._values.shape[1], len(taxonomy), options.classes or "the taxonomy")
         defaults["taxonomy"], names = taxonomy, tuple(taxonomy.names)
     if options.allowed is not None:
         settings["allowed"] = _inputs.allowed_in(options.allowed, names, taxonomy, synonyms_of(model))
@@ -263,25 +246,22 @@ def _targets(options: Namespace) -> dict[str, Any]:
 
 
 def _default_parts(options: Namespace, kind: Kind, own: dict[str, Any]) -> dict[str, Any]:
-    lac = (
-        {"type": "multilabel.Conformal"}
-        if kind.multilabel
-        else {"type": "Conformal", "score": {"type": "scores.LAC"}}
-    )
+    lac: dict[str, Any] = {"type": "Conformal", "score": {"type": "scores.LAC"}}
+    if kind.multilabel:
+        lac = {"type": "multilabel.Conformal"}
+
+    def overrides(*keys: str) -> bool:
+        return any(x.startswith(keys) for x in options.overrides)
+
     parts: dict[str, Any] = {"rule": {**lac, "alpha": 0.1}}
     if options.risk is not None and "selector" not in own:
         parts |= {"selector": {"type": "Selector"}, "loss": "top1"}
-        if (
-            options.alpha is None
-            and not kind.multilabel
-            and not any(x.startswith("rule") for x in options.overrides)
-        ):
+        if kind.multilabel:
+            return parts
+        if options.alpha is None and not overrides("rule"):
             parts["rule"] = {"type": "rewards.TopK", "k": 1}
-        elif (
-            not kind.multilabel
-            and not any(x.startswith(_OF_THE_TRIAGE) for x in options.overrides)
-            and "loss" not in own
-        ):
+        elif "loss" not in own and not overrides("loss", "rule.type", "rule.average"):
+            # Accepted and rejected rows get a threshold each. Those three settings may not go with that.
             parts["rule"] |= {"by": "accepted", "non_empty": True}
     return parts
 

@@ -31,7 +31,7 @@ from torchsets.taxonomy._matching import Synonyms, as_label, label_order, labels
 
 
 def are_images(options: Namespace, *paths: str) -> bool:
-    """A parquet file may hold scores beside its photos. The options for a table then say so."""
+    """Whether the inputs are photos. A parquet file with photos is a table if an option for one is given."""
     if any(Path(path).is_dir() or is_image(path) for path in paths):
         return True
     # Without a model or further files, the reader of tables is the one to say that a file is damaged.
@@ -73,7 +73,7 @@ def read_taxonomy(options: Namespace) -> Taxonomy | None:
 def allowed_in(
     path: str, names: Sequence[str] | None, taxonomy: Taxonomy | None, synonyms: Synonyms
 ) -> list[Any]:
-    """From a file with a class on each line, or a JSON list: their own names, or else their labels."""
+    """The names, or else the labels, of the classes that a file lists on its lines or in JSON."""
     text = files.read_text(path).strip()
     try:
         found = json.loads(text) if Path(path).suffix.lower() == ".json" else text.split("\n")
@@ -98,15 +98,13 @@ def allowed_in(
     labels = sorted(
         set(labels_of(items, names, path, "Spell each as the model does, or give its label", more).values())
     )
-    return (
-        labels
-        if any(names.count(names[label]) > 1 for label in labels)
-        else [names[label] for label in labels]
-    )
+    if any(names.count(names[label]) > 1 for label in labels):
+        return labels
+    return [names[label] for label in labels]
 
 
 def in_label_order(taxonomy: Taxonomy, classes: Sequence[str], synonyms: Synonyms = ()) -> Taxonomy:
-    """A class file may have other words for a model's classes, and is reordered if they show how."""
+    """The taxonomy in the order of the model's `classes`, for which it may have other words."""
     checks.same_classes(len(taxonomy), len(classes), "the model")
     if sorted(classes) == sorted(taxonomy.names):
         return config.in_order(taxonomy, classes)
@@ -144,7 +142,7 @@ def views_for(options: Namespace) -> list[views.View] | None:
 
 
 def rename_classes(model: Any, names: Sequence[str]) -> None:
-    """The names that it had become synonyms."""
+    """Give the model's classes new `names`. Those that they had become synonyms."""
     own = model_names(model) or ()
     more = synonyms_of(model) or [()] * len(own)
     model.classes, model.synonyms = (
@@ -190,7 +188,7 @@ def predictor_for_images(options: Namespace, progress: bool) -> SetClassifier:
 
 
 def predictor_and_outputs(options: Namespace) -> tuple[SetClassifier, Outputs]:
-    """For one folder, table or file of new rows, with their labels if they have any."""
+    """The predictor, and the outputs for a folder, table or file of new rows, with any labels they have."""
     paths = [options.outputs, *options.more]
     if not are_images(options, *paths):
         return predictor_for_outputs(options, options.outputs, not options.unlabelled)

@@ -47,21 +47,22 @@ _COMMANDS = {
     ),
 }
 
-_FLAG, _COUNT, _NUMBER = {"action": "store_true"}, {"type": int, "metavar": "N"}, {"type": float}
+
+def _number(metavar: str) -> dict[str, Any]:
+    return {"type": float, "metavar": metavar}
+
+
+_FLAG, _COUNT = {"action": "store_true"}, {"type": int, "metavar": "N"}
 _CHANNELS = {"type": lambda text: [float(x) for x in text.split(",")], "metavar": "R,G,B"}
 _FILE, _NAME = {"metavar": "FILE"}, {"metavar": "NAME"}
 _ALL, _LOADING = "fit predict evaluate collect monitor", "fit predict evaluate monitor"
+_LABELLED, _NAMING = "fit evaluate collect monitor", "fit predict collect"
 
 # By group: each option, the commands that have it, its help, and its settings.
 _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
     "the predictor": [
-        ("--alpha", "fit", "the fraction of sets that may miss; by default 0.1", _NUMBER | {"metavar": "A"}),
-        (
-            "--risk",
-            "fit",
-            "answer one class or abstain, with at most R wrong answers",
-            _NUMBER | {"metavar": "R"},
-        ),
+        ("--alpha", "fit", "the fraction of sets that may miss; by default 0.1", _number("A")),
+        ("--risk", "fit", "answer one class or abstain, with at most R wrong answers", _number("R")),
         (
             "--delta",
             "fit",
@@ -69,12 +70,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             {"type": lambda text: "none" if text.lower() == "none" else float(text), "metavar": "D"},
         ),
         ("--auto", "fit", "learn better probabilities, and choose what serves --alpha or --risk best", _FLAG),
-        (
-            "--unknown",
-            "fit",
-            "flag strange rows, and at most this fraction of ordinary ones",
-            _NUMBER | {"metavar": "A"},
-        ),
+        ("--unknown", "fit", "flag strange rows, and at most this fraction of ordinary ones", _number("A")),
         (
             "--priors-from",
             "fit",
@@ -92,22 +88,12 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ),
     ],
     "the target": [
-        ("--alpha", "plan", "the fraction of sets that may miss", _NUMBER | {"metavar": "A"}),
-        ("--risk", "plan", "the fraction of answers that may be wrong", _NUMBER | {"metavar": "R"}),
-        ("--delta", "plan", "the chance of bad luck; by default 0.05", _NUMBER | {"metavar": "D"}),
-        (
-            "--margin",
-            "plan",
-            "how far coverage may stray, or the true risk lies below R",
-            _NUMBER | {"metavar": "M"},
-        ),
+        ("--alpha", "plan", "the fraction of sets that may miss", _number("A")),
+        ("--risk", "plan", "the fraction of answers that may be wrong", _number("R")),
+        ("--delta", "plan", "the chance of missing the target; by default 0.05", _number("D")),
+        ("--margin", "plan", "how far coverage may stray, or the true risk lies below R", _number("M")),
         ("--classes", "plan", "how many classes get a promise of their own", _COUNT),
-        (
-            "--accept-rate",
-            "plan",
-            "the fraction of rows to answer; by default 0.5",
-            _NUMBER | {"metavar": "F"},
-        ),
+        ("--accept-rate", "plan", "the fraction of rows to answer; by default 0.5", _number("F")),
     ],
     "the alarm": [
         (
@@ -116,12 +102,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             "what has been seen so far; a new file starts anew",
             _FILE | {"required": True},
         ),
-        (
-            "--delta",
-            "monitor",
-            "the chance of a false alarm, ever; by default 0.05",
-            _NUMBER | {"metavar": "D"},
-        ),
+        ("--delta", "monitor", "the chance of a false alarm, ever; by default 0.05", _number("D")),
         ("--late", "monitor", "these rows were fed before, and only their labels are new", _FLAG),
     ],
     "the result": [
@@ -150,12 +131,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--mean", "fit collect", "for a model of your own: subtract it from pixels in [0, 1]", _CHANNELS),
         ("--std", "fit collect", "and then divide by this", _CHANNELS),
         ("--probe", "fit", "the folders are classes of your own: train a last layer for them", _FLAG),
-        (
-            "--map",
-            "fit evaluate collect monitor",
-            'which class a folder means, as TOML: crane = "n02012849"',
-            _FILE,
-        ),
+        ("--map", _LABELLED, 'which class a folder means, as TOML: crane = "n02012849"', _FILE),
         ("--views", "fit collect", "average over up to 6 views of each image, for smaller sets", _COUNT),
         ("--device", _ALL, "such as cpu or cuda; by default the fastest", {"default": "auto"}),
         ("--batch-size", _ALL, "by default 32", _COUNT | {"default": 32}),
@@ -163,12 +139,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--skip-bad", _ALL, "leave out images that cannot be read, and count them", _FLAG),
     ],
     "labels, tables and arrays": [
-        (
-            "--labels",
-            "fit evaluate collect monitor",
-            "the labels in a file of their own, joined by id if it has one",
-            _FILE,
-        ),
+        ("--labels", _LABELLED, "the labels in a file of their own, joined by id if it has one", _FILE),
         (
             "--unlabelled",
             "evaluate collect monitor",
@@ -193,12 +164,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ),
     ],
     "checks of the data": [
-        (
-            "--unit-column",
-            "fit evaluate collect monitor",
-            "rows with the same value there belong together, as a patient's",
-            _NAME,
-        ),
+        ("--unit-column", _LABELLED, "rows with the same value there belong together, as a patient's", _NAME),
         (
             "--trust",
             _LOADING,
@@ -207,24 +173,9 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ),
     ],
     "the classes": [
-        (
-            "--classes",
-            "fit predict collect",
-            "their names or tree: lines such as a/b/name, JSON, or a table",
-            _FILE,
-        ),
-        (
-            "--separator",
-            "fit predict collect",
-            'what divides the ranks in that file; "" for plain names',
-            {"metavar": "C"},
-        ),
-        (
-            "--ranks",
-            "fit predict collect",
-            "the columns of that file that make the tree, from the top",
-            {"metavar": "A,B"},
-        ),
+        ("--classes", _NAMING, "their names or tree: lines such as a/b/name, JSON, or a table", _FILE),
+        ("--separator", _NAMING, 'what divides the ranks in that file; "" for plain names', {"metavar": "C"}),
+        ("--ranks", _NAMING, "the columns of that file that make the tree, from the top", {"metavar": "A,B"}),
     ],
 }
 

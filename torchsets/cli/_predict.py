@@ -19,7 +19,7 @@ from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
 from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
-from torchsets.data._outputs import Outputs, texts_of, values_of
+from torchsets.data._outputs import Outputs
 from torchsets.results._prediction import Prediction
 from torchsets.rewards import Reward
 from torchsets.taxonomy._names import taxonomies_in
@@ -40,7 +40,7 @@ def predict(options: Namespace) -> None:
         total = len(loader.dataset)
     else:
         classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs[0], labelled=False)
-        allowed = allowed_rows(options, classifier, values_of(outputs).shape[1])
+        allowed = allowed_rows(options, classifier, outputs._values.shape[1])
         parts, total = _in_parts(classifier(outputs, **allowed(len(outputs))), outputs), len(outputs)
     taxonomy, with_answer = _taxonomy(options, classifier), _may_omit_the_answer(classifier)
     write = _csv_writer() if options.format == "csv" else lambda line: print(as_json(line))
@@ -57,7 +57,7 @@ def predict(options: Namespace) -> None:
 def allowed_rows(
     options: Namespace, classifier: SetClassifier, classes: int
 ) -> Callable[[int], dict[str, Any]]:
-    """From a number of rows to their values per row for `--allowed`."""
+    """A function from a number of rows to the arguments that pass `--allowed` for them."""
     if options.allowed is None:
         return lambda rows: {}
     names, model = classifier.classes, classifier.model
@@ -89,10 +89,7 @@ def _taxonomy(options: Namespace, classifier: SetClassifier) -> Taxonomy | None:
 def _in_parts(prediction: Prediction, outputs: Outputs) -> Iterator[_Part]:
     step = max(1, 2**20 // prediction.mask.shape[1])
     for rows in (slice(start, start + step) for start in range(0, len(prediction), step)):
-        yield (
-            prediction[rows],
-            {name[:-1]: x[rows].tolist() for name, x in texts_of(outputs).items()},
-        )
+        yield prediction[rows], {name[:-1]: x[rows].tolist() for name, x in outputs._texts().items()}
 
 
 def _lines(
@@ -122,7 +119,7 @@ def _lines(
 
 
 def as_json(figures: Mapping[str, Any]) -> str:
-    """JSON has no infinity, so null stands for it."""
+    """One line of JSON. It has no infinity, so null stands for that."""
     return json.dumps(
         {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in figures.items()}
     )

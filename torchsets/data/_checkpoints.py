@@ -1,16 +1,23 @@
-"""Find a network's weights in a file as trainers save it, and put them into the network."""
+"""Find a network's weights in a file as trainers save it, and put them into the network.
 
+`torch.load(weights_only=True)` refuses a whole file for one unknown object, and a trainer's checkpoint holds
+many. Here each such object becomes a placeholder, so nothing that the file names is run.
+"""
+
+import io
+import pickle
 import re
-from collections import Counter
-from collections.abc import Collection, Mapping
+import zipfile
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, BinaryIO
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from torchsets._core import pickles
 from torchsets._core.errors import warn
 from torchsets._core.files import Name
 from torchsets.taxonomy._matching import listed
@@ -122,7 +129,7 @@ class Checkpoint:
     def require_fit(
         self, missing: Collection[str], unexpected: Collection[str], other_shapes: Collection[Any]
     ) -> None:
-        """`other_shapes` has a key, the file's shape and the model's for each."""
+        """Refuse weights that do not fit. Each of `other_shapes` has a key, its shape and the model's."""
         if missing := [key for key in missing if not key.endswith(("num_batches_tracked", "_extra_state"))]:
             raise self.misfit(f"it lacks {listed(sorted(missing))}")
         if unexpected:
@@ -189,10 +196,10 @@ def _files(path: Path) -> list[Path]:
 
 
 def _read(path: Path) -> dict[str, dict[str, Tensor]]:
-    """As `tensors_in` gives them. The format is known by the first bytes, whatever the name."""
+    """The tensors of each entry of a file. Its format is known by the first bytes, whatever its name."""
     with path.open("rb") as file, torch.device("cpu"):
         start = file.read(32)
-        is_torch = pickles.is_torch_file(start)
+        is_torch = start.startswith(b"PK\x03\x04") or _OLD_START in start
         try:
             if not is_torch and len(start) == 32 and start[8:9] != b"{":
                 is_pointer = start.startswith(b"version https://git-lfs")
@@ -202,7 +209,7 @@ def _read(path: Path) -> dict[str, dict[str, Tensor]]:
                     else "damaged, or of another kind"
                 )
             file.seek(0)
-            return pickles.tensors_in(file) if is_torch else {"": load_file(path)}
+            return _tensors_in(file) if is_torch else {"": load_file(path)}
         except NotImplementedError as error:
             raise ValueError(
                 f"{path} is {error}; a checkpoint is a file of weights from torch.save or safetensors. Give "
@@ -212,3 +219,118 @@ def _read(path: Path) -> dict[str, dict[str, Tensor]]:
             raise
         except Exception as error:  # Each reader fails on a damaged file in many ways of its own.
             raise ValueError(f"{path} is damaged ({error!s:.200}); copy or save it again") from error
+
+
+# Files from torch.save
+
+_OLD_START = pickle.dumps(torch.serialization.MAGIC_NUMBER, 2)[2:-1]
+"""Among the first bytes of the format that torch wrote before 1.6."""
+
+
+class _Placeholder:
+    """Takes the place of any class, function or object, and only keeps what the file puts into it."""
+
+    def __new__(cls, *_: Any, **__: Any) -> "_Placeholder":
+        self = super().__new__(cls)
+        vars(self).update(entries={}, attributes=None)
+        return self
+
+    entries: dict[Any, Any]
+    attributes: Any
+
+    def __call__(self, *_: Any) -> "_Placeholder":
+        return _Placeholder()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
+
+    def append(self, value: Any) -> None:
+        self.entries[len(self.entries)] = value
+
+    add = append
+
+
+_KNOWN: dict[str, Any] = {
+    "collections.OrderedDict": OrderedDict,
+    "builtins.set": set,
+    "__builtin__.set": set,
+    "torch.Size": torch.Size,
+    "torch.storage.UntypedStorage": torch.UntypedStorage,
+    "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
+    "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+    "torch._utils._rebuild_tensor_v3": torch._utils._rebuild_tensor_v3,
+    "torch._utils._rebuild_parameter": lambda data, *_: data,
+    "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
+} | {str(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
+
+
+class _Unpickler(pickle._Unpickler):
+    """Only the unpickler that is written in Python can be kept from setting attributes."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _KNOWN.get(f"{module}.{name}", _Placeholder)
+
+    def _keep_attributes(self: Any) -> None:
+        attributes = self.stack.pop()
+        if isinstance(self.stack[-1], _Placeholder):
+            self.stack[-1].attributes = attributes
+
+    dispatch = {**pickle._Unpickler.dispatch, pickle.BUILD[0]: _keep_attributes}
+
+
+def _tensors_in(file: BinaryIO) -> dict[str, dict[str, Tensor]]:
+    """For each entry of the file's dict, its tensors, under all the keys that lead to them, joined by dots.
+
+    Tensors that are in no such entry are under "". A whole module counts as its `state_dict`.
+
+    An archive of another kind is a NotImplementedError. A damaged file fails in many other ways.
+    """
+    is_archive = file.read(4) == b"PK\x03\x04"
+    if is_archive:
+        _require_plain_archive(file)
+    file.seek(0)
+    module = SimpleNamespace(
+        __name__=__name__, Unpickler=_Unpickler, load=lambda file, **more: _Unpickler(file, **more).load()
+    )
+    # Given a real file that is no zip archive, torch would first try to unpack it as a tar archive.
+    source = file if is_archive else io.BytesIO(file.read())
+    content = torch.load(source, "cpu", module, weights_only=False, mmap=False)
+    found: dict[str, dict[str, Tensor]] = {}
+    for key, value in _children(content).items():
+        is_entry = isinstance(content, dict) and not isinstance(value, Tensor)
+        found.setdefault(str(key) if is_entry else "", {}).update(_leaves(value, str(key), (id(content),)))
+    return found
+
+
+def _require_plain_archive(file: BinaryIO) -> None:
+    with zipfile.ZipFile(file) as archive:
+        if not any(name.partition("/")[2] == "data.pkl" for name in archive.namelist()):
+            raise NotImplementedError("an archive that torch.save did not write")
+        # torch reads flipped bits as weights. It may also have been told to write no checksums.
+        if any(entry.CRC for entry in archive.infolist()) and (entry := archive.testzip()):
+            raise zipfile.BadZipFile(f"the checksum of {entry} is wrong")
+    file.seek(0)
+    # Asked of torch's own reader, since torch.load hands such an archive to the TorchScript interpreter.
+    if "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records():
+        raise NotImplementedError("a TorchScript program")
+
+
+def _leaves(value: Any, key: str, above: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield key, value.detach()
+    elif id(value) not in above:
+        for name, inner in _children(value).items():
+            yield from _leaves(inner, f"{key}.{name}", (*above, id(value)))
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if not isinstance(value, _Placeholder):
+        return value if isinstance(value, dict) else {}
+    if not (isinstance(own := value.attributes, dict) and "_parameters" in own):
+        return value.entries
+    passing = own.get("_non_persistent_buffers_set", ())
+    buffers = {name: x for name, x in own["_buffers"].items() if name not in passing}
+    return {**own["_parameters"], **buffers, **own["_modules"]}

@@ -50,7 +50,7 @@ class Entry:
 
 
 def find_photos(sources: Sequence[Name], given: Given) -> list[Entry]:
-    """All have labels or none has, and so for units.
+    """The photos in some folders and files. Either all have labels or none has, and likewise for units.
 
     Labels come from the table `given.labels`; else from a parquet file's own column, a folder's metadata
     file, or the names of the folders.
@@ -118,7 +118,7 @@ def _in_folder(folder: Path, given: Given) -> list[Entry]:
 
 
 def _with_metadata(photos: list[Entry], tables: list[Path], given: Given) -> list[Entry]:
-    """Each table is for the photos in and below its folder, but for those that have a nearer one."""
+    """Label the photos from metadata tables. Each photo takes the nearest one in or above its folder."""
     with_labels = [x for x in tables if given.labelled and (given.label or _has_labels(x, given))]
     table_in: dict[Path, Path] = {}
     for table in with_labels or (tables if given.unit else []):
@@ -146,7 +146,7 @@ def _with_metadata(photos: list[Entry], tables: list[Path], given: Given) -> lis
 
 
 def _has_labels(table: Path, given: Given) -> bool:
-    """Metadata may also be captions or the like."""
+    """Whether a metadata table has labels. It may hold only captions or the like."""
     try:
         return any(
             TRUTH.fullmatch(x.name) or CLASS.fullmatch(x.name) for x in read_table(table, given.has_role)
@@ -156,7 +156,7 @@ def _has_labels(table: Path, given: Given) -> bool:
 
 
 def _joined(photos: list[Entry], path: Path, given: Given, for_labels: bool) -> list[Entry]:
-    """With the units that the table has, and with its labels if it is read `for_labels`."""
+    """The photos with the units that a table gives them and, if it is read `for_labels`, the labels."""
     table = read_labels(path, given if for_labels else replace(given, label=given.unit))
     # The column of ids may be one of the parquet file, with another name in the table.
     is_packed = any(place_of(photo.path) for photo in photos[:1])
@@ -229,6 +229,7 @@ def image_folder(
         label_column, id_column: where the table or the parquet files have the classes and the photos' names.
         unit_column: photos with the same value there belong together, as those of one patient do. Batches
             are then `(x, y, {"units": …})`.
+        batch_size: how many photos a batch has.
         workers: how many threads decode. By default one for each core, up to 8.
         skip_bad: leave out images that cannot be read, and warn of how many. By default they are refused.
 

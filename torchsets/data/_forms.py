@@ -54,12 +54,16 @@ def of_table(
             field = known
         return field, values.nan_to_num(0 if field == "probs" else -math.inf, math.inf, -math.inf), None
     is_whole = length in (None, values.shape[1])
-    if length is not None and are_small and not (is_whole and _are_similarities(values)):
-        # Lists of probabilities may sum to less than 1, since they leave classes out.
-        if bool((listed.sum(1) <= 1.02).all()) and not (known == "logits" and is_trusted):
-            if is_whole and bool(checks.is_distribution(listed).all()):
-                return "probs", values, None
-            return "probs", *filled(values, length, "probs")
+    # Lists of probabilities may sum to less than 1, since they leave classes out.
+    may_be_probs = length is not None and are_small and bool((listed.sum(1) <= 1.02).all())
+    if (
+        may_be_probs
+        and not (known == "logits" and is_trusted)
+        and not (is_whole and _are_similarities(values))
+    ):
+        if is_whole and bool(checks.is_distribution(listed).all()):
+            return "probs", values, None
+        return "probs", *filled(values, length or 0, "probs")
     field = _field(listed, known, given) if are_small else known or "logits"
     if not are_small:
         _refuse_percentages(listed)

@@ -32,7 +32,7 @@ _REMEDY = (
 
 
 def in_8_bits(image: Image.Image) -> Image.Image:
-    """Loaded. Call it before anything else loads the image, since Pillow then forgets how deep it was."""
+    """Load the image with 8 bits a channel. Call this first, since Pillow forgets the depth on loading."""
     is_grey = image.mode.startswith("I") or image.mode == "F"
     if not (is_grey or _is_deep_colour(image)):
         image.load()
@@ -128,7 +128,7 @@ def _range_of_floats(levels: NDArray[Any], tags: dict[int, Any]) -> tuple[float,
 
 
 def _declared_range(tags: dict[int, Any], least: float, most: float) -> tuple[float, float] | None:
-    """None unless it holds the values. The limits of the type of number declare nothing."""
+    """The black and white that a TIFF declares, if its values fit. A type's own limits do not count."""
     black = _largest(tags, Tag.SMinSampleValue)
     white = _largest(tags, Tag.SMaxSampleValue) or _largest(tags, Tag.MaxSampleValue)
     return (black, white) if black <= least <= most <= white and 0 < white - black < 2**31 - 1 else None
@@ -172,7 +172,7 @@ def _is_deep_colour(image: Image.Image) -> bool:
 
 
 def _ppm_maximum(image: Any) -> int | None:
-    """None once it is loaded."""
+    """The largest value that a PPM file declares, or None once it is loaded."""
     if not image.tile:
         return None
     decoder, *_, settings = image.tile[0]
@@ -180,7 +180,7 @@ def _ppm_maximum(image: Any) -> int | None:
 
 
 def _file_of(image: Any) -> bytes:
-    """Nothing once it is loaded, and for a later frame."""
+    """The bytes of a PNG or TIFF file. There are none once it is loaded, or for a later frame."""
     if not getattr(image, "tile", None) or image.format not in ("PNG", "TIFF") or image.tell():
         return b""
     image.fp.seek(0)
@@ -188,13 +188,13 @@ def _file_of(image: Any) -> bytes:
 
 
 def _significant_bits(png: bytes) -> int | None:
-    """From the chunk sBIT, which Pillow passes over."""
+    """The depth that a PNG declares in its chunk sBIT, which Pillow passes over."""
     found = re.search(rb"\0\0\0[\1-\4]sBIT([\1-\20])", png[: png.find(b"IDAT")])
     return found[1][0] if found else None
 
 
 def _low_bytes(data: bytes, like: Image.Image) -> NDArray[Any]:
-    """Pillow gives these if it is told the opposite order of bytes."""
+    """The low byte of each 16-bit value. Pillow returns those if it is told the opposite byte order."""
     opposite = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
     def swapped(mode: str) -> str:
@@ -253,13 +253,13 @@ class Packed:
 
 
 def is_image(path: str | os.PathLike[str]) -> bool:
-    """By its suffix. It may be one that cannot be read."""
+    """Whether the suffix is that of an image, even of one that cannot be read."""
     suffix = Path(path).suffix.lower()
     return suffix in _OTHER_PHOTOS or Image.registered_extensions().get(suffix) in _FORMATS
 
 
 def files_in(folder: Path, is_wanted: Callable[[Path], bool]) -> list[Path]:
-    """At any depth, in the order of their paths. Hidden files are passed over."""
+    """The wanted files at any depth, in the order of their paths. Hidden files are passed over."""
     found = []
 
     def visit(here: Path, above: set[Path]) -> None:
@@ -278,7 +278,7 @@ def files_in(folder: Path, is_wanted: Callable[[Path], bool]) -> list[Path]:
 
 
 def read_image(photo: Path | Packed) -> Image.Image:
-    """In RGB. Whatever is wrong with the file is one kind of error, which names it."""
+    """Read a photo in RGB. Whatever is wrong with the file, it raises an `UnreadableImageError`."""
     with _opened(photo) as image:
         if _is_large(image):  # A JPEG can be decoded at the smaller size, and so is never held whole.
             image.draft(None, (image.width // _REDUCTION, image.height // _REDUCTION))
@@ -359,7 +359,7 @@ def _is_large(image: Image.Image) -> bool:
 
 @contextmanager
 def _room_for_a_large_image() -> Iterator[None]:
-    """One at a time, with our limit in place of Pillow's, which refuses at twice its setting."""
+    """Put our limit in place of Pillow's for one image at a time. Pillow refuses at twice its setting."""
     with _ONE_LARGE_IMAGE:
         before, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
         try:
@@ -375,7 +375,7 @@ def _room_for_a_large_image() -> Iterator[None]:
 
 @contextmanager
 def _without_pillows_warnings() -> Iterator[None]:
-    """Those of damaged EXIF and of many pixels. `warnings.catch_warnings` is not safe among threads."""
+    """Ignore warnings of damaged EXIF and of many pixels. `catch_warnings` is not safe among threads."""
     filters: Any = warnings.filters
     filters.insert(0, _PILLOWS_WARNINGS)
     try:
@@ -402,7 +402,7 @@ def within_aspect_limit(image: Image.Image) -> Image.Image:
 
 
 def as_shown(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit RGB, and on white where it is transparent."""
+    """The image as a viewer shows it: upright, in 8-bit RGB, and on white where it is transparent."""
     if not isinstance(image, Image.Image):
         raise TypeError(f"expected a PIL image, got a {type(image).__name__}; open one with PIL.Image.open")
     with _without_pillows_warnings():

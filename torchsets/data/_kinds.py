@@ -34,7 +34,7 @@ class Kind:
         return next(name for name, kind in _KINDS.items() if kind == self)
 
     def check_values(self, values: Tensor, checker: Checker = AT_ONCE, sniff: bool = False) -> None:
-        """Refuse `values` [B, N] that are no outputs of this kind. `sniff` adds `refuse_probabilities`."""
+        """Refuse `values` [B, N] that are not of this kind. `sniff` adds `refuse_probabilities`."""
         if self.field == "logits" and _are_plain_logits(values):
             return
         if self.multilabel:
@@ -156,7 +156,7 @@ def is_one_hot(labels: Tensor) -> bool:
 
 
 def _are_plain_logits(values: Tensor) -> bool:
-    """A quick look that clears most small batches: all are finite, and one is negative."""
+    """A quick test that most small batches of logits pass: all are finite, and one is negative."""
     if (x := small_array(values)) is None or x.ndim != 2 or x.shape[1] < 2:
         return False
     return -math.inf < x.item(x.argmin()) < 0 and x.item(x.argmax()) < math.inf

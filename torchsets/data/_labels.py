@@ -36,9 +36,9 @@ def as_labels(labels: Any, classes: Sequence[str] | None, given: Given) -> tuple
         raise ValueError(f"row {texts.index('')} has no label; drop the rows without one")
     names = [x for x in names if x]
     numbers: dict[str, Any] = {x: _BOOLEANS.get(x.casefold(), as_label(x)) for x in names}
-    are_names = None in numbers.values() or (
-        given.label_order is None and any(spelled & {folded(x), str(numbers[x])} for x in names)
-    )
+    # Classes may be named by numbers, such as 3, 5 and 7. Labels that occur among those are names too.
+    match_classes = any(spelled & {folded(x), str(numbers[x])} for x in names)
+    are_names = None in numbers.values() or (match_classes and given.label_order is None)
     if are_names:
         if classes is None:
             raise ValueError(

@@ -21,6 +21,7 @@ from torchsets.data._roles import (
     CLASSES,
     CONFIDENCE,
     PREDICTION,
+    RANKING,
     SCORES,
     TRUTH,
     Given,
@@ -103,8 +104,9 @@ def of_lines(classes: Column, scores: Column, ids: Column | None) -> tuple[Lists
     if (gaps := np.isnan(values)).any():
         raise scores.refusal(int(gaps.argmax()), "a number")
     rows = np.arange(len(names))
-    if ids is None and len(set(names)) == len(names) > 1 and 0 <= values.min() <= values.sum() <= 1.01:
-        rows = np.zeros_like(rows)  # What one call of a model returns.
+    is_one_list = len(set(names)) == len(names) > 1 and 0 <= values.min() <= values.sum() <= 1.01
+    if ids is None and is_one_list:  # That is what one call of a model returns.
+        rows = np.zeros_like(rows)
     elif ids is not None and (not PREDICTION.fullmatch(classes.name) or are_lists(ids.text, names, values)):
         # Beside a name such as "prediction", an id may also recur because it is a patient's.
         groups = numbered(ids.filled_text("an id"))
@@ -210,14 +212,23 @@ def in_cells(scores: Column, roles: Roles) -> Lists | Tensor:
 def _classes_beside(scores: Column, roles: Roles) -> Column | None:
     """The column of lists that says whose each of the `scores` is. Names come before numbers."""
 
-    def may_be_labels(column: Column) -> bool:
-        is_other_length = len(column.sample[0]) != len(scores.sample[0])
+    def names_the_scores(column: Column) -> bool:
+        # Labels, or the best few classes, may also stand beside whole rows of scores.
+        if is_named(column.name, TRUTH, RANKING) and len(column.sample[0]) != len(scores.sample[0]):
+            return False
         lists = [x for x in column.cells if _is_list(x)]
-        return _are_one_hot(lists, scores.cells) or (is_other_length and is_named(column.name, TRUTH))
+        return not (has_names(column) or _has_fractions(column) or _are_one_hot(lists, scores.cells))
 
-    found = [x for x in roles.free if x.is_nested and CLASSES.fullmatch(x.name) and not has_names(x)]
-    found = [x for x in found if not may_be_labels(x)]
-    return min(found, key=lambda x: ("names" not in x.name.lower(), _holds_numbers(x)), default=None)
+    found = [x for x in roles.free if x.is_nested and CLASSES.fullmatch(x.name) and names_the_scores(x)]
+    best = min(found, key=lambda x: ("names" not in x.name.lower(), _holds_numbers(x)), default=None)
+    if best and RANKING.fullmatch(best.name) and len({str(x) for x in best.sample}) > 1:
+        rows = ([as_number(x) for x in cell] for cell in scores.sample)
+        if any(row != sorted(row, reverse=True) for row in rows):
+            raise ValueError(
+                f"{best.name!r} seems to rank the classes, but the scores in {scores.name!r} do not fall; "
+                f"say --ignore-column {best.name} if those are in label order, or else rename it to classes"
+            )
+    return best
 
 
 def as_matrix(column: Column) -> Tensor:
@@ -246,9 +257,15 @@ def holds_scores(column: Column) -> bool:
     """Whether its lists could be scores, as opposed to names or the numbers of classes."""
     if has_names(column) or not _holds_numbers(column):
         return has_names(column)
-    if not CLASSES.fullmatch(column.name) or is_named(column.name, SCORES, TRUTH):
-        return True
-    return any(as_number(x) % 1 > 0 for x in _first_list(column))
+    return (
+        not CLASSES.fullmatch(column.name) or is_named(column.name, SCORES, TRUTH) or _has_fractions(column)
+    )
+
+
+def _has_fractions(column: Column) -> bool:
+    return _holds_numbers(column) and any(
+        as_number(x) % 1 > 0 for row in column.sample if _is_list(row) for x in row
+    )
 
 
 def _holds_numbers(column: Column) -> bool:

@@ -1,9 +1,8 @@
-"""Reading a loader's batches, in one process or in several.
+"""Read a loader's batches, in one process or in several.
 
-Divide a loader's batches among the processes of `torch.distributed`, and give each all the results.
-
-Every process then sees the batches that a single one would, in the same order. An error in one is raised in
-all, so that none waits for ever.
+Under `torch.distributed`, the batches are divided among the processes, and each gets all the results. Every
+process then sees the batches that a single one would, in the same order. An error in one is raised in all,
+so that none waits for ever.
 """
 
 import bisect
@@ -192,13 +191,13 @@ def divided_map(run: Callable[[Any], _T], loader: Iterable[Any], parts: _Parts) 
 
     def one_round() -> tuple[list[Any], Any]:
         dealt = list(itertools.islice(everything, world))
-        return [_mark(batch, parts) for batch in dealt], run(dealt[rank % len(dealt)]) if dealt else None
+        return [_checksums(batch, parts) for batch in dealt], run(dealt[rank % len(dealt)]) if dealt else None
 
     while True:
-        marks, results = zip(*from_each(one_round), strict=True)
-        _require_same(list(marks))
-        yield from results[: len(marks[0])]
-        if len(marks[0]) < world:
+        checksums, results = zip(*from_each(one_round), strict=True)
+        _require_same(list(checksums))
+        yield from results[: len(checksums[0])]
+        if len(checksums[0]) < world:
             return
 
 
@@ -215,7 +214,10 @@ def adopt_first(parts: nn.Module) -> None:
 
 
 def index_batches(loader: DataLoader[Any]) -> tuple[list[list[Any]], bool]:
-    """The loader's own batches and True if all processes agree on them. Else each row that any reads."""
+    """The indices of each batch, and whether all processes agree on them.
+
+    If they do not, the batches are made anew from every row that any process reads.
+    """
     found = from_each(lambda: [[int(row) for row in batch] for batch in loader.batch_sampler or ()])
     if all(batches == found[0] for batches in found):
         return found[0], True
@@ -224,7 +226,7 @@ def index_batches(loader: DataLoader[Any]) -> tuple[list[list[Any]], bool]:
     return [rows[start : start + size] for start in range(0, len(rows), size)], False
 
 
-def _mark(batch: Any, parts: _Parts) -> tuple[Any, list[int]]:
+def _checksums(batch: Any, parts: _Parts) -> tuple[Any, list[int]]:
     """The labels of a batch, and a checksum of each array in its input."""
     x, labels, *_ = parts(batch)
     arrays = (checks.tensor("x", leaf) for leaf in tree_leaves(x) if isinstance(leaf, Tensor | np.ndarray))
@@ -233,14 +235,14 @@ def _mark(batch: Any, parts: _Parts) -> tuple[Any, list[int]]:
 
 
 def _require_same_data(first_batch: DataLoader[Any], parts: _Parts) -> None:
-    """Inputs count only if loading twice gives the same ones, which a random transform may prevent."""
+    """Compare the first batch between processes. Under a random transform, only its labels count."""
 
-    def marks() -> list[tuple[Any, list[int]]]:
+    def checksums() -> list[tuple[Any, list[int]]]:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            return [_mark(batch, parts) for batch in first_batch]
+            return [_checksums(batch, parts) for batch in first_batch]
 
-    once, again = from_each(marks), from_each(marks)
+    once, again = from_each(checksums), from_each(checksums)
     _require_same(once if once == again else [[labels for labels, _ in own] for own in once])
 
 

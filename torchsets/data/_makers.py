@@ -27,7 +27,7 @@ class Request:
 
     Attributes:
         revision: as in an `Origin`. None is what the name stands for today.
-        crops: `size` replaces a Hugging Face processor by `cropping`. Some stored predictors need that.
+        crops: with `size`, replace a Hugging Face processor by `cropping`, as `Origin.is_cropped` records.
     """
 
     checkpoint: Checkpoint | None = None
@@ -46,7 +46,7 @@ class Request:
 
 @dataclass
 class Made:
-    """`classes` is empty for a bare backbone, whose outputs are no logits."""
+    """A network as its maker built it. `classes` is empty for a backbone, whose outputs are no logits."""
 
     network: nn.Module
     transform: Callable[[Image.Image], Tensor]
@@ -152,7 +152,7 @@ def _classes(network: Any) -> list[str]:
 
 
 def _is_image_tower(network: Any) -> bool:
-    """For that of a CLIP, timm gives the width of the embedding as the number of classes."""
+    """Whether it is the image tower of a CLIP, for which timm calls the embedding's width `num_classes`."""
     from timm.data.imagenet_info import infer_imagenet_subset
     from timm.models import get_arch_pretrained_cfgs
 
@@ -162,7 +162,7 @@ def _is_image_tower(network: Any) -> bool:
 
 
 def _outputs(network: Any, state: dict[str, Tensor]) -> int:
-    """How many the head in `state` has; 0 without one."""
+    """How many outputs the head in `state` has, or 0 if there is no head."""
     heads = network.pretrained_cfg.get("classifier") or ()
     for head in [heads] if isinstance(heads, str) else heads:
         weights = [x for key, x in state.items() if key.startswith(f"{head}.") and x.ndim > 1]
@@ -172,7 +172,7 @@ def _outputs(network: Any, state: dict[str, Tensor]) -> int:
 
 
 def _interpolated(network: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the position embeddings that the model's family makes of them for the network's size."""
+    """The `state`, with its position embeddings resized to the network's by timm's own function."""
     own = network.state_dict()
     keys = [key for key, x in state.items() if "pos" in key and key in own and x.shape != own[key].shape]
     adapt = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
@@ -213,9 +213,8 @@ def of_torchvision(name: str, request: Request) -> Made:
         checkpoint.require_nothing_else(transform.mean, transform.std)
         head = [key for key, x in network.named_parameters() if x.ndim > 1][-1].removesuffix(".weight")
         auxiliary = [x for x in _AUXILIARY.get(architecture, ()) if f"{x}.weight" in state]
-        if (
-            weight := state.get(f"{head}.weight")
-        ) is None:  # A backbone. Random weights would pass for a head.
+        weight = state.get(f"{head}.weight")
+        if weight is None:  # A backbone. Random weights would pass for a head.
             zeros = network.get_submodule(head).state_dict(prefix=f"{head}.")
             state, classes = {key: torch.zeros_like(x) for key, x in zeros.items()} | state, []
         elif len(weight) != len(classes):
@@ -232,7 +231,7 @@ def of_torchvision(name: str, request: Request) -> Made:
 
 
 def _resized_positions(network: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the position embeddings of a ViT for the network's size."""
+    """The `state` of a ViT, with its position embeddings resized to the network's."""
     from torchvision.models.vision_transformer import interpolate_embeddings
 
     if "encoder.pos_embedding" not in state:
@@ -325,7 +324,7 @@ def _with_checkpoint(
 
 
 def _saved_names(path: Path) -> dict[int, str]:
-    """Those of the classes, in the config that `save_pretrained` wrote beside the weights."""
+    """The names of the classes, from the config that `save_pretrained` wrote beside the weights."""
     file = path / "config.json" if path.is_dir() else path.with_name("config.json")
     if not (file.is_file() and (path.is_dir() or path.name in ("model.safetensors", "pytorch_model.bin"))):
         return {}
@@ -334,7 +333,7 @@ def _saved_names(path: Path) -> dict[int, str]:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Without the report and the bar with which transformers loads. A refusal says what did not fit."""
+    """Silence the report and the bar that transformers prints on loading. We name what does not fit."""
     from transformers.utils import logging
 
     level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -367,7 +366,7 @@ def _at_size(processor: Any, size: int, name: str) -> Any:
 
 
 def _can_interpolate(network: Any) -> bool:
-    """Some classifiers only pass the argument on to a part that names it."""
+    """Whether the network, or a part that it passes its arguments to, can resize its positions."""
     parts = [x for x in (network, *network.children()) if hasattr(x, "config")]
     return any("interpolate_pos_encoding" in inspect.signature(x.forward).parameters for x in parts)
 

@@ -24,11 +24,13 @@ Layers = str | Sequence[str] | None
 
 @dataclass(frozen=True)
 class Features:
-    """The input of one layer is flattened. Those of a list of layers are averaged over positions, and joined.
+    """Which activations of a model are its features.
 
     Attributes:
-        fixed_axes: take every input to be [B, T, C] or [B, C, H, W, …], and ignore an attention mask. A head
-            that was calibrated on such features needs them still.
+        layers: the input of one layer is flattened. The inputs of a list of layers are each averaged over
+            their positions, and then joined.
+        fixed_axes: take every input to be [B, T, C] or [B, C, H, W, …], and ignore an attention mask. By
+            default the axis of the channels is inferred from the layers.
     """
 
     layers: str | Sequence[str]
@@ -88,7 +90,7 @@ def layer_names(layers: Any) -> list[str]:
 
 
 def find_layer(model: nn.Module, name: str) -> nn.Module:
-    """The name may include that of a wrapper, as "module.fc" does, or leave it out."""
+    """The layer with this name. The name may include that of a wrapper, as "module.fc" does, or not."""
     for inner in within_wrappers(model):
         try:
             return inner.get_submodule(name)
@@ -99,9 +101,10 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
 
 
 def _has_channels_last(x: Tensor, layer: nn.Module, model: nn.Module) -> bool:
-    """By the first module that declares a width which `x` has: within the layer or, for images, before it.
+    """Whether the last axis of `x`, the input of `layer`, holds its channels.
 
-    Without one, tokens are [B, T, C] and images [B, C, H, W].
+    The first module that declares one of its widths decides: one within the layer or, for images, before it.
+    Without such a module, tokens are [B, T, C] and images [B, C, H, W].
     """
     modules = list(model.modules())
     earlier = [] if x.ndim == 3 else modules[: [module is layer for module in modules].index(True)][::-1]
@@ -170,7 +173,7 @@ def run_once(model: nn.Module, x: Any, field: str, features: Features | None) ->
 
 
 def model_names(model: nn.Module | None) -> Names | None:
-    """Its `classes`, as `pretrained` sets them, or else its Hugging Face `id2label`."""
+    """The names of a model's classes: its `classes`, or else its Hugging Face `id2label`."""
     classes = None if model is None else getattr(within_wrappers(model)[-1], "classes", None)
     if isinstance(classes, list | tuple) and all(isinstance(name, str) for name in classes):
         return tuple(classes) or None

@@ -27,10 +27,10 @@ _TOLERANCE = 0.02
 
 @dataclass(frozen=True, kw_only=True)
 class Origin(Facts):
-    """All but `weights`, `features` and `test_image` is known only for a model from `pretrained`.
+    """A record of a model. Only one from `pretrained` has more than `weights`, `features` and `test_image`.
 
     Attributes:
-        weights: a digest of the model's.
+        weights: a digest of the model's weights.
         features: the layers whose input the outputs hold.
         name, checkpoint, size: the arguments of `pretrained`. Paths are absolute, except within a file.
         averaged: the checkpoint's entry whose averaged weights were taken. Without it, the plain ones were.
@@ -50,8 +50,13 @@ class Origin(Facts):
     preprocessing: dict[str, Any] | None = None
     test_image: list[float] | None = None
 
+    @property
+    def is_cropped(self) -> bool:
+        """Whether images were scaled and cropped to `size`, in place of the makers' preprocessing."""
+        return (self.preprocessing or {}).keys() == {"mean", "std"}
+
     def differs_from(self, other: "Origin | None") -> bool:
-        """As far as both know."""
+        """Whether the weights or the preprocessing differ, as far as both records show."""
         if other is None:
             return False
         if self.test_image is None or other.test_image is None:
@@ -85,12 +90,12 @@ class Origin(Facts):
         return lines
 
     def stored_in(self, file: Name) -> Self:
-        """With paths relative to that file, so that it tells no absolute path and can move with the model."""
+        """A copy with paths relative to `file`, which then reveals no folder and can move with the model."""
         folder = Path(file).resolve().parent
         return self._with_paths(lambda path: relative_path(path, folder))
 
     def read_from(self, file: Name) -> Self:
-        """With absolute paths again."""
+        """A copy with absolute paths, from the record that `file` holds."""
         folder = Path(file).resolve().parent
         return self._with_paths(lambda path: str((folder / path).resolve()))
 
@@ -107,7 +112,7 @@ class Origin(Facts):
 class Preprocess:
     """From a PIL image to the model's input [C, H, W].
 
-    It carries the model's origin, which is so forgotten if the preprocessing is replaced.
+    It carries the model's origin, so that replacing the preprocessing also drops that record.
     """
 
     transform: Callable[[Image.Image], Tensor]
@@ -143,7 +148,7 @@ def _is_path(name: str) -> bool:
 
 
 def _on_test_image(preprocess: Callable[[Image.Image], Any]) -> list[float] | None:
-    """None if it is no function from an image to numbers. The makers' own is never random."""
+    """Some values that `preprocess` makes of the test image: [] if they are random, None if it fails."""
     trials = []
     try:
         for seed in range(1 if isinstance(preprocess, Preprocess) else _TRIALS):
@@ -157,15 +162,14 @@ def _on_test_image(preprocess: Callable[[Image.Image], Any]) -> list[float] | No
 @cache
 def _test_image() -> Image.Image:
     """Coloured noise with edges at every scale. Stored files depend on each of its pixels."""
-    noise = np.frombuffer(hashlib.shake_128(b"torchsets").digest(300 * 400 * 3), np.uint8).reshape(
-        300, 400, 3
-    )
+    data = hashlib.shake_128(b"torchsets").digest(300 * 400 * 3)
+    noise = np.frombuffer(data, np.uint8).reshape(300, 400, 3)
     layers = [noise.repeat(side, 0)[:300].repeat(side, 1)[:, :400] // 128 * 60 for side in (2, 7, 37)]
     return Image.fromarray(np.sum(layers, 0, dtype=np.uint8) + 37)  # Room for a filter to overshoot.
 
 
 def _some_values(result: Any) -> list[float]:
-    """From places that the golden ratio spreads over all channels, rows and columns."""
+    """Some values of a result, from places that the golden ratio spreads over channels, rows and columns."""
     parts = tree_leaves(dict(result) if isinstance(result, Mapping) else result)
     values = np.concatenate([np.ravel(x.cpu().double() if isinstance(x, Tensor) else x) for x in parts])
     places = np.arange(1, _VALUES + 1) * 618_034 % 1_000_003 * len(values) // 1_000_003

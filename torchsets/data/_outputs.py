@@ -1,4 +1,4 @@
-"""One pass of a model, kept."""
+"""`Outputs`: what a model gave for some rows, kept so that it need not run again."""
 
 import json
 import math
@@ -28,30 +28,33 @@ from torchsets.data._tables import is_frame
 from torchsets.taxonomy._matching import labels_of, listed
 from torchsets.taxonomy._names import as_names
 
-_NOTES = ("origin", "form", "_reading", "_is_one_hot")
-
 
 class Outputs:
-    """A model's outputs on n rows. Tensors, arrays and lists all work; `outputs[rows]` selects rows.
+    """A model's outputs on n rows, with their labels and whatever else is known of each row.
 
-    Attributes:
-        logits: [n, N], averaged over views, before temperature. Give either this or `probs`. A DataFrame is
-            read as by `load`.
-        probs: [n, N], for a model that ends in a softmax. One column of either is for the second of two
-            classes.
-        labels: [n], the true classes, from 0 or by their names in `classes`; or multi-hot, [n, N].
-        features: [n, D], what a head reads; further dimensions are flattened.
-        view_logits: [n, V, N], the logits of each view.
-        classes: the N names in label order.
+    Every method of a classifier that takes a loader also takes these. Tensors, arrays and lists all work as
+    arguments, and each becomes an attribute of the same name. `outputs[rows]` selects rows.
+
+    Args:
+        logits: [n, N], averaged over any views and before any temperature. Give either this or `probs`. A
+            DataFrame is read as `load` reads it.
+        probs: [n, N], for a model that ends in a softmax. A single column of either is for the second of
+            two classes.
+        labels: [n], the true classes, numbered from 0 or named as in `classes`. Multi-hot labels are [n, N].
+        features: [n, D], the activations that a head or stage reads. Further dimensions are flattened.
+        view_logits: [n, V, N], the logits for each of V views of the input.
+        classes: the names of the N classes, in label order.
         units: [n], integers or strings. Rows of one unit, such as a burst of photos, are not independent.
         per_row: named values, each [n, …], for the rules that declare them.
-        views: the V names of the views, by which a classifier recognises those that are not its own.
-        multilabel: whether each class has a probability of its own. Multi-hot labels imply it, unless each
-            row has exactly one.
-        ids, paths: [n], text by which to know each row, and the file that it came from.
-        copies: [n], a number that is the same for the versions of one example, as `collect` finds them.
-        origin: the model that made them, as `collect` notes it. `origin.weights` is a digest of its weights.
-        form: None for whole rows of logits or probabilities. Else what `load` made them from, such as
+        views: the names of the V views. A classifier refuses views that are not its own.
+        multilabel: whether each class has a probability of its own. Multi-hot labels imply that, unless
+            every row has exactly one label.
+        ids: [n], text by which to know each row.
+        paths: [n], the file that each row came from.
+        origin: the model that made the outputs, as `collect` notes it. `origin.weights` is a digest of its
+            weights.
+        copies: [n], a number that all versions of one example share, as `collect` finds them.
+        form: None for whole rows of logits or probabilities, or else what `load` made them from, such as
             "similarities" or "top 5". A classifier takes only the form that it was calibrated on.
 
     Examples:
@@ -104,7 +107,7 @@ class Outputs:
             labels = as_labels(labels, self.classes, Given())[0]
         self.logits = None if logits is None else checks.tensor("logits", logits).detach()
         self.probs = None if probs is None else checks.tensor("probs", probs).detach()
-        values = values_of(self)
+        values = self._values
         # Two numbers without labels may as well be one row.
         rows = None if values.ndim == 0 or (values.shape == (2,) and labels is None) else len(values)
         values = Kind(self.kind, multilabel is True).with_both_classes(values, rows)
@@ -124,8 +127,8 @@ class Outputs:
         self.units = None if units is None else as_units(units, values)
         self.copies = None if copies is None else checks.integers("copies", copies, len(values))
         self.per_row = {name: checks.per_row(name, value, values) for name, value in (per_row or {}).items()}
-        self.ids = None if ids is None else _texts("ids", ids, len(values))
-        self.paths = None if paths is None else _texts("paths", paths, len(values))
+        self.ids = None if ids is None else _as_texts("ids", ids, len(values))
+        self.paths = None if paths is None else _as_texts("paths", paths, len(values))
         views_held = 0 if self.view_logits is None else self.view_logits.shape[1]
         if self.views is not None and len(self.views) != views_held:
             raise ValueError(f"views has {len(self.views)} names, but view_logits holds {views_held} views")
@@ -137,36 +140,59 @@ class Outputs:
         """Which of "logits" and "probs" is held."""
         return "probs" if self.logits is None else "logits"
 
+    @property
+    def _values(self) -> Tensor:
+        """The logits or the probabilities, whichever are held."""
+        return getattr(self, self.kind)
+
+    def _columns(self) -> dict[str, Tensor]:
+        """Every tensor with an entry for each row, under the name that it has in a file."""
+        fields = {name: x for name in TENSORS if (x := getattr(self, name)) is not None}
+        return fields | {PER_ROW + name: x for name, x in self.per_row.items()}
+
+    def _texts(self) -> dict[str, NDArray[Any]]:
+        """The ids and the paths, as far as they are known."""
+        return {name: x for name in TEXTS if (x := getattr(self, name)) is not None}
+
+    def _with(
+        self, columns: Mapping[str, Any], texts: Mapping[str, Any], classes: Sequence[str] | None = None
+    ) -> "Outputs":
+        """Outputs of the same kind and origin, with other rows or other `classes`."""
+        names = {"classes": classes or self.classes, "views": self.views, "multilabel": self.multilabel}
+        other = type(self)(**arguments_in({**columns, **names}, "Outputs"), **texts)
+        other.origin, other.form = self.origin, self.form
+        other._reading, other._is_one_hot = self._reading, self._is_one_hot
+        return other
+
     def __len__(self) -> int:
-        return len(values_of(self))
+        return len(self._values)
 
     def __getitem__(self, rows: Any) -> "Outputs":
         """The rows that a slice, a list of indices or a boolean [n] selects."""
         if isinstance(rows, int):
             raise TypeError(f"Outputs takes a slice or a list of rows, got {rows}; write outputs[[{rows}]]")
-        texts = texts_of(self)
-        places = (
-            torch.arange(len(self), device="cpu")[rows.cpu() if isinstance(rows, Tensor) else rows].numpy()
-            if texts or self._other_columns
-            else ()
-        )
-        columns = {name: x[rows] for name, x in columns_of(self).items()}
-        other = with_columns(self, columns, {name: x[places] for name, x in texts.items()})
+        texts = self._texts()
+        places: Any = ()
+        if texts or self._other_columns:
+            index = rows.cpu() if isinstance(rows, Tensor) else rows
+            places = torch.arange(len(self), device="cpu")[index].numpy()
+        columns = {name: x[rows] for name, x in self._columns().items()}
+        other = self._with(columns, {name: x[places] for name, x in texts.items()})
         other._other_columns = {name: x[places] for name, x in self._other_columns.items()}
         return other
 
     def __repr__(self) -> str:
-        shapes = (f"{name.removeprefix(PER_ROW)}={list(x.shape)}" for name, x in columns_of(self).items())
+        shapes = (f"{name.removeprefix(PER_ROW)}={list(x.shape)}" for name, x in self._columns().items())
         return f"Outputs({', '.join(shapes)})"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a NumPy .npz archive to exactly `path`. If that fails, an earlier file stays whole."""
         arrays: dict[str, Any] = {
             name: (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
-            for name, value in columns_of(self).items()
+            for name, value in self._columns().items()
         }
         arrays |= {name: np.array(names) for name in NAMES if (names := getattr(self, name)) is not None}
-        arrays |= texts_of(self) | ({"multilabel": True} if self.multilabel else {})
+        arrays |= self._texts() | ({"multilabel": True} if self.multilabel else {})
         if self.form is not None:
             arrays["score_form"] = self.form
         if self.origin is not None:
@@ -205,8 +231,15 @@ class Outputs:
             labels: a file or DataFrame of labels, which is joined by id if both have one; or the labels.
             label_order: whether labels that are numbers count the "columns" of scores or the "classes".
             classes: their names in label order. Columns are matched to them by name.
-            outputs: what the scores are, as for `SetClassifier`. By default their values tell.
-            trust: as for `SetClassifier`. "columns" and "logits" concern reading.
+            outputs: what the scores are, as for `SetClassifier`. By default it is inferred from
+                their values.
+            trust: the checks to skip, as for `SetClassifier`. "columns" and "logits" concern reading.
+
+        Examples:
+            >>> import pathlib
+            >>> _ = pathlib.Path("scores.csv").write_text("cat,dog,label\\n0.9,0.1,cat\\n0.2,0.8,dog")
+            >>> ts.Outputs.load("scores.csv").classes
+            ('cat', 'dog')
         """
         if label_order not in (None, "columns", "classes"):
             raise ValueError(f'label_order must be "columns" or "classes", got {label_order!r}')
@@ -227,7 +260,7 @@ class Outputs:
 
 
 def outputs_from(source: Any, given: Given, made_as: type[Outputs] = Outputs) -> Outputs:
-    """The one way in for a file or a DataFrame."""
+    """Read a file or a DataFrame. `Outputs.load`, the classifier and the command line all call this."""
     found, name = read(source, given), "the DataFrame" if is_frame(source) else source
     if given.kind is not None and given.kind.multilabel:
         found.arguments["multilabel"] = True
@@ -241,46 +274,23 @@ def outputs_from(source: Any, given: Given, made_as: type[Outputs] = Outputs) ->
             f"{outputs.kind}, "
             f'with outputs="{Kind(outputs.kind, given.kind.multilabel).name}", or give it {given.kind.field}'
         )
-    outputs._reading, outputs._other_columns, outputs._some_labels = (
-        found.reading,
-        found.others,
-        found.some_labels,
-    )
+    outputs._reading, outputs._other_columns = found.reading, found.others
+    outputs._some_labels = found.some_labels
     return outputs
 
 
 def values_of(outputs: Outputs) -> Tensor:
-    """The logits or the probabilities."""
-    return getattr(outputs, outputs.kind)
+    return outputs._values
 
 
-def columns_of(outputs: Outputs) -> dict[str, Tensor]:
-    """All that has a value for each row, under the names that a file uses."""
-    fields = {name: x for name in TENSORS if (x := getattr(outputs, name)) is not None}
-    return fields | {PER_ROW + name: x for name, x in outputs.per_row.items()}
-
-
-def texts_of(outputs: Outputs) -> dict[str, NDArray[Any]]:
-    return {name: x for name in TEXTS if (x := getattr(outputs, name)) is not None}
-
-
-def with_columns(
-    outputs: Outputs,
-    columns: Mapping[str, Any],
-    texts: Mapping[str, Any],
-    classes: Sequence[str] | None = None,
-) -> Outputs:
-    """Outputs of the same kind, with other rows or `classes`."""
-    names = {"classes": classes or outputs.classes, "views": outputs.views, "multilabel": outputs.multilabel}
-    other = type(outputs)(**arguments_in({**columns, **names}, "Outputs"), **texts)
-    vars(other).update({name: getattr(outputs, name) for name in _NOTES})
-    return other
+columns_of, texts_of, with_columns = Outputs._columns, Outputs._texts, Outputs._with
 
 
 def in_the_order_of(outputs: Outputs, classes: Sequence[str] | None) -> Outputs:
-    """Outputs from a table with their classes matched by name to a classifier's; others as they are."""
-    reading, own, columns = outputs._reading, outputs.classes, columns_of(outputs)
-    if not (classes and own and (reading.header or reading.list_length is not None)) or own == tuple(classes):
+    """Match the classes of outputs from a table to `classes`, by name. Other outputs are unchanged."""
+    reading, own, columns = outputs._reading, outputs.classes, outputs._columns()
+    is_from_table = reading.header or reading.list_length is not None
+    if not (is_from_table and classes and own) or own == tuple(classes):
         return outputs
     labels, form, label_order = outputs.labels, outputs.form, reading.label_order
     if reading.header:
@@ -293,41 +303,35 @@ def in_the_order_of(outputs: Outputs, classes: Sequence[str] | None) -> Outputs:
         for name in {outputs.kind, "view_logits", PER_ROW + "allowed"} & columns.keys():
             columns[name] = columns[name][..., order]
         if labels is not None:
-            columns["labels"] = in_class_order(
-                labels, order, "columns" if outputs._is_one_hot else label_order, classes
-            )
+            label_order = "columns" if outputs._is_one_hot else label_order
+            columns["labels"] = in_class_order(labels, order, label_order, classes)
     else:
         remedy = f"The classes are {listed(classes)}"
         places = torch.tensor([*labels_of(own, classes, "the listed classes", remedy).values()], device="cpu")
         values = columns[outputs.kind]
         if form == _forms.TOP_CLASS:
             values = values.where(top_class(values), math.nan)
-        columns[outputs.kind] = values.new_full((len(values), len(classes)), math.nan).index_copy(
-            1, places, values
-        )
+        values = values.new_full((len(values), len(classes)), math.nan).index_copy(1, places, values)
         if form is not None or len(own) < len(classes):
-            columns[outputs.kind], form = _forms.filled(
-                columns[outputs.kind], reading.list_length or 0, outputs.kind
-            )
+            values, form = _forms.filled(values, reading.list_length or 0, outputs.kind)
+        columns[outputs.kind] = values
         if labels is not None and label_order != "classes":
             columns["labels"] = places[labels]
-    matched = with_columns(outputs, columns, texts_of(outputs), classes)
+    matched = outputs._with(columns, outputs._texts(), classes)
     matched.form, matched._other_columns = form, outputs._other_columns
     matched._reading = replace(reading, header=None, list_length=None)
     return matched
 
 
 def as_lists(outputs: Outputs) -> Outputs:
-    """Rows with only a top class, as lists of any length would have them."""
-    values = values_of(outputs)
-    other = with_columns(
-        outputs, columns_of(outputs) | {outputs.kind: top_class(values).to(values)}, texts_of(outputs)
-    )
+    """Read rows that have only a top class as lists that happen to have the length 1."""
+    values = outputs._values
+    other = outputs._with(outputs._columns() | {outputs.kind: top_class(values).to(values)}, outputs._texts())
     other.form, other._other_columns = _forms.LISTS, outputs._other_columns
     return other
 
 
-def _texts(name: str, value: Any, rows: int) -> NDArray[Any]:
+def _as_texts(name: str, value: Any, rows: int) -> NDArray[Any]:
     texts = np.asarray(value).astype(str)
     if texts.shape != (rows,):
         raise ValueError(f"{name} must have one entry for each of {rows} rows, got {list(texts.shape)}")

@@ -82,7 +82,7 @@ class Exported(nn.Module):
 
 
 def from_pt2(path: Path) -> Exported:
-    """Reading the file can run code."""
+    """Load a program from `torch.export.save`. Reading the file can run code."""
     from torch.export.passes import move_to_device_pass
 
     with path.open("rb") as file:
@@ -114,7 +114,7 @@ def from_pt2(path: Path) -> Exported:
 
 
 def from_onnx(path: Path) -> Exported:
-    """It runs on the CPU."""
+    """Load an ONNX model, which will run on the CPU."""
     extras.require("onnx", "onnx", "onnxruntime")
     import onnx
     import onnxruntime
@@ -237,7 +237,7 @@ MAKERS: dict[str, Callable[[str, Request], Made]] = {
 
 
 def _call(name: str) -> nn.Module:
-    """The module may lie in the current folder, as for `python -m`."""
+    """Call the function that `name` gives. Its module may lie in the current folder, as for `python -m`."""
     module, _, function = name.rpartition(":")
     if not all(part.isidentifier() for part in (*module.split("."), function)):
         raise ValueError(f"py:{name} must be like py:my_net:build, for the function build in my_net.py")

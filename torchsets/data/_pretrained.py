@@ -64,7 +64,7 @@ def pretrained(
 
 
 def full_name(name: files.Name) -> str:
-    """As an `Origin` has it: the maker, a colon, and then the maker's name or an absolute path."""
+    """The name as an `Origin` has it: the maker, a colon, and the maker's own name or an absolute path."""
     text = str(name) if isinstance(name, str | Path) else ""
     maker, _, own_name = text.partition(":")
     if maker not in _MAKERS and (suffix := Path(text).suffix.lower()) in (".pt2", ".onnx"):
@@ -86,7 +86,7 @@ def full_name(name: files.Name) -> str:
 
 
 def built(name: str, request: Request) -> nn.Module:
-    """The model of a `full_name`."""
+    """Build the model with this `full_name`, and give it the attributes that `pretrained` lists."""
     maker, _, own_name = name.partition(":")
     if maker in _LIBRARIES and (request.mean is not None or request.std is not None):
         raise ValueError(

@@ -108,6 +108,7 @@ def _of_arrays(path: files.Name, given: Given, apart: LabelTable | None) -> Foun
     for name in given.ignore:
         arrays.pop(name, None)
     rest = [name for name in arrays if name not in ("labels", "units")]
+    # An array of any name holds the scores if it is alone, or beside labels that are named or not needed.
     is_lone = len(rest) == 1 and rest[0] not in ("format_version", "features")
     is_lone &= len(arrays) == 1 or given.label is not None or not given.labelled
     if (name := given.scores or (rest[0] if is_lone else None)) in ("logits", "probs"):

@@ -35,6 +35,8 @@ CLASSES = names_like(
     f"({_BEST} )?(names|index|idx|indices)|{_BEST}|predictions"
 )
 """A list of them in each row."""
+RANKING = names_like(f"{_BEST}.*")
+"""Such a list that holds the best classes, in the order of their scores."""
 CONFIDENCE = names_like(f"((max|top|top 1|pred|predicted|prediction|y) )?{_SCORE}|{_SCORE} max|y pred")
 SCORES = names_like(
     f"({_BEST} )?({_SCORE}s|probabilities)|similarities|outputs?|predictions|preds|top (k|[0-9]+)|results"

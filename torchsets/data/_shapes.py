@@ -235,8 +235,11 @@ class Table:
         index, key, columns = self.roles.index, self.ids or self.paths, self.roles.columns
         if not (index and key and index.name == "index" and key in columns[: columns.index(index)]):
             return None
-        are_classes = not index.is_distinct or index.numbers.max() < len(self._given.classes or ())
-        return index if are_classes and key.is_distinct else None
+        if self._given.classes:
+            return index if key.is_distinct and index.numbers.max() < len(self._given.classes) else None
+        is_binary = any(set(map(folded, x.text)) <= _BINARY for x in self.roles.matching(TRUTH))
+        are_classes = not index.is_distinct and not (is_binary and index.numbers.max() > 1)
+        return index if key.is_distinct and are_classes else None
 
     def _require_top_classes(self, lists: Lists, classes: Column, scores: Column) -> None:
         """Refuse lines that were each read as a row's top class and its confidence, but may not be."""
@@ -278,9 +281,9 @@ class Table:
         if not columns or not (own or words or is_named_so) or len(classes or labels) > 2:
             raise ValueError(
                 f"it needs a column of numbers for each of two or more classes, and has {len(columns)} among "
-                f"{listed([x.name for x in self.roles.columns if x.name])}. Separate the cells by commas, semicolons "
-                "or tabs. For a class and its confidence in each row, name those with --prediction-column "
-                "and --scores"
+                f"{listed(list(filter(None, self.roles)))}. Separate the cells by commas, semicolons or "
+                "tabs. For a class and its confidence in each row, name those with --prediction-column and "
+                "--scores"
             )
         if classes is None and names:
             if not own or len(names) != 2:

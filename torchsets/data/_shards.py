@@ -40,7 +40,7 @@ def place_of(path: Name) -> tuple[Path, int] | None:
 
 
 class Shard:
-    """One such file.
+    """One parquet file of photos.
 
     Attributes:
         types: of each column, as DuckDB writes them.
@@ -67,7 +67,7 @@ class Shard:
         return [Path(f"{self.file}#{row}", PureWindowsPath(x).name) for row, x in enumerate(names)]
 
     def column(self, name: str) -> list[str]:
-        """As text, with "" where it is empty."""
+        """The cells of a column as text, with "" for an empty one."""
         if name not in self.types:
             raise ValueError(f"{self.file} has no column {name!r}, only {listed(list(self.types))}")
         if self.types[name].endswith((")", "]")) and not self.types[name].startswith(("DECIMAL", "ENUM")):
@@ -106,7 +106,7 @@ class Shard:
         return [name_of[x] for x in values]
 
     def photos(self, start: int) -> Iterator[bytes | None]:
-        """From that row on, read as they are asked for."""
+        """The bytes of each photo from the row `start` on, read as they are asked for."""
         sql = f"SELECT {self._photos}.bytes {_FROM} WHERE file_row_number >= {start}"
         with _result(self.file, sql) as result:
             while row := result.fetchone():
@@ -116,7 +116,7 @@ class Shard:
         return [(x or "").strip() for (x,) in _query(self.file, f"SELECT ({expression})::VARCHAR {_FROM}")]
 
     def _class_names(self) -> dict[str, list[str]]:
-        """For each column that the `datasets` library marked as a ClassLabel."""
+        """The class names of each column that the `datasets` library marked as a ClassLabel."""
         stored = _query(self.file, "SELECT value FROM parquet_kv_metadata($file) WHERE key = 'huggingface'")
         try:
             features = json.loads(stored[0][0]).get("info", {}).get("features", {}) if stored else {}
@@ -140,7 +140,7 @@ class Unpacker:
         self._photos: Iterator[bytes | None] = iter(())
 
     def __call__(self, path: Path) -> Path | Packed:
-        """A file of its own stays as it is."""
+        """The photo at `path`. One that has a file of its own is returned as that path."""
         if (place := place_of(path)) is None:
             return path
         file, row = place

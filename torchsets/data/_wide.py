@@ -109,6 +109,7 @@ def naming_for(header: Sequence[str], labels: Sequence[str], given: Given) -> Na
         raise ValueError(
             f"it has no column {given.scores!r} for --scores, nor any that begin so, only {listed(header)}"
         )
+    # Labels that are names can show any prefix to be that of the scores. Numbers would fit too many.
     named = list(filter(has_the_labels, usual if are_numbers else shared))
     if not given.scores and (has_the_labels(whole) or not (named or usual)):
         return _without_confidence(whole, wanted)
@@ -149,7 +150,7 @@ def _chosen(candidates: list[Naming], given: Given) -> list[Naming]:
 
 
 def _one_of(candidates: list[Naming], given: Given) -> Naming:
-    """The naming with the most columns, and best a numbered one. Two different sets of columns are refused."""
+    """The naming with the most columns, preferably a numbered one. Two sets of columns are refused."""
     by_columns: dict[tuple[int, ...], Naming] = {}
     for naming in sorted(candidates, key=lambda x: not x.is_numbered):
         by_columns.setdefault(tuple(naming.places), naming)
@@ -190,7 +191,7 @@ def require_only_classes(values: Tensor, header: Sequence[str], counts: NDArray[
 
 
 def _spoil_the_sum(x: Tensor) -> Tensor:
-    """[N]: the one column, or those beyond 0 and 1, without which the rows of `x` [n, N] would sum to 1."""
+    """Mark [N] the column, or those beyond 0 and 1, without which each row of `x` would sum to 1."""
     gaps = x.sum(1) - 1
     without = (gaps[:, None] - x).abs().mean(0)
     odd = (without < 0.002) & (without < gaps.abs().mean() / 10) & (x.shape[1] > 2)
@@ -200,7 +201,7 @@ def _spoil_the_sum(x: Tensor) -> Tensor:
 
 
 def _without_labels(x: Tensor, counts: Tensor) -> Tensor:
-    """[N]: the columns that no label names, except those that pass for rare classes among rare ones."""
+    """Mark [N] the columns that no label names, unless they resemble other classes that are rare."""
     named = counts > 0
     if counts[named].min() > _RARE or counts.sum() < 2:
         return ~named & (counts.sum() > _RARE)
@@ -209,6 +210,7 @@ def _without_labels(x: Tensor, counts: Tensor) -> Tensor:
     usual, room = spreads[named].median(), 2 * spreads[named].median()
     is_apart = (means < means[named].min() - room) | (means > means[named].max() + room)
     is_apart |= (spreads < spreads[named].min() / 4) | (spreads > 4 * usual)
+    # A class that often wins would have had a label.
     is_often_first = torch.bincount(x.argmax(1), minlength=len(counts)) > 2 * _RARE + len(x) / len(counts)
     return ~named & ((is_apart & (len(x) >= 20)) | is_often_first)
 

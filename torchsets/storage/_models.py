@@ -21,7 +21,7 @@ from torchsets.data._pretrained import built, full_name
 
 
 def model_record(c: SetClassifier, path: Name) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Entries for the description, and the tensors of a probe."""
+    """What a predictor file keeps of the model: entries for its description, and the tensors of a probe."""
     facts, record, tensors = c._facts, dict[str, Any](), {}
     origin = (facts and facts.origin) if c.model is None else origin_of(c.model, None, c.features)
     if origin and (origin.name or origin.test_image is not None):
@@ -36,7 +36,7 @@ def model_record(c: SetClassifier, path: Name) -> tuple[dict[str, Any], dict[str
 def recorded_model(
     record: Mapping[str, Any], path: Name, name: str | None, checkpoint: Name | None
 ) -> nn.Module:
-    """`name` and `checkpoint` replace those in the record, as where the weights have moved."""
+    """Load the model that the `record` names. `name` and `checkpoint` say where it is, if it has moved."""
     origin = Origin.from_json(record.get("model", {})).read_from(path)
     if not (typed_or_stored := name or origin.name):
         raise ValueError(f"{path} does not say which model it is for; name that with --model")
@@ -49,7 +49,7 @@ def recorded_model(
     request = Request(
         size=origin.size,
         revision=origin.revision if is_same else None,
-        crops=_crops(origin),
+        crops=origin.is_cropped,
         **{key: settings[key] for key in ("mean", "std") if "pixels" in settings},
     )
     try:
@@ -71,33 +71,29 @@ def recorded_model(
 
 
 def as_recorded(model: nn.Module, record: Mapping[str, Any], path: Name) -> nn.Module:
-    """The model itself, unless `pretrained` reads its arguments otherwise than it did for the record.
+    """The model as the predictor was calibrated with it.
 
-    Then it is loaded again, with the plain weights of its checkpoint, or with its processor replaced.
+    `pretrained` takes a checkpoint's averaged weights, and keeps a Hugging Face processor at any size. If the
+    record has the plain weights or a crop instead, the model is loaded again with those.
     """
     now, then = named_origin(model), Origin.from_json(record.get("model", {}))
     if not (now.name and then.name and now.size == then.size):
         return model
-    if (now.averaged and not then.averaged) or (_crops(then) and not _crops(now)):
+    if (now.averaged and not then.averaged) or (then.is_cropped and not now.is_cropped):
         again = recorded_model(record, path, now.name, now.checkpoint).to(device_of(model))
         vars(again).update({name: getattr(model, name) for name in ("classes", "synonyms")})
         return again
     return model
 
 
-def _crops(origin: Origin) -> bool:
-    return (origin.preprocessing or {}).keys() == {"mean", "std"}
-
-
 def _require_no_code(origin: Origin, path: Name) -> None:
-    """A name from a file must not run code."""
+    """Refuse a model that runs as code, since only the user may name such a model, and no file."""
     maker, _, own_name = full_name(origin.name or "").partition(":")
     if maker not in ("py", "pt2"):
         return
     name, settings = own_name if maker == "pt2" else f"py:{own_name}", origin.preprocessing or {}
-    given = {"checkpoint": origin.checkpoint, "size": origin.size} | {
-        x: settings.get(x) for x in ("mean", "std")
-    }
+    given = {"checkpoint": origin.checkpoint, "size": origin.size}
+    given |= {key: settings.get(key) for key in ("mean", "std")}
     arguments = "".join(f", {key}={x!r}" for key, x in given.items() if x)
     raise ValueError(
         f"{path} is for the model {name}, which runs as code, so it is loaded only if you name it. If you "
@@ -107,7 +103,7 @@ def _require_no_code(origin: Origin, path: Name) -> None:
 
 
 def _fetched(name: str, request: Request, checkpoint: Name | None, averaged: bool) -> nn.Module:
-    """Where a mirror or an offline cache lacks the revision, today's may still pass `change_in`."""
+    """Build the model. If its revision cannot be had, take the latest, which `change_in` then checks."""
     if checkpoint is not None:
         request = dataclasses.replace(request, checkpoint=Checkpoint(checkpoint, averaged))
     if request.revision is not None:
@@ -128,7 +124,7 @@ def change_in(model: nn.Module, weights: str | None, origin: Origin | None) -> s
 def with_recorded_probe(
     model: nn.Module, record: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> nn.Module:
-    """The model itself, unless it lacks the file's probe: then a copy with it."""
+    """The model, or a copy of it with the file's probe as its last layer if it lacks that."""
     if "probe" not in record or probe_of(model) is not None:
         return model
     state = {name.removeprefix("probe."): x for name, x in tensors.items() if name.startswith("probe.")}
