@@ -36,7 +36,7 @@ class Kind:
         return next(name for name, kind in _KINDS.items() if kind == self)
 
     def check_values(self, values: Tensor, checker: Checker = AT_ONCE, sniff: bool = False) -> None:
-        """Refuse `values` [B, N] that are no outputs of this kind. `sniff` adds `refuse_probabilities`."""
+        """Refuse `values` [B, N] that are not of this kind. `sniff` adds `refuse_probabilities`."""
         if self.field == "logits" and _are_plain_logits(values, self.multilabel):
             return
         if self.multilabel:
