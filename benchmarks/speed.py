@@ -54,6 +54,21 @@ def top_1(device: str) -> str:
     return f"{'top-1 with a selector':<22}{cells}"
 
 
+def small_batches(device: str) -> str:
+    """Our time over TorchCP's for the sets, and for the sets with the uncertainty, which TorchCP lacks."""
+    warnings.simplefilter("ignore")
+    logits, labels = (x.to(device) for x in workload.rows(10000))
+    lines = [f"{'rows':>8}{'µs':>8}{'over TorchCP':>14}{'with the uncertainty':>22}"]
+    for name, rows in [("LAC", 1), ("LAC", 32), ("LAC", 256), ("APS", 1), ("APS", 32)]:
+        own: Any = peers.torchsets(name, logits, labels).predict
+        calls = {"own": own, "peer": peers.torchcp(name, logits, labels).predict}
+        calls["whole"] = lambda x, own=own: own(x).uncertainty
+        times = medians({k: partial(timeit, partial(x, logits[:rows]), number=100) for k, x in calls.items()})
+        own_ratio, whole_ratio = (times[key] / times["peer"] for key in ("own", "whole"))
+        lines.append(f"{name}{rows:5}{1e4 * times['own']:8.0f}{own_ratio:14.2f}{whole_ratio:22.2f}")
+    return "\n".join(lines)
+
+
 def compare(name: str, device: str) -> str:
     """The lines of the table for one rule."""
     warnings.simplefilter("ignore")
@@ -108,7 +123,7 @@ def main() -> None:
     print(f"{'softmax and compare':<22}{times['bare'] / times['sort']:9.2f}", flush=True)
     for name in CASES:
         print(in_new_process(compare, name, device), flush=True)
-    print(in_new_process(top_1, device))
+    print(in_new_process(top_1, device), in_new_process(small_batches, device), sep="\n\n")
 
 
 if __name__ == "__main__":

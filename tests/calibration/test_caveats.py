@@ -23,7 +23,7 @@ def test_a_confidence_is_said_to_be_for_each_group_by_itself():
 
 def test_pooled_classes_are_left_out_of_the_guarantee_for_each():
     text = summary(by="class", min_rows=100)
-    assert "Guarantee, within each class that had at least 100 rows: " in text
+    assert "Guarantee: Within each class that had at least 100 rows, " in text
     assert "Those with fewer rows have that guarantee together, and not each." in text
 
 

@@ -60,7 +60,7 @@ def test_classes_without_rows_count_as_missed():
     assert macro(0.2, class_weights=[1, 1, 1, 0]).calibrate(probs, labels).threshold > 0
     allowed = ts.SetClassifier(None, macro(0.2), outputs="probs", allowed=[0, 1, 2])
     summary = allowed.fit(ts.Outputs(probs=probs, labels=probs[:, :3].multinomial(1)[:, 0])).summary
-    assert allowed.rule.threshold > 0 and "over the allowed classes" in summary.text
+    assert allowed.rule.threshold > 0 and "the mean allowed class" in summary.text
     assert (summary.coverage, summary.mean_class_coverage) == (None, 0.8)
 
 

@@ -64,4 +64,4 @@ def test_in_a_classifier_it_promises_only_the_long_run_and_resumes_from_a_file(i
         and "In the long run" in loaded.summary.text
         and "of 400" in loaded.summary.text
     )
-    assert "cannot watch the long-run" in ts.Monitor(loaded).summary
+    assert loaded.guarantees == [] and "Watched with labels" not in ts.Monitor(loaded).summary

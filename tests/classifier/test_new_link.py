@@ -9,7 +9,6 @@ import torch
 import torchsets as ts
 from samples import honest
 from torchsets._parts.record import TrainingRecord
-from torchsets.classifier import _assembly
 
 PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
 
@@ -18,12 +17,10 @@ PAGE = (Path(__file__).parents[2] / "docs/architecture.md").read_text("utf-8")
 def link(monkeypatch):
     names = {}
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
-    module, chain = torch.nn.Module(), _assembly.Chain
+    module, steps = torch.nn.Module(), ts.SetClassifier._steps
     module.register_buffer("mean", torch.zeros(6))
     step = names["CenterStep"](module, TrainingRecord())
-    monkeypatch.setattr(
-        _assembly, "Chain", lambda source, s, facts: chain(source, [s[0], step, *s[1:]], facts)
-    )
+    monkeypatch.setattr(ts.SetClassifier, "_steps", lambda *x: [(own := steps(*x))[0], step, *own[1:]])
     return step
 
 

@@ -1,6 +1,8 @@
 """A `Prediction` as a container, results in a notebook, and progress bars."""
 
+import copy
 import io
+import pickle
 import sys
 from xml.etree import ElementTree
 
@@ -113,12 +115,27 @@ def test_results_show_as_tables_in_which_names_stay_text(classifier):
         lambda model, own: setattr(own, "model", nn.Sequential(own)),
     ],
 )
-def test_a_classifier_within_its_own_model_is_refused_at_once(attach):
+def test_a_classifier_within_its_own_model_is_refused(attach):
     model = nn.Sequential(nn.Linear(2, 3))
     own = ts.SetClassifier(model, ts.rewards.TopK(1))
-    with pytest.raises(ValueError, match=r"part of its own model.*SetClassifier\(self.network"):
-        attach(model, own)
-    assert list(model.train().state_dict()) == ["0.weight", "0.bias"] and len(own(torch.ones(1, 2))) == 1
+    attach(model, own)
+    for use in (own.train, own.state_dict, own.double, lambda: own.calibrate([torch.ones(9, 2)])):
+        with pytest.raises(ValueError, match=r"part of its own model.*SetClassifier\(self.network"):
+            use()
+    assert not nn.modules.module._global_module_registration_hooks
+
+
+def test_the_risk_that_waits_to_be_read_is_the_one_computed_at_once():
+    logits = torch.randn(40, 6)
+    classifier = ts.SetClassifier(None, ts.rewards.TopK(2))
+    expected = ts.SetClassifier(None, ts.rewards.TopK(2), outputs="probs")(logits.softmax(1))
+    for passed in (lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), lambda x: x[:]):
+        found = classifier(buffer := logits.clone())
+        buffer.zero_()
+        with torch.autocast("cpu"):
+            torch.testing.assert_close(passed(found).to_dict(), expected.to_dict(), rtol=0, atol=0)
+    with pytest.raises(AttributeError):
+        classifier(logits).size  # noqa: B018
 
 
 @pytest.mark.parametrize(("terminal", "progress"), [(True, True), (True, False), (False, True)])

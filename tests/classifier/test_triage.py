@@ -76,7 +76,7 @@ def test_with_a_head_it_saves_takes_another_alpha_and_reports(in_tmp):
     classifier = triage(ts.Selector(risk=0.3, delta=0.1), head=heads.Stacked(0)).fit(rows)
     assert (
         classifier.summary.head_kept
-        and "for the accepted rows and for the rejected" in classifier.summary.text
+        and "Among the accepted rows, and among the rejected" in classifier.summary.text
     )
     ts.save(classifier, "p")
     assert torch.equal(ts.load("p")(new).mask, classifier(new).mask) and not classifier.drift(new).drifted

@@ -13,7 +13,7 @@ import torchsets as ts
 from benchmarks import verdicts
 from samples import draw, honest, votes
 from torchsets import rewards, scores
-from torchsets.assessment._verdict import Claim, judged, worth
+from torchsets._core.intervals import effective_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*at chance")
 
@@ -83,18 +83,29 @@ def test_the_exact_chance_of_a_false_alarm(calibration, rows, delta):
 
 
 def test_groups_add_up_as_independent_calibrations():
-    luck, groups = np.array([[1.0, 3], [9, 12]]), np.repeat([0, 1], [30, 50])
-    failures = (np.arange(80) % 3 == 0).astype(float)
-    claim = Claim(name="", words="", failures=failures, groups=groups, limits=np.full(2, 0.1), luck=luck)
-    random = np.random.default_rng(0)
-    drawn = random.binomial([30, 50], random.beta(*luck, (200000, 2))).sum(1)
-    assert judged([claim], np.ones(80), None)[0]["p_value"] == pytest.approx((drawn >= 27).mean(), abs=0.002)
+    law, groups = np.array([[1.0, 3], [9, 12]]), torch.arange(80) >= 30
+
+    class TwoThresholds(ts.Guarantee):
+        def failures(self, prediction, labels):
+            return groups.long(), torch.arange(80) % 3 == 0
+
+        def law(self, counted=1):
+            return law
+
+        def _limits(self):
+            return np.full(2, 0.1)
+
+    classifier, random = lac(1000), np.random.default_rng(0)
+    classifier.rule.guarantees = lambda: [TwoThresholds("Few fail.", 0.1)]
+    drawn = random.binomial([30, 50], random.beta(*law, (200000, 2))).sum(1)
+    (promise,) = classifier.evaluate(missing(8, 80)).promises
+    assert promise["p_value"] == pytest.approx((drawn >= 27).mean(), abs=0.002)
 
 
 def test_heavy_rows_are_worth_less_and_less_still_if_they_fail():
     weights, groups = np.array([1.0, 1, 1, 5]), np.zeros(4, int)
-    assert worth(weights, np.array([1.0, 0, 0, 0]), groups, 1) == pytest.approx(64 / 28)
-    assert worth(weights, np.array([0.0, 0, 0, 5]), groups, 1) == pytest.approx(8 / 5)
+    assert effective_rows(weights, np.array([1.0, 0, 0, 0]), groups, 1) == pytest.approx(64 / 28)
+    assert effective_rows(weights, np.array([0.0, 0, 0, 5]), groups, 1) == pytest.approx(8 / 5)
 
 
 def test_copies_of_a_row_are_no_more_evidence_than_it():

@@ -109,7 +109,7 @@ def test_the_configs_of_the_recipes_and_every_part(run, refused):
     refused(recipe, "--name: top1, f1, lac")
     assert "Trained on 1200 rows" in run(f"{recipe} --name top1_risk_sele --set selector.risk=0.2")
     assert "risk of the accepted" in run("evaluate p rich.npz")
-    assert "within each class" in run("fit rich.npz -o p --set rule.by=class")
+    assert "Within each class" in run("fit rich.npz -o p --set rule.by=class")
     Path("tree.txt").write_text("a/x/1\na/x/2\na/y/3\nb/4\nb/5\nb/6\n")
     Path("c.toml").write_text(
         'taxonomy = "tree.txt"\ntemperature = "fit"\n[rule]\ntype = "Conformal"\nalpha = 0.3\n'

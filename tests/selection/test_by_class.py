@@ -109,7 +109,7 @@ def test_a_classifier_passes_its_top_class_names_each_and_skips_what_is_not_allo
     found = classifier.fit(rows)(rows)
     assert torch.equal(found.accepted, found.uncertainty <= selector.threshold[found.probs.argmax(1)])
     text = classifier.summary.text
-    assert "within each predicted class, all at once" in text and classifier.summary.risk == 0.3
+    assert "confidence for all at once" in text and classifier.summary.risk == 0.3
     assert [line.split(":")[0].strip() for line in text.splitlines() if "accepts" in line] == list("abc")
 
 

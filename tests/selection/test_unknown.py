@@ -34,7 +34,7 @@ def test_strange_rows_are_flagged_never_accepted_and_alike_in_any_batch(in_tmp):
         clustered(2000)
     )
     assert (
-        classifier.summary.rows == {"unknown": 500, "rule": 1000} and "at most 5%" in classifier.summary.text
+        classifier.summary.rows == {"unknown": 500, "rule": 1000} and "At most 5%" in classifier.summary.text
     )
     assert classifier(clustered(200, shift=2)).unknown.all()
     ts.save(classifier.with_alpha(0.2), "p")

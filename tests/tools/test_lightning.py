@@ -78,5 +78,6 @@ def test_mixed_precision_and_fabric(loader):
 
 def test_wrapping_the_module_itself_names_the_remedy():
     system = System()
-    with pytest.raises(ValueError, match=r"System.own would make .*SetClassifier\(self.network"):
-        system.own = ts.SetClassifier(system, ts.rewards.TopK(1))
+    system.own = ts.SetClassifier(system, ts.rewards.TopK(1))
+    with pytest.raises(ValueError, match=r"part of its own model.*SetClassifier\(self.network"):
+        system.train()

@@ -27,6 +27,9 @@ class Drift(Figures):
     """Predictions on new rows beside those on the calibration rows. It is also a mapping of its figures.
 
     Attributes:
+        rows, mean_size, accept_rate: of the new rows.
+        calibration_mean_size, calibration_accept_rate: the same at calibration.
+        summary: the classifier's.
         calibration_rows: how many of the calibration rows were measured.
         drifted: whether the mean size or the acceptance rate moved by more than three standard errors, or a
             class moved. If so, the rows are unlike the calibration's, and its guarantees do not hold. If not,

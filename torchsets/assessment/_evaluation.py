@@ -93,6 +93,8 @@ class Evaluation(Figures):
             predictor is called broken at most 5% of the time.
         promises: for each, its "name", "verdict", "promise" and "why" in words, the figures "promised" and
             "measured", its "rows", "p_value" and "broken_groups", and whether it is "guaranteed".
+        rows: how many were measured.
+        summary: the classifier's.
         coverage: the fraction of all rows whose set holds the true class, or all the true labels.
         missed_share: the mean fraction of a row's true labels that its set lacks; with one, 1 − coverage.
         mean_size: over all rows.

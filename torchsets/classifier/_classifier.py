@@ -70,7 +70,7 @@ from torchsets.data._model import (
     warn_if_multilabel,
 )
 from torchsets.data._origin import Origin, named_origin, origin_of
-from torchsets.data._outputs import as_lists, in_the_order_of, outputs_from, values_of
+from torchsets.data._outputs import as_lists, in_the_order_of, outputs_from
 from torchsets.data._roles import Given
 from torchsets.data._source import Source, Unpack
 from torchsets.data._tables import is_frame
@@ -78,6 +78,7 @@ from torchsets.results._guarantee import Guarantee
 from torchsets.results._prediction import Prediction
 from torchsets.rewards import TopK
 from torchsets.selection import Selector, SeleTrainer, Unknown
+from torchsets.selection._head import Head
 from torchsets.selection._losses import LossSetting, loss_setting
 from torchsets.stages import Stage
 from torchsets.storage import migrate
@@ -286,7 +287,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
         loss = loss_for(self.loss, rule, source.kind.multilabel)
         self._allowed_step = AllowedStep(self.allowed, synonyms_of(self.model), reads_allowed)
         self._loss_step = LossStep(loss, self.loss, rule, is_plain=self.unknown is None)
-        record = getattr(self.head, "_record", None) or self._own_record
+        record = self.head._record if isinstance(self.head, Head) else self._own_record
         return [
             ModelStep(source),
             ProbeStep(self.model),
@@ -426,7 +427,9 @@ class SetClassifier(Fitted[ClassifierFacts]):
             self._require_calibrated_source(batch)
         batch.checker = checker
         # Rows with nothing but their scores pass or fail by their number of classes alone.
-        is_bare = not (per_row or batch.per_row or batch.classes) and batch.features is batch.view_logits is None
+        is_bare = (
+            not (per_row or batch.per_row or batch.classes) and batch.features is batch.view_logits is None
+        )
         if is_bare and self._passed[0] == batch.class_count:
             batch.names = self._passed[1]
             return batch
@@ -442,7 +445,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
         if not (is_stored or (self.model is None and is_frame(x))):
             return x
         # A table may have more columns than there are classes, or list fewer.
-        names = self._names(values_of(x).shape[1] if is_stored else 0) or self._source.names["`classes`"]
+        names = self._names(x._values.shape[1] if is_stored else 0) or self._source.names["`classes`"]
         names = names or (self._facts.names if self._facts else None)
         if is_stored:
             return in_the_order_of(x, names)
@@ -597,6 +600,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
     @torch.no_grad()
     def _learn(self, data: Data, train: bool) -> Self:
         """Change all the steps that learn or, on any failure, none."""
+        self._require_outside_its_model()
         pipeline, parts, data = self._current_pipeline(), self._parts(), self._as_outputs(data)
         steps, from_loader = pipeline.learners(train), not isinstance(data, Outputs)
         weights = {step.name: self.split[step.name] for step in steps}

@@ -16,7 +16,7 @@ from torchsets._parts.record import near_too_often
 from torchsets.classifier import _labels
 from torchsets.classifier._copies import Marks, copy_groups, one_of_each
 from torchsets.data._batch import Batch
-from torchsets.data._outputs import Outputs, texts_of
+from torchsets.data._outputs import Outputs
 
 _WIDE, _FEWEST_UNITS = 16, 10
 
@@ -37,7 +37,7 @@ class Identity:
 
     @classmethod
     def of(cls, outputs: Outputs) -> "Identity":
-        return cls(outputs.copies, texts_of(outputs), outputs._other_columns)
+        return cls(outputs.copies, outputs._texts(), outputs._other_columns)
 
 
 class Screening:

@@ -14,7 +14,7 @@ from torchsets._core.devices import to_device
 from torchsets._core.grouping import as_units, joined
 from torchsets.data._kinds import Kind
 from torchsets.data._origin import Origin
-from torchsets.data._outputs import Outputs, values_of
+from torchsets.data._outputs import Outputs
 from torchsets.data._photo_copies import photo_groups
 from torchsets.data._reading import PER_ROW
 from torchsets.results._prediction import Prediction
@@ -80,7 +80,7 @@ class Batch:
     @classmethod
     def of(cls, outputs: Outputs) -> "Batch":
         """The rows of `outputs`, without a copy."""
-        values = values_of(outputs)
+        values = outputs._values
         return cls(
             values,
             Kind(outputs.kind, outputs.multilabel),

@@ -279,13 +279,6 @@ def outputs_from(source: Any, given: Given, made_as: type[Outputs] = Outputs) ->
     return outputs
 
 
-def values_of(outputs: Outputs) -> Tensor:
-    return outputs._values
-
-
-columns_of, texts_of, with_columns = Outputs._columns, Outputs._texts, Outputs._with
-
-
 def in_the_order_of(outputs: Outputs, classes: Sequence[str] | None) -> Outputs:
     """Match the classes of outputs from a table to `classes`, by name. Other outputs are unchanged."""
     reading, own, columns = outputs._reading, outputs.classes, outputs._columns()

@@ -23,9 +23,6 @@ from torchsets.data._outputs import (
     Outputs,
     as_features,
     as_view_logits,
-    columns_of,
-    texts_of,
-    with_columns,
 )
 from torchsets.data._photo_copies import thumbnails
 from torchsets.taxonomy._names import Names, check_order, first_fitting
@@ -65,7 +62,13 @@ class Source:
 
     def run(self, x: Any, checker: Checker) -> Batch:
         """The checked outputs for one input, on the model's device."""
-        if self.model is None and type(x) is torch.Tensor and x.ndim == 2 and x.shape[1] > 1 and not x.requires_grad:
+        if (
+            self.model is None
+            and type(x) is torch.Tensor
+            and x.ndim == 2
+            and x.shape[1] > 1
+            and not x.requires_grad
+        ):
             fields, values = _NO_FIELDS, x  # The usual input without a model needs nothing done to it.
         else:
             values = (fields := self._fields(x))[self.kind.field]
@@ -85,8 +88,8 @@ class Source:
         """The `Outputs` of all the batches that `read` gave, with the copies among them."""
         rows = Rows()
         for piece in pieces:
-            rows.add(columns_of(piece.outputs), piece)
-        outputs = with_columns(piece.outputs, rows.joined(), {"paths": rows.paths} if rows.paths else {})
+            rows.add(piece.outputs._columns(), piece)
+        outputs = piece.outputs._with(rows.joined(), {"paths": rows.paths} if rows.paths else {})
         outputs.origin = self.origin()
         return outputs
 
@@ -114,10 +117,9 @@ class Source:
             except ValueError as error:
                 return error  # Raised below, where it is known how many rows came before.
             if divided:  # A copy is pickled without the rest of the memory that a tensor may be a view of.
-                outputs = with_columns(
-                    outputs,
-                    {k: v.to("cpu", copy=True) for k, v in columns_of(outputs).items()},
-                    texts_of(outputs),
+                outputs = outputs._with(
+                    {k: v.to("cpu", copy=True) for k, v in outputs._columns().items()},
+                    outputs._texts(),
                 )
             thumbs = thumbnails(x)
             return Piece(

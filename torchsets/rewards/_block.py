@@ -294,7 +294,9 @@ class BlockAdditive(_ByFunction):
 
 
 class BlockMultiplicative(_ByFunction):
-    """R = 1(i∈I)·g(k, j, m−j), with the arguments of `BlockAdditive`. g is never negative.
+    """R = 1(i∈I)·g(k, j, m−j), where g is never negative.
+
+    `taxonomy`, `g` and `max_size` are as for `BlockAdditive`.
 
     Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
@@ -315,7 +317,8 @@ class BlockMultiplicative(_ByFunction):
 class BlockErrors(_ByFunction):
     """R = 1(i∈I) − g(k, w, m−j, m), where w counts the set's *wrong* classes in the true block.
 
-    That is w = j−1 for a hit and w = j for a miss. The rest is as in `BlockAdditive`.
+    That is w = j−1 for a hit and w = j for a miss. The rest, with `taxonomy` and `max_size`, is as in
+    `BlockAdditive`.
 
     Examples:
         >>> blocks = ts.Taxonomy.from_blocks([0, 0, 1, 1])
