@@ -127,7 +127,7 @@ def test_chunks_change_nothing(rule, monkeypatch):
     classifier = ts.SetClassifier(None, rule, head=heads.Residual(), temperature=2, trainer=trainer).fit(rows)
     keep_head(classifier)
     whole = classifier(rows)
-    monkeypatch.setattr(chunks, "_CACHE_ENTRIES", 100)
+    monkeypatch.setattr(chunks, "CACHE_ENTRIES", 100)
     monkeypatch.setattr(chunks, "_BUDGET", 50000)
     parts = classifier(rows)
     assert all(

@@ -150,13 +150,17 @@ def test_a_risk_is_told_in_the_words_of_its_loss():
         assert evaluation.promises[0]["measured"] == pytest.approx(evaluation.risk)
         return evaluation.promises[0]["promise"], evaluation.promises[0]["guaranteed"]
 
-    assert promise(rewards.TopK(1), delta=0.1) == ("At most 20% of the accepted answers are wrong.", True)
+    alike = ", for new rows like the calibration's"
+    assert promise(rewards.TopK(1), delta=0.1) == (
+        f"At most 20% of the accepted answers are wrong{alike}, with 90% confidence.",
+        True,
+    )
     assert promise(rewards.TopK(2), delta=None) == (
-        "About 20% of the accepted sets lack the true class.",
+        f"About 20% of the accepted sets lack the true class{alike}.",
         False,
     )
     assert promise(rewards.FBeta(1), delta=None) == (
-        "The accepted rows have a mean loss of about 0.2.",
+        f"The accepted rows have a mean loss of about 0.2{alike}.",
         False,
     )
 

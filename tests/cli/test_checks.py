@@ -89,7 +89,7 @@ def test_a_risk_over_a_configs_selector_is_certified(run):
     Path("c.toml").write_text(
         'rule = {type = "rewards.TopK", k = 1}\nselector = {type = "Selector", risk = 0.5}'
     )
-    assert "Certified: with 95% confidence" in run("fit rows.npz --config c.toml --risk 0.3 -o p")
+    assert "with 95% confidence" in run("fit rows.npz --config c.toml --risk 0.3 -o p")
     assert "not a guarantee" in run("fit rows.npz --risk 0.3 --delta none -o p")
 
 

@@ -116,7 +116,7 @@ def test_the_configs_of_the_recipes_and_every_part(run, refused):
         'score = { type = "scores.Ancestor" }\nby = { type = "Taxonomy.cut", depth = 1 }\n'
     )
     summary = run("fit rich.npz -o p --config c.toml --alpha 0.05")
-    assert "within each block" in summary and "95%" in summary and "Temperature: " in summary
+    assert "Within each block" in summary and "95%" in summary and "Temperature: " in summary
     tagged(300).save("tags.npz")
     assert "all true labels" in run("fit tags.npz -o p")
     assert "labels missed" in run("evaluate p tags.npz --report r.html")

@@ -58,7 +58,7 @@ class Part(nn.Module):
     def _call_checked(self, x: Tensor, checker: Checker, per_row: Mapping[str, Any], **more: Any) -> Tensor:
         if not self._is_plain():
             return self(x, **per_row)
-        if per_row or getattr(self, "per_row", ()):
+        if per_row or getattr(self, "per_row", None):
             more |= self._checked_values(x, per_row, checker)
         return self._forward_checked(x, checker, **more)
 
