@@ -38,17 +38,19 @@ from torchsets.classifier import SetClassifier
 from torchsets.classifier._auto import auto
 from torchsets.classifier._probe import probe
 from torchsets.data import Outputs
+from torchsets.data._costs import read_costs
 from torchsets.data._folders import image_folder
 from torchsets.data._pretrained import pretrained
 from torchsets.results._guarantee import Guarantee
 from torchsets.results._prediction import Prediction
-from torchsets.selection import Evidence, Selector, SeleResult, SeleTrainer, Unknown, sele_loss
+from torchsets.selection import Coarse, Evidence, Selector, SeleResult, SeleTrainer, Unknown, sele_loss
 from torchsets.storage._predictor import load, save
 from torchsets.taxonomy import Taxonomy
 
 __all__ = [
     "AverageSize",
     "BestCost",
+    "Coarse",
     "Conformal",
     "CostCurve",
     "CovariateConformal",
@@ -83,6 +85,7 @@ __all__ = [
     "plots",
     "pretrained",
     "probe",
+    "read_costs",
     "recipes",
     "report",
     "rewards",

@@ -25,7 +25,7 @@ from torchsets.calibration import (
     WeightedConformal,
 )
 from torchsets.classifier import SetClassifier
-from torchsets.selection import Selector, SeleTrainer, Unknown
+from torchsets.selection import Coarse, Selector, SeleTrainer, Unknown
 from torchsets.taxonomy._taxonomy import Taxonomy, require_taxonomy
 
 __all__ = ["build", "describe", "read", "settings", "taxonomy"]
@@ -49,6 +49,7 @@ def _cut(taxonomy: Taxonomy, depth: int) -> Taxonomy:
 _TYPES: dict[str, Callable[..., Any]] = {
     **{kind.__name__: kind for kind in (Conformal, CovariateConformal, WeightedConformal, OnlineConformal)},
     **{kind.__name__: kind for kind in (Tuned, AverageSize, Unknown, Selector, SeleTrainer, SetClassifier)},
+    "Coarse": Coarse,
     "Taxonomy.from_paths": _from_paths,
     "Taxonomy.cut": _cut,
     "Taxonomy.from_blocks": Taxonomy.from_blocks,

@@ -127,6 +127,7 @@ def test_every_part_is_here():
     parts = {kind for kind in config._TYPES.values() if inspect.isclass(kind)}
     assert parts - tested == {
         ts.SetClassifier,
+        ts.Coarse,
         ts.Selector,
         ts.SeleTrainer,
         ts.views.View,

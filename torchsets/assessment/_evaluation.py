@@ -12,7 +12,7 @@ from torchsets import metrics
 from torchsets._core import checks, intervals, markup
 from torchsets._core.chunks import by_class_rows
 from torchsets._core.grouping import Weighting
-from torchsets.assessment import _verdict
+from torchsets.assessment import _answers, _verdict
 from torchsets.assessment._summary import Figures, Summary
 from torchsets.data._batch import Batch
 from torchsets.metrics._measures import (
@@ -113,6 +113,16 @@ class Evaluation(Figures):
         unknown_rate: the fraction of the rows that `Unknown` flagged, or None without it.
         predicted_classes: for each class that is some row's top class, its label "class", "name", "rows", how
             many were "accepted", and their "risk" with its "risk_interval".
+        mean_cost: of a row, with its review if it gets one, for a `CostMatrix` or with a `review_cost`. None
+            if some rows get no answer and a review has no price.
+        mean_reward: of a row, for any other reward. A row that is not accepted earns 0.
+        mean_cost_interval, mean_reward_interval: at 95%.
+        top_class_cost, top_class_reward, top_class_error: of always answering with the model's own top class.
+        review_cost: the classifier's, which is also the cost of reviewing every row.
+        costliest_confusions: for a `CostMatrix`, up to ten pairs of a "true" class and an "answer", with
+            their "rows" and their part of the mean "cost".
+        levels: for a reward and a tree, each "level" of the answers with its "rows", their "share" of all
+            rows, how many are "wrong", that as a "risk", and their "mean_size".
 
     Examples:
         >>> rows = ts.Outputs(logits=[[2.0, 0.0], [0.0, 1.0], [0.5, 0.0]], labels=[0, 1, 1])
@@ -148,6 +158,16 @@ class Evaluation(Figures):
     mean_class_coverage_interval: list[float] | None = None
     unknown_rate: float | None = None
     predicted_classes: list[dict[str, Any]] | None = None
+    mean_cost: float | None = None
+    mean_cost_interval: list[float] | None = None
+    mean_reward: float | None = None
+    mean_reward_interval: list[float] | None = None
+    top_class_cost: float | None = None
+    top_class_reward: float | None = None
+    top_class_error: float | None = None
+    review_cost: float | None = None
+    costliest_confusions: list[dict[str, Any]] | None = None
+    levels: list[dict[str, Any]] | None = None
     _units: int | None = None
     _lines: list[Line] = field(default_factory=list)
 
@@ -178,7 +198,8 @@ class Evaluation(Figures):
         if 0 < self.accept_rate < 1:
             parts |= {"the accepted": self.accepted_coverage, "the rejected": self.rejected_coverage}
         found = [f"{x:.2%} of {name}" for name, x in parts.items() if x is not None]
-        return f"\n  Covered: {', '.join(found)}." if found else ""
+        lines = [f"Covered: {', '.join(found)}."] * bool(found) + _answers.in_words(self)
+        return "".join(f"\n  {line}" for line in lines)
 
     def _probabilities_in_words(self) -> str:
         if self.nll is None:
@@ -213,9 +234,10 @@ def evaluation_of(
     weighting: Weighting,
     summary: Summary,
     guarantees: Sequence[Guarantee],
-    steps: Sequence[str],
+    has_head: bool,
+    answers: _answers.Answers,
 ) -> Evaluation:
-    """From a labelled batch after all of the active `steps`. The `guarantees` include mere aims."""
+    """From a labelled batch after all steps. The `guarantees` include mere aims."""
     mask, labels, losses, sample = batch.mask, batch.true_labels, batch.losses, weighting.sample
     coverage = weighting.mean(covered(mask, labels))
     more = of_sides(batch, weighting.weights)
@@ -223,6 +245,7 @@ def evaluation_of(
     more |= of_classes(mask[sample], labels[sample], class_weights)
     more["unknown_rate"] = None if batch.unknown is None else weighting.mean(batch.unknown)
     more["predicted_classes"] = of_predicted_classes(batch, weighting.weights)
+    more |= answers.figures(batch, weighting)
     if batch.model_figures is not None:
         for prefix, x in {
             "": by_class_rows(row_figures, batch.probs, labels),
@@ -250,7 +273,7 @@ def evaluation_of(
         **more,
         _units=weighting.units,
     )
-    return replace(found, _lines=_lines(found, batch, weighting, guarantees, steps))
+    return replace(found, _lines=_lines(found, batch, weighting, guarantees, has_head, answers.declines))
 
 
 def _lines(
@@ -258,7 +281,8 @@ def _lines(
     rows: Batch,
     weighting: Weighting,
     guarantees: Sequence[Guarantee],
-    steps: Sequence[str],
+    has_head: bool,
+    declines: bool,
 ) -> list[Line]:
     """The table of all figures. One that was not promised is left out where it says nothing new."""
     mask, labels, accepted, weights = rows.mask, rows.true_labels, rows.accepted, weighting.weights
@@ -270,8 +294,11 @@ def _lines(
 
     lines = [line("coverage", covered(mask, labels).bool())]
     parts = {"mean_class": ("mean class coverage", promised.get("mean class coverage"))}
-    for side in ("accepted", "rejected") if "selector" in steps else ():
-        parts[side] = f"coverage of the {side}", promised.get("coverage of each side")
+    for side in ("accepted", "rejected") if declines else ():
+        parts[side] = (
+            (name := f"coverage of the {side}"),
+            promised.get("coverage of each side", promised.get(name)),
+        )
     for key, (name, promise) in parts.items():
         if figures[f"{key}_coverage"] is not None and (promise or has_sets):
             interval = " to ".join(f"{end:.2%}" for end in figures[f"{key}_coverage_interval"])
@@ -289,10 +316,10 @@ def _lines(
         lines.append(line(guarantee.name, values, ".2%" if guarantee.scale == 1 else ".4f", groups >= 0))
     lines += [line("mean set size", mask.sum(1), ".3f")] * has_sets
     lines.append(line("mean loss", losses, ".4f"))
-    if "selector" in steps:
+    if declines:
         lines += [line("accepted", accepted), line("risk of the accepted", losses, ".4f", accepted.cpu())]
     others = {"aurc": ("AURC", ".2%")}
-    others |= {"baseline_aurc": ("AURC of the plug-in risk", ".2%")} if "head" in steps else {}
+    others |= {"baseline_aurc": ("AURC of the plug-in risk", ".2%")} if has_head else {}
     others["augrc"] = "AUGRC", ".2%"
     for key, name, style in [
         ("nll", "cross-entropy", ".4f"),

@@ -1,7 +1,10 @@
 """One call that chooses the parts of a classifier, and keeps its guarantee."""
 
+import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +13,16 @@ from torch import Tensor, nn
 from torchsets import heads, rewards, scores, stages
 from torchsets._core import checks
 from torchsets._core.arithmetic import at_labels
+from torchsets._core.chunks import by_class_rows
 from torchsets._core.grouping import first_of_each_unit
 from torchsets._core.intervals import standard_error
 from torchsets._core.modules import device_of, within_wrappers
 from torchsets._parts.part import title
 from torchsets._parts.record import Order
+from torchsets.assessment._answers import Answers
 from torchsets.calibration import Conformal
 from torchsets.calibration._ranks import rank
+from torchsets.calibration._scaling import Scaling
 from torchsets.classifier._allocation import allocate, deal, note_rows, sketches_of
 from torchsets.classifier._classifier import ARGUMENTS, Data, SetClassifier
 from torchsets.classifier._model_steps import Choice, ChoiceFacts
@@ -27,17 +33,94 @@ from torchsets.data._forms import SIMILARITIES, TOP_CLASS
 from torchsets.data._kinds import Kind
 from torchsets.data._tables import is_frame
 from torchsets.metrics import aurc
-from torchsets.selection import Selector, SeleTrainer
+from torchsets.selection import Coarse, Selector, Unknown
+from torchsets.selection._coarse import PRICES
 from torchsets.stages._stage import Examples, Learned, cross_fitted
 from torchsets.views import titled
 
 _ENTRIES, _FEWEST_TO_COMPARE = 2**23, 2000
-_COLUMNS = ("values", "features", "labels", "units", "allowed", "probs", "mask", "risk", "losses")
+_COLUMNS: tuple[str, ...] = (
+    "values",
+    "features",
+    "labels",
+    "units",
+    "allowed",
+    "probs",
+    "mask",
+    "risk",
+    "losses",
+)
+_COLUMNS += ("accepted", "answers", "ruled_out")
 _AFFINE_CLASSES = 30
 """With more, `Affine` is slow to cross-fit, and `Stacked` learns more from the same rows."""
 
 Figure = Callable[[Tensor], Tensor]
 """Of the rows with some indices. Less is better."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What the user asks of `auto`, checked. See there for the arguments."""
+
+    alpha: float | None = None
+    risk: float | None = None
+    delta: float = 0.05
+    reward: rewards.Reward | None = None
+    review_cost: float | None = None
+    unknown: Unknown | None = None
+
+    def __post_init__(self) -> None:
+        if self.alpha is None and self.risk is None and self.reward is None:
+            raise TypeError(
+                "give alpha, for sets that miss at most that often; risk, for top-1 answers; or a reward"
+            )
+        for name, value in {"alpha": self.alpha, "risk": self.risk, "delta": self.delta}.items():
+            if value is not None or name == "delta":
+                checks.number(name, value, 0, 1, "()")
+        if not isinstance(self.reward, rewards.Reward | None):
+            raise TypeError(f"reward must be one of torchsets.rewards, got {self.reward!r:.80}")
+        if not isinstance(self.unknown, Unknown | None):
+            raise TypeError(f"unknown must be an Unknown, such as Unknown(0.05); got {self.unknown!r:.80}")
+        if self.reward is None and self.review_cost is not None:
+            raise TypeError("review_cost needs a reward; where each error costs 1, give rewards.TopK(1)")
+        if self.reward is not None and self.alpha and self.risk is None and self.review_cost is None:
+            raise TypeError(
+                "with a reward, alpha is for the shortlists of the rows that get no answer, and all would "
+                "get one; add a risk or a review cost"
+            )
+
+    @property
+    def coarse(self) -> Coarse | None:
+        """The rule that climbs the tree, where that is what is asked for."""
+        if isinstance(self.reward, rewards.Node) and self.risk is not None and self.review_cost is None:
+            return Coarse(self.reward, self.risk, delta=self.delta)
+        return None
+
+    def needs(self) -> dict[str, float]:
+        """The rows with which each threshold is steady enough, by its step."""
+        found = {"rule" if self.reward is None else "shortlist": self.alpha and _MISSES / self.alpha}
+        found["selector" if self.coarse is None else "rule"] = self.risk and _ERRORS / self.risk
+        found["unknown"] = None if self.unknown is None else _FLAGS / self.unknown.alpha
+        return {name: rows for name, rows in found.items() if rows}
+
+    def parts(self, score: nn.Module, seed: int) -> dict[str, Any]:
+        """The arguments of the `SetClassifier` that meets it."""
+        alpha, risk, reward = self.alpha, self.risk, self.reward
+        found: dict[str, Any] = {"unknown": self.unknown}
+        selector = None if risk is None else Selector(risk=risk, delta=self.delta, seed=seed)
+        if reward is None:
+            sides: dict[str, Any] = {} if risk is None else {"by": "accepted", "non_empty": True}
+            found["rule"] = rewards.TopK(1) if alpha is None else Conformal(score, alpha, seed=seed, **sides)
+            return found | {"selector": selector, "loss": None if risk is None else "top1"}
+        found["shortlist"] = alpha and Conformal(scores.LAC(), alpha, non_empty=True, seed=seed)
+        if coarse := self.coarse:
+            return found | {"rule": Coarse(coarse.reward, coarse.risk, delta=coarse.delta, seed=seed)}
+        if risk is None:
+            return found | {"rule": reward, "review_cost": self.review_cost}
+        # Sets of all classes are never wrong, and must not pay for the errors of real answers.
+        is_of_one_size = isinstance(reward, rewards.CostMatrix | rewards.TopK)
+        review_cost = math.inf if self.review_cost is None and not is_of_one_size else self.review_cost
+        return found | {"rule": reward, "review_cost": review_cost, "selector": selector, "loss": "miss"}
 
 
 @dataclass
@@ -46,13 +129,13 @@ class Candidate:
 
     stage: Learned | None
     score: nn.Module
+    temperature: float
     entropy: Figure
     figure: Figure
 
     def name(self, with_score: bool) -> str:
-        return (
-            "no stage" if self.stage is None else title(self.stage)
-        ) + f", {title(self.score)}" * with_score
+        words = ["no stage" if self.stage is None else title(self.stage), *[title(self.score)] * with_score]
+        return ", ".join(words + [f"temperature {self.temperature:.3g}"] * (self.temperature != 1))
 
 
 @dataclass
@@ -61,6 +144,7 @@ class Winner:
 
     stage: Learned | None = None
     score: nn.Module = field(default_factory=scores.LAC)
+    temperature: float = 1.0
     head: heads.Stacked | None = None
     lines: list[str] = field(default_factory=list)
 
@@ -71,12 +155,14 @@ class Winner:
         )
 
 
-def compare(rows: Batch, plain: SetClassifier, alpha: float | None, trainer: SeleTrainer | None) -> Winner:
+def compare(rows: Batch, plain: SetClassifier, goal: Goal) -> Winner:
     """In turn, each candidate must beat the best so far by two standard errors.
 
-    `rows` are in random order. `plain` is a top-1 classifier. With `alpha`, the figure
-    is the mean size at that coverage, and else the AURC. With a `trainer`, a head is tried too.
+    `rows` are in random order, and `plain` is from `plain_classifier`. With a reward, the figure is what a
+    row earns or costs. Else it is the mean size at `alpha`, or without that the AURC; and with a risk, a head
+    is tried too.
     """
+    alpha, coarse, answers = goal.alpha if goal.reward is None else None, goal.coarse, plain._answers()
     examples = Examples(rows.logits.float(), rows.true_labels, rows.features, rows.view_logits, rows.units)
     some = torch.arange(len(rows), device="cpu")
     some = some if rows.units is None else first_of_each_unit(rows.units, some)
@@ -85,11 +171,19 @@ def compare(rows: Batch, plain: SetClassifier, alpha: float | None, trainer: Sel
     def judge(batch: Batch) -> Batch:
         return plain._pipeline.run_through(plain._loss_step, batch, _COLUMNS)
 
-    def candidate(stage: Learned | None, score: nn.Module, batch: Batch) -> Candidate:
-        own = judge(batch[some])
+    def candidate(stage: Learned | None, score: nn.Module, batch: Batch, temperature: float = 1) -> Candidate:
+        own = batch[some]
+        if temperature != 1:
+            own.change_logits(lambda logits: logits / temperature)
+        own = judge(own)
         entropies = -at_labels(own.probs, own.true_labels).clamp(min=1e-30).log()
-        figure = _area(own) if alpha is None else _size(own, score, alpha)
-        return Candidate(stage, score, lambda r: entropies[r].mean(), figure)
+        if coarse is not None:
+            figure = _lost_in_tree(own, coarse)
+        elif goal.reward is not None:
+            figure = _lost(own, answers)
+        else:
+            figure = _area(own) if alpha is None else _size(own, score, alpha)
+        return Candidate(stage, score, temperature, lambda r: entropies[r].mean(), figure)
 
     def lead(one: Figure, other: Figure) -> int:
         """1 if `one` is clearly better, −1 if `other` is, and else 0."""
@@ -98,28 +192,45 @@ def compare(rows: Batch, plain: SetClassifier, alpha: float | None, trainer: Sel
         error = standard_error(lambda r: other(r) - one(r), len(some))
         return (gap > 2 * error + 1e-5) - (gap < -2 * error - 1e-5)
 
+    def beats_best(new: Candidate) -> bool:
+        """Cross-entropy shows a gain on far fewer rows than the figure does, so either may win it."""
+        tried.append(new)
+        return (won := lead(new.figure, best.figure)) > 0 or (
+            won == 0 and lead(new.entropy, best.entropy) > 0
+        )
+
     tried = [best := candidate(None, scores.LAC(), rows)]
     improved = rows
+    if goal.reward is not None and beats_best(
+        new := candidate(None, best.score, rows, _temperature(examples))
+    ):
+        best = new
     for stage in [stages.Stacked(), stages.Affine()][: 1 + (rows.class_count <= _AFFINE_CLASSES)]:
         batch = rows.copy()
         batch.values, batch.kind = cross_fitted(stage, examples), Kind("logits", False)
-        tried.append(new := candidate(stage, scores.LAC(), batch))
-        # Cross-entropy shows a gain on far fewer rows than the figure does, so either may win it.
-        if (won := lead(new.figure, best.figure)) > 0 or (won == 0 and lead(new.entropy, best.entropy) > 0):
+        if beats_best(new := candidate(stage, scores.LAC(), batch)):
             best, improved = new, batch
+    for temperature in [] if goal.reward is None else [0.7 * best.temperature, 1.4 * best.temperature]:
+        tried.append(new := candidate(best.stage, best.score, improved, temperature))
+        best = new if lead(new.figure, best.figure) > 0 else best
     for score in [] if alpha is None else [scores.RAPS(0.01, 2), scores.SAPS(0.2)]:
         tried.append(new := candidate(best.stage, score, improved))
         best = new if lead(new.figure, best.figure) > 0 else best
 
-    winner, everything = Winner(best.stage, best.score), torch.arange(len(some), device="cpu")
+    winner, everything = (
+        Winner(best.stage, best.score, best.temperature),
+        torch.arange(len(some), device="cpu"),
+    )
     for one in tried:
         figure = float(one.figure(everything))
         words = f"AURC {figure:.2%}" if alpha is None else f"mean size {figure:.3f}"
+        if goal.reward is not None:
+            words = f"mean cost {figure:.3f}" if answers.in_costs else f"mean reward {-figure:.3f}"
         entropy = f"cross-entropy {one.entropy(everything):.3f}"
         winner.lines.append(f"{one.name(alpha is not None)}: {words}, {entropy}{' (chosen)' * (one is best)}")
-    if trainer is not None and (own := judge(improved.copy())).losses.unique().numel() > 1:
+    if goal.risk and goal.reward is None and (own := judge(improved.copy())).losses.unique().numel() > 1:
         head = heads.Stacked(memory=0, sets=False)
-        result = trainer.fit(head, evidence_of(own), own.losses, units=own.units)
+        result = plain.trainer.fit(head, evidence_of(own), own.losses, units=own.units)
         winner.head = head if result.beat_baseline else None
         winner.lines.append(
             f"then the head {title(head)}: AURC {result.cross_aurc:.2%}, against "
@@ -134,6 +245,35 @@ def _size(batch: Batch, score: nn.Module, alpha: float) -> Figure:
         values = values.masked_fill(~batch.allowed, -torch.inf)
     true, place = at_labels(values, batch.true_labels), max(1, rank(len(batch), alpha))
     return lambda rows: (values >= true[rows].kthvalue(place).values).sum(1)[rows].float().mean()
+
+
+def _temperature(rows: Examples) -> float:
+    """The one of least cross-entropy, or 1 if there is none."""
+    scaling = Scaling("fit", None, None)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        scaling.fit(rows.logits, rows.labels)
+    return scaling.temperature or 1
+
+
+def _lost(batch: Batch, answers: Answers) -> Figure:
+    """The mean cost of a row, or minus its mean reward."""
+    each = answers.earned(batch)
+    assert each is not None
+    return lambda rows: each[rows].mean() * (1 if answers.in_costs else -1)
+
+
+def _lost_in_tree(batch: Batch, rule: Coarse) -> Figure:
+    """Minus the most that a row earns at any price of an error that keeps both risks on those rows."""
+    outcomes = by_class_rows(
+        partial(rule._outcomes, prices=PRICES[::3]), batch.probs, batch.labels_if_allowed()
+    )
+
+    def figure(rows: Tensor) -> Tensor:
+        weights = rows.bincount(minlength=len(batch)).to(outcomes) / len(rows)
+        answers, wrong, of_class, wrong_class, earned = torch.tensordot(weights, outcomes, 1)
+        return -(earned * ((wrong <= rule.risk * answers) & (wrong_class <= rule.risk * of_class))).max()
+
+    return figure
 
 
 def _area(batch: Batch) -> Figure:
@@ -152,12 +292,15 @@ _CHOSEN = (
     "priors",
     "model_priors",
     "unknown",
+    "review_cost",
+    "shortlist",
 )
 OPTIONS = tuple(name for name in ARGUMENTS if name not in _CHOSEN)
 """The arguments of `SetClassifier` that `auto` leaves to the user."""
-_MISSES, _ERRORS = 100, 150
-"""A threshold is steady enough once it has these numbers over α, or over the risk, as its rows."""
+_MISSES, _ERRORS, _FLAGS = 100, 150, 25
+"""A threshold is steady enough once its rows have so many failures at the rate that it allows."""
 _LEARNING, _FEWEST_TO_LEARN = 0.7, 250
+_FEWEST_FOR_TEMPERATURE = 20
 
 
 def auto(
@@ -167,9 +310,12 @@ def auto(
     alpha: float | None = None,
     risk: float | None = None,
     delta: float = 0.05,
+    reward: rewards.Reward | None = None,
+    review_cost: float | None = None,
+    unknown: Unknown | None = None,
     **options: Any,
 ) -> SetClassifier:
-    """A fitted classifier: the smallest sets at `alpha`, the most answers at a certified `risk`, or both.
+    """A fitted classifier: the smallest sets at `alpha`, the most answers at a `risk`, or the best `reward`.
 
     It sets some rows apart, by their number alone, and on those compares stages, scores and a head by
     cross-validation. The other rows set the thresholds, so the guarantees are exact. With few rows it learns
@@ -182,6 +328,11 @@ def auto(
         alpha: the fraction of the sets that may miss the true class.
         risk: the fraction of the answers that may be wrong.
         delta: the chance that the certificate for `risk` may fail.
+        reward: answer with its best sets, and choose the stage and temperature that earn the most of it.
+            `risk` is then for those answers, and `alpha` for shortlists of the rows that get none. With
+            `rewards.Node` and `risk`, the answer is the class, else a group, else nothing: see `Coarse`.
+        review_cost: leave a row to a person if the reward's answer is expected to cost more than this.
+        unknown: an `Unknown`, which flags the rows that are unlike these.
         options: `features`, `outputs`, `views`, `classes`, `allowed`, `taxonomy`, `seed`, `trainer`,
             `unpack`, `progress`, `check_values`, `distributed` or `trust`, as for `SetClassifier`. A model
             from `pretrained` gives the features of its last layer, unless `features` is given.
@@ -196,23 +347,24 @@ def auto(
     if model is None and is_frame(data):
         known = {name: options[name] for name in ("classes", "outputs", "trust") if name in options}
         data = Outputs.load(data, **known)
-    plain = plain_classifier(model, data if isinstance(data, Outputs) else None, alpha, risk, delta, options)
+    goal = Goal(alpha, risk, delta, reward, review_cost, unknown)
+    plain = plain_classifier(model, data if isinstance(data, Outputs) else None, goal, options)
     outputs = plain._outputs_of(data)
     rows, _ = plain._screened(outputs, labelled=True)
     _, rows = allocate(rows, plain._pipeline.steps, {}, plain.seed)
     count = len(rows if rows.units is None else rows.units.unique())
-    needs = {
-        name: x
-        for name, x in {"rule": alpha and _MISSES / alpha, "selector": risk and _ERRORS / risk}.items()
-        if x
-    }
+    needs = goal.needs()
     learning = 0 if plain.head is None else learning_rows(count, sum(needs.values()), risk is None)
+    if not needs and plain.head is not None:  # The rest are what a monitor compares new rows with.
+        learning = count - count // 10 if count >= _FEWEST_FOR_TEMPERATURE else 0
     sizes = {name: x / sum(needs.values()) * (count - learning) for name, x in needs.items()}
     if not learning:
         sizes |= {"temperature": count / 5} if outputs.form == SIMILARITIES else {}
-        classifier = _classifier(plain, Winner(), alpha, risk, delta, sizes)
+        classifier = _classifier(plain, Winner(), goal, sizes)
         cause = (
             f"the thresholds need all {count} independent rows"
+            if plain.head and needs
+            else f"{count} rows are too few"
             if plain.head
             else "the rows have one score each"
         )
@@ -222,15 +374,15 @@ def auto(
 
     weights = {"choice": learning, "thresholds": count - learning}
     own = deal(Order(rows.labels, sketches_of(rows)), rows.units, weights, plain.seed)["choice"]
-    winner = compare(rows[own].to(device_of(model)), plain, alpha, plain.trainer if risk else None)
+    winner = compare(rows[own].to(device_of(model)), plain, goal)
     trained = [name for name in ("stage", "head") if getattr(winner, name) is not None]
     sizes |= {name: learning / len(trained) for name in trained}  # These are for a later `fit`.
-    classifier = _classifier(plain, winner, alpha, risk, delta, sizes)
+    classifier = _classifier(plain, winner, goal, sizes)
     heading = f"Chosen by cross-validation on {len(own)} rows, which set no threshold:"
     lines = [heading, *(f"  {line}" for line in winner.lines)]
     classifier._choice = Choice(ChoiceFacts(rows=len(own), lines=lines))
     # The choice and each trained part remember these rows, so no calibration takes them, now or later.
-    rows.features = rows.features if winner.reads_features else None
+    rows.features = rows.features if winner.reads_features or unknown else None
     steps = [step for step in classifier._pipeline.steps if step.name in ("choice", *trained)]
     note_rows(filter(None, (step.record for step in steps)), Order(rows.labels, sketches_of(rows, True)), own)
     return classifier.calibrate(outputs)
@@ -247,25 +399,13 @@ def learning_rows(count: int, needed: float, only_sets: bool) -> int:
 
 
 def plain_classifier(
-    model: nn.Module | None,
-    outputs: Outputs | None,
-    alpha: Any,
-    risk: Any,
-    delta: Any,
-    options: dict[str, Any],
+    model: nn.Module | None, outputs: Outputs | None, goal: Goal, options: dict[str, Any]
 ) -> SetClassifier:
-    """Check the arguments of `auto`, and build a top-1 classifier that reads all that a candidate may."""
-    if alpha is None and risk is None:
-        raise TypeError(
-            "give alpha, for sets that miss at most that often, or risk, for top-1 answers; or both"
-        )
+    """Check the options of `auto`, and build a classifier that reads all that a candidate may."""
     if unknown := sorted(options.keys() - OPTIONS):
         raise TypeError(
             f"auto takes no {unknown[0]}; build a SetClassifier for that. It takes {', '.join(OPTIONS)}"
         )
-    for name, value in {"alpha": alpha, "risk": risk, "delta": delta}.items():
-        if value is not None or name == "delta":
-            checks.number(name, value, 0, 1, "()")
     defaults: dict[str, Any] = {}
     if outputs is not None:
         defaults |= {"outputs": Kind(outputs.kind, outputs.multilabel).name, "views": titled(outputs.views)}
@@ -278,27 +418,18 @@ def plain_classifier(
     head = (
         None if outputs is not None and outputs.form == TOP_CLASS else heads.Stacked().requires_grad_(False)
     )
-    return SetClassifier(model, rewards.TopK(1), head=head, loss="top1", **options)
+    rule, loss = (rewards.TopK(1), "top1") if goal.reward is None else (goal.reward, "miss")
+    return SetClassifier(model, rule, head=head, loss=loss, review_cost=goal.review_cost, **options)
 
 
-def _classifier(
-    plain: SetClassifier,
-    winner: Winner,
-    alpha: float | None,
-    risk: float | None,
-    delta: float,
-    split: dict[str, float],
-) -> SetClassifier:
-    options = {name: getattr(plain, name) for name in OPTIONS if name != "features" or winner.reads_features}
-    sides: dict[str, Any] = {} if risk is None else {"by": "accepted", "non_empty": True}
+def _classifier(plain: SetClassifier, winner: Winner, goal: Goal, split: dict[str, float]) -> SetClassifier:
+    reads_features = winner.reads_features or goal.unknown is not None
     return SetClassifier(
         plain.model,
-        rewards.TopK(1) if alpha is None else Conformal(winner.score, alpha, seed=plain.seed, **sides),
-        selector=None if risk is None else Selector(risk=risk, delta=delta, seed=plain.seed),
         head=winner.head,
-        loss=None if risk is None else "top1",
         stages=None if winner.stage is None else [winner.stage],
         split=split,
-        temperature="fit" if "temperature" in split else 1.0,
-        **options,
+        temperature="fit" if "temperature" in split else winner.temperature,
+        **goal.parts(winner.score, plain.seed),
+        **{name: getattr(plain, name) for name in OPTIONS if name != "features" or reads_features},
     )

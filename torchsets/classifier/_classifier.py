@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ from torchsets._parts.fitted import Facts, Fitted, ThresholdFacts, keeping_dtype
 from torchsets._parts.part import is_built_in, title
 from torchsets._parts.record import Order, TrainingRecord, starting_weights
 from torchsets.assessment import _drift
+from torchsets.assessment._answers import Answers
 from torchsets.assessment._drift import Drift, Profile
 from torchsets.assessment._evaluation import Evaluation, evaluation_of, model_figures
 from torchsets.assessment._summary import Summary, summarize
@@ -30,6 +32,7 @@ from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import SplitConformal
 from torchsets.classifier._allocation import allocate, calibration_sets, sketches_of, split_weights
 from torchsets.classifier._allowed import ALLOWED, AllowedStep, allowed_setting, warn_of_zero_priors
+from torchsets.classifier._answer_steps import CoarseStep, ReviewStep, ShortlistStep, review_cost_setting
 from torchsets.classifier._copies import Marks, mark_columns
 from torchsets.classifier._model_steps import Choice, ChoiceStep, StageStep, stages_setting
 from torchsets.classifier._pipeline import PREDICTED, Pipeline
@@ -77,7 +80,7 @@ from torchsets.data._tables import is_frame
 from torchsets.results._guarantee import Guarantee
 from torchsets.results._prediction import Prediction
 from torchsets.rewards import TopK
-from torchsets.selection import Selector, SeleTrainer, Unknown
+from torchsets.selection import Coarse, Selector, SeleTrainer, Unknown
 from torchsets.selection._head import Head
 from torchsets.selection._losses import LossSetting, loss_setting
 from torchsets.stages import Stage
@@ -171,6 +174,12 @@ class SetClassifier(Fitted[ClassifierFacts]):
         unknown: flags the rows that are unlike the held-out ones. Its split is "unknown", by default 1.
         trust: the checks that you know to be mistaken, such as "labels" or "copies". Each refusal names its
             word, and the summary lists them. It may be assigned to later.
+        review_cost: for a rule that is a reward. A row is not accepted if its answer is expected to cost more
+            than this, or if its set is empty or holds every class. The cost is that of a `CostMatrix`, or
+            else the reward that is lost against the best answer. With `math.inf`, only such sets are
+            declined.
+        shortlist: a `Conformal` whose sets go to the rows that are not accepted, with its coverage among
+            those. Its split is "shortlist", by default 1.
 
     Examples:
         >>> model, heldout = torch.nn.Linear(4, 3), [(torch.randn(99, 4), torch.randint(3, (99,)))]
@@ -192,6 +201,8 @@ class SetClassifier(Fitted[ClassifierFacts]):
         "allowed",
         "stages",
         "unknown",
+        "review_cost",
+        "shortlist",
     )
     """The arguments that decide what a threshold means, and so cannot be changed."""
     _facts_type = ClassifierFacts
@@ -224,6 +235,8 @@ class SetClassifier(Fitted[ClassifierFacts]):
         stages: Sequence[Stage] | None = None,
         unknown: Unknown | None = None,
         trust: Iterable[str] = (),
+        review_cost: float | None = None,
+        shortlist: nn.Module | None = None,
     ) -> None:
         super().__init__()
         kind = Kind.named(outputs)
@@ -260,7 +273,9 @@ class SetClassifier(Fitted[ClassifierFacts]):
         self.trainer = trainer or SeleTrainer(seed=self.seed, progress=progress)
         self.unpack, self.trust = unpack, trust_setting(trust)
         self._own_record, self._temperature_record = TrainingRecord(), TrainingRecord()
-        self.unknown = unknown
+        self.unknown, self.shortlist = unknown, shortlist
+        self.review_cost = review_cost_setting(review_cost, rule)
+        kind.check_part("shortlist", shortlist)
         self.stages = stages_setting(stages, kind)
         if self.stages is not None:
             self._stages = nn.ModuleList(self.stages)
@@ -283,10 +298,17 @@ class SetClassifier(Fitted[ClassifierFacts]):
             check_selecting_first(self.selector, self.loss)
         if isinstance(rule, OnlineConformal):
             check_after_moving_sets(self.selector, self.head, self.loss)
-        sets, starts = RuleStep(rule, self.selector is not None, is_restricted), self._starts
+        selects, starts = self.selector is not None, self._starts
+        sets = (
+            CoarseStep(rule, selects) if isinstance(rule, Coarse) else RuleStep(rule, selects, is_restricted)
+        )
+        review = [] if self.review_cost is None else [ReviewStep(rule, self.review_cost)]
+        declines = sets.declines or bool(review)
+        if self.shortlist is not None and sets.has_target and not sets.declines:
+            raise ValueError("a shortlist would replace sets that the rule guarantees; leave out one of them")
         loss = loss_for(self.loss, rule, source.kind.multilabel)
         self._allowed_step = AllowedStep(self.allowed, synonyms_of(self.model), reads_allowed)
-        self._loss_step = LossStep(loss, self.loss, rule, is_plain=self.unknown is None)
+        self._loss_step = LossStep(loss, self.loss, rule, is_plain=self.unknown is None and not declines)
         record = self.head._record if isinstance(self.head, Head) else self._own_record
         return [
             ModelStep(source),
@@ -298,10 +320,12 @@ class SetClassifier(Fitted[ClassifierFacts]):
             ProbabilityStep(may_overflow=scaling.active),
             *([] if self.unknown is None else [UnknownStep(self.unknown, source)]),
             TopClassStep(None) if selects_first else sets,
+            *review,
             self._loss_step,
             HeadStep(self.head, record, starts.get(self.head, {}), self.trainer, source, selects_first),
-            SelectorStep(self.selector, self._loss_step, rule, is_restricted),
+            SelectorStep(self.selector, self._loss_step, rule, is_restricted, not declines),
             *[sets] * selects_first,
+            *([] if self.shortlist is None else [ShortlistStep(self.shortlist, selects or declines)]),
         ]
 
     def forward(self, x: Any = None, **per_row: Any) -> Prediction:
@@ -331,6 +355,13 @@ class SetClassifier(Fitted[ClassifierFacts]):
         if in_graph:
             prediction.accepted = pipeline.require_ready_in_graph(prediction.accepted)
         return prediction
+
+    def answers(self, prediction: Prediction) -> list[str | int | None]:
+        """What to act on for each row of a `prediction`: a class or a group by name, or None for no answer.
+
+        A class without a name is given by its label. A set that is no group is told as "cod or eel".
+        """
+        return self._answers().names(prediction)
 
     def collect(self, loader: Iterable[Any]) -> Outputs:
         """Run the model once over `loader`, and keep its outputs on the CPU.
@@ -610,8 +641,11 @@ class SetClassifier(Fitted[ClassifierFacts]):
                 (seen, screening), is_fresh = self._fit_in_passing(steps[0], data, weights), True
             else:
                 rows, screening = self._screened(self._outputs_of(data), any(x.needs_labels for x in steps))
-                splits, unseen = allocate(rows, pipeline.steps, weights, self.seed) if steps else ({}, rows)
-                is_fresh = len(unseen) > 0 and (bool(steps) or not saw_rows)
+                splits, unseen = dict[str, Batch](), rows[:0]
+                # With no threshold to set, rows that a part was trained on are only of no use to a monitor.
+                with nullcontext() if steps else suppress(ValueError):
+                    splits, unseen = allocate(rows, pipeline.steps, weights, self.seed)
+                is_fresh = len(unseen) > 0
                 pipeline.fit(splits)
                 seen = _drift.sampled(splits.get(pipeline.steps[-1].name) or unseen or rows, pipeline.loops)
             origin = self._origin() if from_loader else seen.origin
@@ -693,9 +727,12 @@ class SetClassifier(Fitted[ClassifierFacts]):
 
     def _measure_profile(self, batch: Batch, is_fresh: bool) -> Profile:
         """Of rows before any step. If they are fresh, no part was trained on them."""
-        last = [step for step in self._deciders() if step.active][-1]
+        deciders = self._deciders()
+        last = [x for x in self._pipeline.steps if x.active and (x.declines or x in deciders)][-1]
         batch.labels, batch.accepted = None, torch.ones(len(batch), dtype=torch.bool, device="cpu")
-        batch = self._pipeline.run_through(last, batch, (*PREDICTED, "units"))
+        batch = self._pipeline.run_through(last, batch, (*PREDICTED, "units", "answered"))
+        if batch.answered is not None:
+            batch.accepted = batch.accepted.to(batch.answered.device) & batch.answered
         if batch.unknown is not None:
             batch.accepted = batch.accepted.to(batch.unknown.device) & ~batch.unknown
         profile = _drift.profile_of(batch, self._threshold_digests())
@@ -737,9 +774,10 @@ class SetClassifier(Fitted[ClassifierFacts]):
         if batch.labels is not None:
             seen = self._facts and self._facts.seen
             self._screening(batch, outputs).mark_test_rows(batch, SeenRows.from_json(seen) if seen else None)
+        batch.model_top = batch.values.argmax(1)
         batch.model_figures = None if batch.form == TOP_CLASS else model_figures(batch)
-        kept = ("risk", "losses", "labels", "units", "copies", "allowed", "model_figures")
-        return self._pipeline.run(batch, (*PREDICTED, *kept))
+        kept = ("risk", "losses", "labels", "units", "copies", "allowed", "model_figures", "model_top")
+        return self._pipeline.run(batch, (*PREDICTED, *kept, "answers", "answered", "ruled_out"))
 
     def _weighting(self, batch: Batch) -> Weighting:
         return Weighting(len(batch), batch.units if self._was_set_by_unit() else batch.copies)
@@ -749,8 +787,14 @@ class SetClassifier(Fitted[ClassifierFacts]):
         return any(one and one.by_unit for one in facts)
 
     def _evaluation(self, batch: Batch) -> Evaluation:
-        steps = [step.name for step in self._pipeline.steps if step.active]
-        return evaluation_of(batch, self._weighting(batch), self.summary, self._targets(), steps)
+        weighting, has_head = self._weighting(batch), self.head is not None
+        return evaluation_of(batch, weighting, self.summary, self._targets(), has_head, self._answers())
+
+    def _answers(self) -> Answers:
+        declines = any(step.declines for step in self._current_pipeline().steps)
+        loss, multilabel = self._loss_step.loss, self._source.kind.multilabel
+        by_top_class = self.selector is not None and self.loss == "top1"
+        return Answers(self.rule, self.taxonomy, self.review_cost, loss, declines, by_top_class, multilabel)
 
     def _drift(self, batch: Batch) -> Drift:
         if (profile := self._profile()) is None:

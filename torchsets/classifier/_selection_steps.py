@@ -42,8 +42,8 @@ from torchsets.taxonomy._names import Names
 class LossStep(Step):
     """The plug-in risk, which is the uncertainty until a head replaces it; and with labels, the losses.
 
-    `is_plain` says that no row is flagged as unknown, so that the sets and probabilities are all that it
-    reads.
+    `is_plain` says that no earlier step flags or declines rows, so that the sets and probabilities are all
+    that it reads.
     """
 
     name = "loss"
@@ -66,6 +66,8 @@ class LossStep(Step):
         batch.accepted = risk == risk  # False for NaN, which only a row that is not checked can keep.
         if batch.unknown is not None:
             batch.accepted = batch.accepted & ~batch.unknown
+        if batch.answered is not None:
+            batch.accepted = batch.accepted & batch.answered
         if (row := batch.checker.nan_row(risk)) is not None:
             raise RowError(
                 row,
@@ -161,18 +163,22 @@ class HeadStep(Step):
 
 
 class SelectorStep(Step):
-    """Accepts or rejects each row. `is_restricted` says that only some classes are allowed."""
+    """Accepts or rejects each row.
 
-    name, split_weight, needs = "selector", 1.0, ("uncertainty", "losses", "predicted", "unknown")
+    `is_restricted` says that only some classes are allowed, and `is_alone` that no other step declines rows.
+    """
+
+    name, split_weight, needs = "selector", 1.0, ("uncertainty", "losses", "predicted", "accepted")
 
     def __init__(
-        self, selector: Selector | None, loss: LossStep, rule: nn.Module, is_restricted: bool
+        self, selector: Selector | None, loss: LossStep, rule: nn.Module, is_restricted: bool, is_alone: bool
     ) -> None:
         super().__init__(selector)
-        self.is_restricted = is_restricted
+        self.is_restricted, self.is_alone = is_restricted, is_alone
         self.selector: Any = selector
         self.loss_step, self.rule, self.active = loss, rule, selector is not None
-        self.alters, self.by_class = self.active, selector is not None and is_by_class(selector)
+        self.alters = self.declines = self.active
+        self.by_class = selector is not None and is_by_class(selector)
         self.threshold = selector if self.takes_rows() else None
         self.needs_labels = selector is not None and not selector.true_risk
         self.has_target = selector is not None and selector.risk is not None
@@ -201,8 +207,13 @@ class SelectorStep(Step):
         return self.loss_step.loss.largest(batch.class_count, self.loss_step.is_rule)
 
     def fit(self, batch: Batch) -> None:
-        if batch.unknown is not None:  # Those are never accepted, so they count for nothing.
-            batch = batch[(~batch.unknown).nonzero()[:, 0]]
+        if not batch.accepted.all():  # Rows that an earlier step has declined count for nothing.
+            batch = batch[batch.accepted.nonzero()[:, 0]]
+            if not len(batch):
+                raise ValueError(
+                    "all of the selector's rows go to review or are flagged, so it has no answers to judge; "
+                    "raise the cost of a review, or give more rows"
+                )
         losses = batch.losses if self.needs_labels else None
         predicted, max_loss = batch.predicted if self.by_class else None, self._max_loss(batch)
         if predicted is None and max_loss == self.selector.max_loss:  # A subclass may have its own.
@@ -219,14 +230,14 @@ class SelectorStep(Step):
     def status(self) -> Status:
         selector, loss = self.selector, self.loss_step.loss
         if selector is None:
-            return Status(("Selector: none, so every row is accepted.",))
+            return Status(("Selector: none, so every row is accepted.",) * self.is_alone)
         caveats, headline = [], None
         if isinstance(self.rule, WeightedConformal) and self.takes_rows():
             caveats.append(
                 "The selector ignores the rule's weights: that holds for rows like the calibration rows, "
                 "and not for those from the shifted source."
             )
-        if selector.risk is not None and not loss.is_top1:
+        if selector.risk is not None and not loss.is_top1 and self.is_alone:
             headline = (
                 f"The selector's risk={largest_risk(selector):g} is for {loss.words}. It does not bound how "
                 'often the top class is wrong; for that, use loss="top1".'

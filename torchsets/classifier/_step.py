@@ -28,6 +28,7 @@ class Step(ABC):
         alters: whether it changes what a later threshold sees. Such a threshold must be set by the
             classifier.
         has_target: whether it aims at a coverage, a risk or the like, which a change of the rows would void.
+        declines: whether it may leave an ordinary row without an answer.
         can_wait: whether `apply` adds only the uncertainty and the acceptance, and refuses nothing. At the
             end of the list, such a step runs when one of those is first read.
         threshold: the part whose `_facts` note what its threshold was set on, if it has one.
@@ -47,7 +48,7 @@ class Step(ABC):
     streams = False
     """Whether those columns are so small that a loader's outputs need not be kept."""
     active = True
-    alters = has_target = can_wait = False
+    alters = has_target = can_wait = declines = False
     threshold: Calibrated[Any] | None = None
     record: TrainingRecord | None = None
 

@@ -15,15 +15,17 @@ from torchsets._core import checks
 from torchsets._core.errors import NothingAcceptedWarning, trust_setting
 from torchsets._core.grouping import joined, one_of_each_unit
 from torchsets.calibration import Conformal, WeightedConformal, estimate_priors
-from torchsets.classifier._auto import OPTIONS, auto, plain_classifier
+from torchsets.classifier._auto import OPTIONS, Goal, auto, plain_classifier
 from torchsets.classifier._classifier import SetClassifier
 from torchsets.classifier._probe import probe
 from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
+from torchsets.data._costs import read_costs
 from torchsets.data._forms import SIMILARITIES
 from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
 from torchsets.data._outputs import Outputs
+from torchsets.selection import Unknown
 from torchsets.storage._predictor import save
 from torchsets.taxonomy import Taxonomy
 from torchsets.taxonomy._matching import as_label
@@ -85,7 +87,8 @@ _FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "probe", "map", "sk
 
 def fit(options: Namespace) -> None:
     sources = [options.labels, options.classes, options.config, options.allowed, options.checkpoint]
-    sources += [options.map, options.priors_from]
+    sources += [options.map, options.priors_from, options.costs]
+    options.auto = options.auto or options.coarse or options.costs or options.review_cost is not None
     _inputs.check_target(options.output, "predictor", options.heldout, *options.more, *sources)
     table = {} if options.config is None else config.read(options.config)
     if options.config is not None and not table:
@@ -126,8 +129,8 @@ def fit(options: Namespace) -> None:
             warnings.simplefilter("error", NothingAcceptedWarning)
         try:
             if options.auto:
-                kept = classifier._arguments(*OPTIONS)
-                classifier = auto(classifier.model, outputs, **_targets(options), **kept)
+                goal = _goal(options, classifier.taxonomy, classifier.classes or outputs.classes, outputs)
+                classifier = auto(classifier.model, outputs, **vars(goal), **classifier._arguments(*OPTIONS))
             else:
                 classifier.fit(outputs)
         except NothingAcceptedWarning as warning:
@@ -206,7 +209,7 @@ def _build(
     settings = config.overridden(settings, [f"{key}={x}" for key, x in flags.items() if x is not None])
     if options.trust:
         settings["trust"] = [*trust_setting(settings.get("trust")), *options.trust]
-    if options.unknown is not None:
+    if options.unknown is not None and not options.auto:
         settings["unknown"] = {"type": "Unknown", "alpha": options.unknown}
     names = model_names(model) if outputs is None else outputs.classes
     if (blocks := settings.pop("taxonomy", None)) is not None and taxonomy is None:
@@ -225,7 +228,8 @@ def _build(
         if unknown := sorted(settings.keys() - set(OPTIONS)):
             raise ValueError(f"--auto takes no setting {unknown[0]}; leave out one of them")
         built = {name: config.build(value, name) for name, value in settings.items()}
-        return plain_classifier(defaults.pop("model"), None, **_targets(options), options=defaults | built)
+        goal = _goal(options, taxonomy, built.get("classes") or names, outputs)
+        return plain_classifier(defaults.pop("model"), None, goal, defaults | built)
     if model is not None and settings.keys() & {"head", "stages", "unknown"}:
         defaults["features"] = model.last_layer
     if parts.get("loss") and "loss" not in own and not any(x.startswith("loss") for x in options.overrides):
@@ -235,14 +239,34 @@ def _build(
     return config.build({**settings, "type": "SetClassifier"}, options.config or "settings", **defaults)
 
 
-def _targets(options: Namespace) -> dict[str, Any]:
-    """The arguments of `auto`."""
+def _goal(
+    options: Namespace, tree: Taxonomy | None, names: Sequence[str] | None, outputs: Outputs | None
+) -> Goal:
+    """What the options ask of `auto`."""
     if options.delta is not None and options.risk is None:
         raise ValueError("with --auto, --delta is for --risk; give that too, or leave --delta out")
     if options.delta == "none":
         raise ValueError("--auto always certifies its risk; leave out --delta none, or --auto")
-    alpha = 0.1 if options.alpha is None and options.risk is None else options.alpha
-    return {"alpha": alpha, "risk": options.risk, "delta": 0.05 if options.delta is None else options.delta}
+    reward: rewards.Reward | None = None
+    if options.coarse:
+        _inputs.refuse_options(options, ["costs", "review_cost"], "does not go with --coarse")
+        if options.risk is None or tree is None or len(tree._tree.sizes) <= len(tree) + 1:
+            raise ValueError(
+                "--coarse needs --risk, and a tree of the classes with groups in it; give --classes FILE, "
+                "with a line such as animal/otter for each class"
+            )
+        reward = rewards.Node(tree)
+    elif options.costs is not None:
+        if names is None and outputs is None:
+            raise ValueError("--costs names classes, and the model's have no names; give --classes FILE")
+        names = names or [str(label) for label in range(outputs._values.shape[1] if outputs else 0)]
+        reward = rewards.CostMatrix(read_costs(options.costs, names, tree))
+    elif options.review_cost is not None:
+        reward = rewards.TopK(1)  # A wrong answer costs 1.
+    alpha = 0.1 if options.alpha is None and options.risk is None and reward is None else options.alpha
+    delta = 0.05 if options.delta is None else options.delta
+    unknown = None if options.unknown is None else Unknown(options.unknown)
+    return Goal(alpha, options.risk, delta, reward, options.review_cost, unknown)
 
 
 def _default_parts(options: Namespace, kind: Kind, own: dict[str, Any]) -> dict[str, Any]:

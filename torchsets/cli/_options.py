@@ -20,6 +20,8 @@ _COMMANDS = {
         "Calibrate a predictor on labelled rows that the model never trained on.",
         "torchsets fit photos/heldout --model timm:resnet18.a1_in1k --alpha 0.05 -o p.safetensors",
         "torchsets fit scores.csv --auto --risk 0.02 -o q.safetensors",
+        "torchsets fit scores.csv --classes tree.txt --risk 0.05 --coarse -o q.safetensors",
+        "torchsets fit scores.csv --costs costs.csv --review-cost 1 -o q.safetensors",
         "torchsets fit logits.npy --labels labels.npy -o q.safetensors --config my.toml",
     ),
     "predict": (
@@ -68,6 +70,19 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             "fit",
             "the chance that this may fail; for --risk, by default 0.05, or none for no certificate",
             {"type": lambda text: "none" if text.lower() == "none" else float(text), "metavar": "D"},
+        ),
+        ("--coarse", "fit", "with --risk: answer a class, else a group of the tree, else nothing", _FLAG),
+        (
+            "--costs",
+            "fit",
+            "give the cheapest answer; a row for each true class, a column for each answer",
+            _FILE,
+        ),
+        (
+            "--review-cost",
+            "fit",
+            "leave a row to a person, at this cost, where that is cheaper",
+            _number("C"),
         ),
         ("--auto", "fit", "learn better probabilities, and choose what serves --alpha or --risk best", _FLAG),
         ("--unknown", "fit", "flag strange rows, and at most this fraction of ordinary ones", _number("A")),

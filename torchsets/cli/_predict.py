@@ -7,21 +7,20 @@ import math
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from torchsets._core.markup import for_spreadsheet, printable
 from torchsets._core.progress import bar
+from torchsets.assessment._answers import Answers
 from torchsets.classifier._allowed import ALLOWED, allowed_labels, allowed_setting
 from torchsets.classifier._classifier import SetClassifier
-from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
-from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
 from torchsets.data._outputs import Outputs
 from torchsets.results._prediction import Prediction
-from torchsets.rewards import Reward
 from torchsets.taxonomy._names import taxonomies_in
 from torchsets.taxonomy._taxonomy import Taxonomy
 
@@ -42,12 +41,13 @@ def predict(options: Namespace) -> None:
         classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs[0], labelled=False)
         allowed = allowed_rows(options, classifier, outputs._values.shape[1])
         parts, total = _in_parts(classifier(outputs, **allowed(len(outputs))), outputs), len(outputs)
-    taxonomy, with_answer = _taxonomy(options, classifier), _may_omit_the_answer(classifier)
+    taxonomy = _taxonomy(options, classifier)
+    answers = replace(classifier._answers(), taxonomy=taxonomy)
     write = _csv_writer() if options.format == "csv" else lambda line: print(as_json(line))
     with bar((), "", not sys.stdout.isatty(), total=total, unit=" rows") as progress:
         start = 0
         for part, texts in parts:
-            for line in _lines(part, texts, start, taxonomy, options.nodes, with_answer):
+            for line in _lines(part, texts, start, taxonomy, options.nodes, answers):
                 write(line)
             sys.stdout.flush()
             start += len(part)
@@ -68,13 +68,6 @@ def allowed_rows(
     wanted, own = (x and allowed_labels(x, names, classes, synonyms_of(model)) for x in settings)
     mask = torch.isin(torch.arange(classes, device="cpu"), torch.tensor(wanted, device="cpu"))
     return lambda rows: {} if wanted == own else {ALLOWED: mask.expand(rows, -1)}
-
-
-def _may_omit_the_answer(c: SetClassifier) -> bool:
-    """Whether the selector vouches for the top class, and the set may lack it."""
-    if c.selector is None or c.loss != "top1" or Kind.named(c.outputs).multilabel:
-        return False
-    return not (isinstance(c.rule, Reward) or leads_with_top_class(c.rule))
 
 
 def _taxonomy(options: Namespace, classifier: SetClassifier) -> Taxonomy | None:
@@ -98,12 +91,13 @@ def _lines(
     start: int,
     taxonomy: Taxonomy | None,
     with_nodes: bool,
-    with_answer: bool,
+    answers: Answers,
 ) -> Iterator[dict[str, Any]]:
     names = part.classes if taxonomy is None or taxonomy._given_names is None else taxonomy._distinct_names
     nodes = taxonomy.nodes(part.mask, part.probs) if taxonomy is not None and with_nodes else None
     columns = part.sets(), part.probs.cpu().numpy(), part.uncertainty.tolist(), part.accepted.tolist()
-    unknown = None if part.unknown is None else part.unknown.tolist()
+    last: dict[str, Any] = {} if part.unknown is None else {"unknown": part.unknown.tolist()}
+    last |= {"answer": answers.names(part)} if answers.exist else {}
     for row, (members, probs, uncertainty, accepted) in enumerate(zip(*columns, strict=True)):
         line = {"row": start + row, **{key: x[row] for key, x in texts.items()}}
         line |= {"classes": members, "probs": probs[members].tolist()}
@@ -111,11 +105,8 @@ def _lines(
             line["names"] = [names[label] for label in members]
         if nodes is not None:
             line["nodes"] = nodes[row]
-        if with_answer:
-            top = int(probs.argmax())
-            line["answer"] = None if not accepted else top if names is None else names[top]
         line |= {"uncertainty": uncertainty, "accepted": accepted}
-        yield line if unknown is None else line | {"unknown": unknown[row]}
+        yield line | {key: x[row] for key, x in last.items()}
 
 
 def as_json(figures: Mapping[str, Any]) -> str:

@@ -34,8 +34,11 @@ class Batch:
         names: of the classes, from wherever they are known; `classes` are those that the rows came with.
         allowed: [B, N], if not every class is. `allowed_labels` are those that the classifier allows at all.
         ruled_out: which labels are not allowed, in the shape of `labels`.
-        answers: the rule's sets, before what is not allowed was cleared from `mask`.
+        answers: the rule's sets, before what is not allowed was cleared from `mask`, or a shortlist took
+            their place.
+        answered: [B], false where the rule's set is no answer, if a step before the loss decides that.
         model_figures: [B, 4], how good the model's own probabilities are, where rows are evaluated.
+        model_top: [B], the model's own top class, where rows are evaluated.
         copies, misnumbering, is_reused: where rows are evaluated, a number [B] that copies share; what is
             wrong with the labels; and whether the rows calibrated the classifier.
         room: in a chunk, where some columns will be copied to. A step may write one there at once.
@@ -55,7 +58,9 @@ class Batch:
     allowed_labels: list[int] | None = None
     ruled_out: Tensor | None = None
     answers: Tensor | None = None
+    answered: Tensor | None = None
     model_figures: Tensor | None = None
+    model_top: Tensor | None = None
     copies: Tensor | None = None
     misnumbering: str | None = None
     is_reused: bool = False
@@ -108,6 +113,15 @@ class Batch:
     def prediction(self) -> Prediction:
         """Of rows after all steps."""
         return Prediction(self.mask, self.probs, self.uncertainty, self.accepted, self.names, self.unknown)
+
+    def labels_if_allowed(self) -> Tensor:
+        """The labels [B], with −1 for one that is ruled out."""
+        return self.true_labels if self.ruled_out is None else self.true_labels.where(~self.ruled_out, -1)
+
+    def is_informative(self) -> Tensor:
+        """[B], whether a set says anything: it has one class, or else some but not all that are allowed."""
+        sizes, most = self.mask.sum(1), self.class_count if self.allowed is None else self.allowed.sum(1)
+        return (sizes == 1) | ((sizes > 0) & (sizes < most))
 
     def change_logits(self, change: Callable[[Tensor], Tensor]) -> None:
         """Apply `change` to the logits [B, N], and to those of the views [B, V, N]."""

@@ -299,7 +299,8 @@ def _header(rows: _Rows, has_role: HasRole) -> tuple[list[str], int]:
     if has_group_names:
         (place, first), *rest = rest
     for title in (cells for at, cells in rows if at < place):
-        is_data = sum(map(_is_fraction, title)) > 1
+        lacks_its_number = width == 3 and all(title[:2]) and _is_number(first[2]) > _is_number(first[1])
+        is_data = lacks_its_number or sum(map(_is_fraction, title)) > 1
         is_short_header = not has_group_names and width > 3 and all(title[: width - 1])
         if is_data or is_short_header:
             raise ValueError(f"its first rows do not have the {width} cells of the others; name each column")

@@ -19,7 +19,7 @@ from torchsets._core import intervals, markup
 from torchsets._core.arithmetic import at_labels
 from torchsets._core.grouping import Weighting
 from torchsets._core.markup import Table
-from torchsets.assessment import _verdict
+from torchsets.assessment import _answers, _verdict
 from torchsets.assessment._drift import verdict_of
 from torchsets.assessment._evaluation import mean_line
 from torchsets.assessment._summary import Summary
@@ -30,6 +30,7 @@ from torchsets.classifier._pipeline import Pipeline
 from torchsets.classifier._set_steps import RuleStep
 from torchsets.metrics._measures import covered
 from torchsets.report._outcome import Outcome
+from torchsets.selection import Coarse
 from torchsets.selection._certificate import Target
 from torchsets.selection._selector import largest_risk
 
@@ -78,9 +79,8 @@ class Findings:
         self.summary: Summary = self.figures.summary
         self.weighting = classifier._weighting(rows) if self.measured else Weighting(len(rows), None)
         self.sample, self.has_sets = rows[self.weighting.sample], bool((rows.mask.sum(1) != 1).any())
-        self.outcome = Outcome(
-            rows, self.weighting, classifier.selector is not None, classifier._loss_step.loss.is_top1
-        )
+        self.answers = classifier._answers()
+        self.outcome = Outcome(rows, self.weighting, self.answers, {x.name for x in classifier.guarantees})
         if self.measured:
             self.verdict: str = self.figures.verdict
             self.heading, self.advice = _verdict.HEADINGS[self.verdict], _ADVICE[self.verdict]
@@ -117,6 +117,31 @@ class Findings:
         shared = os.path.commonprefix(names[np.char.startswith(names, name[: len(anchor)])].tolist())
         return name[max(shared.rfind("/"), shared.rfind(os.sep)) + 1 :]
 
+    def worth(self) -> list[str]:
+        """Sentences on the cost or reward of a row."""
+        lines = _answers.in_words(self.figures) if self.measured else []
+        return lines and [*lines, "These are measured on the rows, and are not guaranteed."]
+
+    def answer_tables(self) -> dict[str, Table]:
+        """The answers at each level of a tree, or the costliest confusions, under their heading."""
+        tables = {
+            "The answers by level": [
+                {"level": x["level"], "answers": str(x["rows"]), "of all rows": f"{x['share']:.1%}"}
+                | {
+                    "wrong": str(x["wrong"]),
+                    "of these": f"{x['risk']:.1%}",
+                    "classes": f"{x['mean_size']:.1f}",
+                }
+                for x in self.figures.get("levels") or ()
+            ],
+            "The costliest confusions": [
+                {"true class": str(x["true"]), "answer": str(x["answer"]), "rows": str(x["rows"])}
+                | {"adds to a row": f"{x['cost']:.4f}"}
+                for x in self.figures.get("costliest_confusions") or ()
+            ],
+        }
+        return {heading: table for heading, table in tables.items() if table}
+
     def notes(self) -> list[str]:
         if self.rows.copies is not None and self.weighting.units == len(self.rows.copies.unique()):
             copies = len(self.rows) - len(self.rows.copies.unique())
@@ -136,11 +161,14 @@ class Findings:
         """With a table of the `worst` predicted classes, unless that is empty."""
         verdict = f"{_verdict.in_words(self.figures.promises)}\n" if self.measured else ""
         tables = [f"On {len(self.rows)} {self.noun}:\n{markup.as_text(self.lines)}"]
+        own = self.answer_tables() | (other_settings(self) if self.measured else {})
         tables += [f"The worst predicted classes:\n{markup.as_text(worst)}"] if worst else []
         return "\n\n".join(
             [
                 verdict + self.advice,
                 self.outcome.as_text(self.noun),
+                *[" ".join(self.worth())] * bool(self.worth()),
+                *(f"{heading}:\n{markup.as_text(table)}" for heading, table in own.items() if table),
                 self.summary.text,
                 *tables,
                 *self.notes(),
@@ -155,7 +183,7 @@ def by_predicted_class(found: Findings) -> Table:
     """With a selector, how often the answers are wrong; without one, how often the set misses."""
     if found.rows.kind.multilabel or found.outcome.wrong is None:
         return []
-    rows, selects = found.sample, found.classifier.selector is not None
+    rows, selects = found.sample, found.answers.declines
     top, wrong = rows.probs.argmax(1), found.outcome.wrong[found.weighting.sample]
     counts = _sums(top, torch.ones_like(wrong), rows.class_count)
     trials = _sums(top, rows.accepted, rows.class_count) if selects else counts
@@ -233,7 +261,7 @@ def _rate(heading: str, hits: float, rows: float, low: float, high: float) -> di
 
 _ALPHAS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3)
 _RISKS = [digit * 10.0**power for power in range(-4, 9) for digit in (1, 2, 5)]
-_DRAWS = 9
+_DRAWS, _MOST_DRAWN = 9, 10000
 
 
 @dataclass(frozen=True)
@@ -286,15 +314,17 @@ def alpha_table(found: Findings, points: list[Sets]) -> Table:
 
 
 def ranking(found: Findings) -> Tensor:
-    """The sample's uncertainties, with the rows that are flagged as unknown last."""
+    """The sample's uncertainties, with the rows that are flagged as unknown or go to review last."""
     s, flagged = found.sample.uncertainty, found.sample.unknown
+    if (answered := found.sample.answered) is not None:
+        flagged = ~answered if flagged is None else flagged | ~answered
     return s if flagged is None else s.masked_fill(flagged, torch.finfo(s.dtype).max)
 
 
 def risk_table(found: Findings) -> Table:
     """For a selector, or for a rule with no α. With `delta`, it also certifies anew on resampled rows."""
     selector, losses = found.classifier.selector, found.sample.losses
-    if selector is None and isinstance(found.classifier.rule, SplitConformal):
+    if selector is None and (found.answers.declines or isinstance(found.classifier.rule, SplitConformal)):
         return []
     own, s = None if selector is None else largest_risk(selector), ranking(found)
     table = []
@@ -307,6 +337,63 @@ def risk_table(found: Findings) -> Table:
             target = Target(None, risk, None, selector.delta, selector.largest_loss, selector.seed)
             line["with a certificate"] = f"{_accepted(target, s, losses, found.summary.rows['selector']):.1%}"
         table.append(line)
+    return table
+
+
+def other_settings(found: Findings) -> dict[str, Table]:
+    """What another review cost, or another risk in a tree, would give, under its heading."""
+    if isinstance(rule := found.classifier.rule, Coarse):
+        return {"With another risk": _tree_risks(found, rule)}
+    return {"With another review cost": _review_costs(found)} if found.answers.in_costs else {}
+
+
+def _review_costs(found: Findings) -> Table:
+    """A selector would need a new calibration for each, so it is left aside."""
+    rows, mean, own = found.rows.copy(), found.weighting.mean, found.answers.price
+    observed, expected = found.answers.costs(rows)
+    if found.classifier.selector is not None or not observed.isfinite().all():
+        return []
+    rows.mask = rows.mask if rows.answers is None else rows.answers
+    possible = rows.is_informative() if rows.unknown is None else rows.is_informative() & ~rows.unknown
+    usual = own or float(f"{mean(observed):.1g}")
+    table = []
+    for price in sorted({*(usual * factor for factor in (0.25, 0.5, 1, 2, 4)), own or usual}):
+        answered = possible & (expected <= price)
+        table.append(
+            {
+                "review cost": f"{price:g}" + " (now)" * (price == own),
+                "reviewed": f"{mean(~answered):.1%}",
+                "cost of a row": f"{mean(observed.where(answered, price)):.3f}",
+            }
+        )
+    return table
+
+
+def _tree_risks(found: Findings, rule: Coarse) -> Table:
+    """Each other risk is certified anew, on as many rows as the rule had, drawn from these."""
+    rows = found.sample
+    ordinary = torch.ones_like(rows.accepted) if rows.unknown is None else ~rows.unknown
+    probs, labels = rows.probs[ordinary], rows.labels_if_allowed()[ordinary]
+    if not len(probs):
+        return []
+    count, generator = min(rule._calibration().rows, _MOST_DRAWN), torch.Generator().manual_seed(0)
+    draw = torch.randint(len(probs), (count,), generator=generator, device="cpu").to(probs.device)
+    table = []
+    for risk in sorted({0.01, 0.02, 0.05, 0.1, 0.2, rule.risk}):
+        other = rule
+        if risk != rule.risk:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                other = Coarse(rule.reward, risk, delta=rule.delta)._calibrate(probs[draw], labels[draw])
+        price = other._calibration().price
+        counts = [0] * 3 if price is None else other._totals(probs, labels, [price])[:, 0]
+        table.append(
+            {
+                "risk": f"{risk:g}" + " (now)" * (risk == rule.risk),
+                "by a class": f"{counts[2] / len(rows):.1%}",
+                "by a group": f"{(counts[0] - counts[2]) / len(rows):.1%}",
+                "wrong": f"{counts[1] / counts[0]:.1%}" if counts[0] else "–",
+            }
+        )
     return table
 
 

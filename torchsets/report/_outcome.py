@@ -1,13 +1,17 @@
 """What a user gets from a predictor, in plain words: so many answers, so many wrong, and what of the rest."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from torchsets._core.grouping import Weighting
+from torchsets.assessment._answers import Answers
 from torchsets.data._batch import Batch
 from torchsets.metrics._measures import covered
+
+_NOT_GUARANTEED = ". No guarantee covers that rate"
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Part:
 
 
 class Outcome:
-    """With a selector, the accepted rows are answered. Without one, those whose set has a single class are.
+    """The rows by what becomes of them. A rate that none of the `promised` names covers says so.
 
     Attributes:
         answered: [n].
@@ -30,34 +34,52 @@ class Outcome:
         shortlist: the mean size of the other rows' sets, or None if they are no shortlists.
     """
 
-    def __init__(self, rows: Batch, weighting: Weighting, selects: bool, answers_top_class: bool) -> None:
-        self._mean, sizes, is_multilabel = weighting.mean, rows.mask.sum(1), rows.kind.multilabel
-        self.answered = rows.accepted if selects or is_multilabel else rows.accepted & (sizes == 1)
-        self.answer_rate, self.parts = self._mean(self.answered), list[Part]()
+    def __init__(
+        self, rows: Batch, weighting: Weighting, answers: Answers, promised: Collection[str]
+    ) -> None:
+        self._mean, sizes = weighting.mean, rows.mask.sum(1)
+        self.answered, self.parts = answers.answered(rows), list[Part]()
+        self.answer_rate = self._mean(self.answered)
         missed = None if rows.labels is None else covered(rows.mask, rows.labels) == 0
-        self.wrong = rows.losses > 0 if missed is not None and selects and answers_top_class else missed
+        self.wrong = rows.losses > 0 if missed is not None and answers.by_top_class else missed
         self.error_rate = self.answer_size = self.shortlist = None
 
         answer, failure = "are answered automatically", "are wrong"
-        if not (selects and answers_top_class) and (sizes[self.answered] != 1).any():
-            kind = "labels" if is_multilabel else "classes"
+        if not (answers.exist or answers.multilabel):
+            answer = "get a set of one class"
+        elif not answers.by_top_class and (sizes[self.answered] != 1).any():
             self.answer_size = self._mean(sizes, self.answered)
-            answer += f", with {self.answer_size:.1f} {kind} on average"
-            failure = "lack a true label" if is_multilabel else "lack the true class"
+            if answers.are_nodes:
+                single = self._mean(self.answered & (sizes == 1))
+                answer += (
+                    f": {of_100(single)} with a class, and {of_100(self.answer_rate - single)} with a group"
+                )
+            else:
+                kind = "labels" if answers.multilabel else "classes"
+                answer += f", with {self.answer_size:.1f} {kind} on average"
+                failure = "lack a true label" if answers.multilabel else "lack the true class"
         self.parts.append(Part("answered", self.answer_rate, answer))
         if self.wrong is not None and self.answered.any():
             self.error_rate = self._mean(self.wrong, self.answered)
             words = f"of those {failure}, which is {self.error_rate:.1%} of the answers"
+            is_certified = "risk of the accepted" in promised and answers.loss.failure is not None
+            is_covered = (is_certified and self.answered.equal(rows.accepted)) or (
+                "coverage" in promised and answers.multilabel and self.answer_rate == 1
+            )
+            words += _NOT_GUARANTEED * (not is_covered)
             self.parts.append(Part("wrong", self.error_rate * self.answer_rate, words))
 
         flagged = torch.zeros_like(self.answered) if rows.unknown is None else rows.unknown
         rest = ~self.answered & ~flagged
-        if (sizes[rest] > 1).any():
-            listed = rest & (sizes > 0)
+        has_own_lists = not {"coverage of each side", "coverage of the rejected"}.isdisjoint(promised)
+        # The set that a reward or a tree would have answered with is no shortlist.
+        if (sizes[rest] > 1).any() and (has_own_lists or answers.reward is None):
+            listed = rest if has_own_lists else rest & (sizes > 0)
             self.shortlist = self._mean(sizes, listed)
             words = f"get a shortlist, of {self.shortlist:.1f} classes on average"
             if missed is not None:
                 words += f". It holds the truth {self._mean(~missed, listed):.0%} of the time"
+                words += _NOT_GUARANTEED * (not has_own_lists)
             self._add("shortlist", listed, words)
             rest = rest & ~listed
         self._add("rest", rest, "get no answer, and are left to a person")

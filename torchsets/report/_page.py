@@ -132,6 +132,7 @@ def _of_predictor(name: str, found: Findings, photos: Photos) -> dict[str, Any]:
         "of_shortlists": _findings.is_of_shortlists(found),
         "alphas": _findings.alpha_table(found, points),
         "alpha_plot": points and _plots.sizes_by_coverage(points, found.classifier.rule.alpha),
+        "others": {heading: x for heading, x in _findings.other_settings(found).items() if x},
         "risks": risks,
         "risk_plot": risks and _plots.risks(found),
         "worst": [x for x in (_findings.by_predicted_class(found), _findings.by_true_class(found)) if x],

@@ -32,7 +32,7 @@ def comparison(findings: Sequence[Findings]) -> dict[str, str] | None:
     from scipy.sparse.csgraph import connected_components  # Slow to import.
 
     caption, hollow = "Each predictor by its number. Lower and further right is better.", []
-    if any(found.classifier.selector is not None for found in findings):
+    if any(found.answers.declines for found in findings):
         hollow = [number for number, found in enumerate(findings, 1) if found.outcome.answer_size]
         caption += " A hollow point answers with sets, and not with one class." * bool(hollow)
         points = [(found.outcome.answer_rate, found.outcome.error_rate) for found in findings]

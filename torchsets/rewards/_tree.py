@@ -107,10 +107,15 @@ class _OnTree(Reward):
         return like.new_ones(())
 
 
+def _information(sizes: Tensor) -> Tensor:
+    return 1 - sizes.log() / sizes[-1].log()
+
+
 class Node(_OnTree, WithG):
     """R = 1(i∈I)·g(m) if the set is one node, and else 0. The Bayes set is the node of the largest mass·g(m).
 
-    `taxonomy` is the tree, and `g` is the discount for each size, as for `Multiplicative`.
+    `taxonomy` is the tree, and `g` is the discount for each size, as for `Multiplicative`. By default
+    g(m) = 1 − ln m / ln N, the share of the information about the class that the answer gives.
 
     Examples:
         >>> tree = ts.Taxonomy.from_paths(["bird/owl", "bird/crow", "fish/cod", "fish/eel"])
@@ -120,16 +125,20 @@ class Node(_OnTree, WithG):
 
     _settings = ("taxonomy", "g")
 
-    def __init__(self, taxonomy: Taxonomy, g: Any) -> None:
+    def __init__(self, taxonomy: Taxonomy, g: Any = None) -> None:
         super().__init__(taxonomy)
-        self._g = SizeTable(g, discounts_of_hits)
-        self.g = self._g.setting
+        self._g = SizeTable(_information if g is None else g, discounts_of_hits)
+        self.g = None if g is None else self._g.setting
         self._discounts = self._g.values(len(taxonomy))[self._tree.sizes]
         best = self._discounts.tolist()
         for node, parent in reversed(list(enumerate(self._tree.parents.tolist()))):
             best[node] = max(best[node], best[parent])
         self._best = self._discounts.new_tensor(best)[self._tree.leaves]
         self._by_size = self._tree.sizes.argsort(descending=True, stable=True).flip(0)
+
+    @property
+    def _loops(self) -> bool:
+        return False
 
     def payoffs(self, members: Tensor) -> Tensor:
         return members * (self._counts(members)[1] == 1) * self._g.of_sets(members)

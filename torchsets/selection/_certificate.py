@@ -36,28 +36,38 @@ def certified(
     values, rows, totals = tie_groups(uncertainty[tested], losses[tested])
     p_values = _p_values(rows, totals, torch.searchsorted(values, grid, right=True), risk, max_loss)
 
-    return _last_passed(grid, p_values, [int(start * len(pilot)) for start in _STARTS], delta)
+    return last_passed(grid, p_values, [int(start * len(pilot)) for start in _STARTS], delta)
 
 
 def certified_in_group(
     uncertainty: Tensor, losses: Tensor, risk: float, delta: float, max_loss: float | None, seed: int
 ) -> tuple[float, float] | None:
     """`certified` for the few rows of one class. Pilot rows give only the starts, and every θ is tested."""
-    least = 1.5 * rows_needed(risk, delta, max_loss) / len(uncertainty)
-    if least > 0.75 or len(uncertainty) < 40:
+    if len(uncertainty) < max(40, 2 * rows_needed(risk, delta, max_loss)):
         return _by_ranks(uncertainty, losses, risk, delta, max_loss)
     order = shuffled(len(uncertainty), seed)
-    pilot, tested = order.tensor_split([min(200, max(8, len(order) // 16))])
-    fractions = np.geomspace(max(least, _STARTS[0]), min(1, max(2 * least, _STARTS[-1])), 3 + (least < 0.1))
+    pilot, tested = order.tensor_split([pilot_rows(len(order))])
+    fractions = start_fractions(len(order), risk, delta, max_loss)
     quantiles = torch.cat([uncertainty[pilot].sort().values, uncertainty.new_tensor([math.inf])])
     starts = quantiles[(fractions * len(pilot)).astype(int)]
     values, rows, totals = tie_groups(uncertainty[tested], losses[tested])
     grid = torch.cat([values, starts, quantiles[-1:]]).unique()
     p_values = _p_values(rows, totals, torch.searchsorted(values, grid, right=True), risk, max_loss)
-    return _last_passed(grid, p_values, torch.searchsorted(grid, starts).tolist(), delta)
+    return last_passed(grid, p_values, torch.searchsorted(grid, starts).tolist(), delta)
 
 
-def _last_passed(
+def pilot_rows(rows: int) -> int:
+    """How many of the `rows` say where the tests start. They are not tested."""
+    return min(200, max(8, rows // 16))
+
+
+def start_fractions(rows: int, risk: float, delta: float, max_loss: float | None) -> NDArray[np.float64]:
+    """The fractions of the `rows` at which the tests start. The lowest has enough rows to pass."""
+    least = min(1, 1.5 * rows_needed(risk, delta, max_loss) / max(1, rows))
+    return np.geomspace(max(least, _STARTS[0]), min(1, max(2 * least, _STARTS[-1])), 3 + (least < 0.1))
+
+
+def last_passed(
     grid: Tensor, p_values: NDArray[np.float64], starts: list[int], delta: float
 ) -> tuple[float, float] | None:
     """Test the thresholds in rising order, and return the largest that passes.

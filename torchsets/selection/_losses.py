@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchsets._core.arithmetic import as_floats, at_labels, sum_outside, to_float64, top_class, weighted_sum
 from torchsets._core.checks import Checker
 from torchsets._parts.part import title, traceable
-from torchsets.rewards import Reward, TopK
+from torchsets.rewards import CostMatrix, Reward, TopK
 from torchsets.rewards._multilabel import LabelReward, chance_of_holding_all
 
 LossSetting = str | Reward | LabelReward
@@ -31,7 +31,7 @@ class Loss:
     per_row: tuple[str, ...] = ()
     """The names of the values per row that it takes."""
     is_top1 = False
-    """Whether it is the same as an error of the most probable class."""
+    """Whether it is the error of an answer of one class."""
 
     def checked_values(self, probs: Tensor, values: Values, checker: Checker) -> Values:
         return values
@@ -97,6 +97,15 @@ class _Regret(Loss):
         return weighted_sum(probs, traceable(self.reward, self.by_class)(mask, probs, values))
 
 
+class Cost(_Regret):
+    """What an answer costs: its entry in a table of costs, or under any other reward, its regret."""
+
+    def by_class(self, mask: Tensor, probs: Tensor, values: Values) -> Tensor:
+        if isinstance(self.reward, CostMatrix):
+            return -self.reward.payoffs(as_floats(mask, probs))
+        return super().by_class(mask, probs, values)
+
+
 class _LabelMiss(Loss):
     words = "a miss: the set lacks a true label"
     failure = "sets lack a true label"
@@ -157,6 +166,8 @@ def loss_of(setting: LossSetting, rule: nn.Module, multilabel: bool) -> Loss:
         return _LabelRegret(setting) if isinstance(setting, LabelReward) else _Regret(setting)
     if top_k == 1:
         loss.words, loss.failure, loss.is_top1 = _TopError.words, _TopError.failure, True
+    elif setting == "miss" and type(rule) is CostMatrix:
+        loss.words, loss.failure, loss.is_top1 = "a wrong answer", _TopError.failure, True
     return loss
 
 

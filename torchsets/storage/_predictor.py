@@ -38,6 +38,7 @@ def _described_arguments(c: SetClassifier, classes: int) -> dict[str, Any]:
     apart = (*_OF_THE_RUN, "rule", "loss", "trainer")
     found = {name: describe(x) for name, x in c._arguments().items() if name not in apart}
     found["rule"] = _tabulated(c.rule, classes, searched=True)
+    found["shortlist"] = _tabulated(c.shortlist, classes, searched=False)
     found["loss"] = None if c.loss is c.rule else _tabulated(c.loss, classes, searched=False)
     chosen = {field.name: getattr(c.trainer, field.name) for field in dataclasses.fields(c.trainer)}
     trainer = {
@@ -175,6 +176,7 @@ def load(
     loss: nn.Module | None = None,
     views: Sequence[Any] | None = None,
     stages: Sequence[Stage] | None = None,
+    shortlist: nn.Module | None = None,
     stored_outputs: bool = False,
     check_weights: bool = True,
     **options: Any,
@@ -185,8 +187,8 @@ def load(
         model: required if the classifier had one, with the same weights and preprocessing. One from
             `pretrained` is fetched by its name if you give none, unless it is code: a .pt2 file or a
             "py:" function.
-        rule, head, loss, views, stages: required where they hold a function or class of your own. Build them
-            as they were; what they learned comes from the file.
+        rule, head, loss, views, stages, shortlist: required where they hold a function or class of your own.
+            Build them as they were; what they learned comes from the file.
         stored_outputs: do without the model and its views, and predict from the outputs that they gave.
         check_weights: False accepts a model with other weights or preprocessing. The guarantees then need
             `calibrate` again.
@@ -217,6 +219,7 @@ def load(
         raise ValueError(f"{path} was fitted with features={arguments['features']!r}; leave features out")
 
     given: dict[str, Any] = {"rule": rule, "head": head, "loss": loss, "views": views, "stages": stages}
+    given["shortlist"] = shortlist
     for name, value in given.items():
         if value is None and (own := sorted(set(own_parts(arguments.get(name))))):
             raise ValueError(
@@ -230,7 +233,7 @@ def load(
         for name, value in kept.items()
     }
     c = SetClassifier(model, **built, **given)
-    with all_or_nothing(rule, head, loss, *c.stages or ()):
+    with all_or_nothing(rule, head, loss, shortlist, *c.stages or ()):
         _restore(c, record, tensors, path)
         if changed := _other_table(c, {name: arguments[name] for name in ("rule", "loss") if name in given}):
             raise ValueError(f"{path} was calibrated with another g: {changed}; leave that argument out")

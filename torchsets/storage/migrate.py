@@ -23,6 +23,7 @@ def state_record(record: dict[str, Any]) -> dict[str, Any]:
 def predictor_record(record: dict[str, Any]) -> dict[str, Any]:
     """The description in a predictor's file. Later arguments of `SetClassifier` had their defaults."""
     later: dict[str, Any] = {"allowed": None, "taxonomy": None, "stages": None, "unknown": None, "trust": []}
+    later |= {"review_cost": None, "shortlist": None}
     return record | {"arguments": later | record["arguments"], "model": record.get("model", {})}
 
 

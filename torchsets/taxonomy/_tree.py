@@ -91,10 +91,18 @@ class Tree:
 
     def cover(self, mask: Tensor) -> Tensor:
         """The fewest nodes whose union is each set [B, N], as a mask [B, U]: the largest that lie in it."""
+        inside = self._counts(mask) == self.sizes.to(mask.device)
+        return inside & ~torch.cat([inside[:, self.parents], torch.zeros_like(inside[:, :1])], 1)
+
+    def above(self, mask: Tensor) -> Tensor:
+        """The smallest node [B] that holds all of each set [B, N]."""
+        return self._counts(mask).argmax(1)
+
+    def _counts(self, mask: Tensor) -> Tensor:
+        """How many classes of each set [B, N] lie under each node, as [B, U]."""
         checks.same_classes(mask.shape[1], len(self.leaves), "the taxonomy")
         counts = F.pad(mask[:, self._order].cumsum(1, dtype=torch.int32), (1, 0))
-        inside = counts[:, self.starts + self.sizes] - counts[:, self.starts] == self.sizes.to(mask.device)
-        return inside & ~F.pad(inside[:, self.parents], (0, 1))
+        return counts[:, self.starts + self.sizes] - counts[:, self.starts]
 
     def _sums(self, probs: Tensor) -> Tensor:
         checks.same_classes(probs.shape[1], len(self.leaves), "the taxonomy")
