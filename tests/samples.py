@@ -74,3 +74,11 @@ def keep_head(classifier):
 
 def same_state(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[key], other[key]) for key in one)
+
+
+def related(tree, rows, sureness=1.0):
+    """Probabilities in which classes of one group go together, and labels. Above 1, they are too sure."""
+    groups = sorted({path[:k] for path in tree.paths for k in range(1, len(path) + 1)})
+    under = torch.tensor([[path[: len(group)] == group for path in tree.paths] for group in groups]).float()
+    logits = 4 * torch.randn(rows, len(groups)) @ under * torch.rand(rows, 1).mul(1.5).add(0.3)
+    return (sureness * logits).softmax(1), draw(logits.softmax(1))

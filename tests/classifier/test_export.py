@@ -33,6 +33,7 @@ RULES = [
     rewards.Mass(0.8),
     rewards.IndifferenceZone(0.5),
     rewards.CostMatrix((torch.arange(N)[:, None] - torch.arange(N)).abs()),
+    rewards.Node(TAXONOMY),
     rewards.Composite(TAXONOMY, 0.05, 0.2),
     rewards.Hierarchical(TAXONOMY, 0.7, 0.4),
     *(ts.Conformal(score, 0.2) for score in every_score(TAXONOMY)),

@@ -15,6 +15,7 @@ import pytest
 import torch
 from torchvision import datasets
 
+import answers
 import compare_heads
 import compare_views
 import datafiles
@@ -76,6 +77,7 @@ def test_every_config_is_tested():
         "compare_heads",
         "synthetic",
         "triage",
+        "answers",
         "monitor",
     }
 
@@ -157,6 +159,19 @@ def test_the_triage(monkeypatch, capsys):
     row = next(x for x in capsys.readouterr().out.splitlines() if x.startswith("one for each side"))
     assert float(row.split()[4].rstrip("%")) > 50 and Path("runs/triage/triage.png").stat().st_size > 10000
     assert ts.load("runs/triage/predictor.safetensors", stored_outputs=True).rule.by == "accepted"
+
+
+def test_the_answers(monkeypatch, capsys):
+    for folder in ("heldout", "test"):
+        datafiles.write_folder(Path(folder), ["dark", "grey", "light"], 150)
+    Path("tree.txt").write_text("dim/dark\ndim/grey\nbright/light\n")
+    Path("costs.csv").write_text("true,answer,cost\ndim,light,9\n")
+    monkeypatch.setattr(ts, "pretrained", partial(ts.pretrained, untrained=True))
+    monkeypatch.setattr(answers.report, "write", lambda *_, **__: None)
+    files = "heldout=heldout", "test=test", "tree=tree.txt", "costs=costs.csv"
+    run(answers, "answers", *files, "model=timm:test_resnet", "size=32", "risk=0.3")
+    assert "A row costs" in capsys.readouterr().out and Path("runs/answers/answers.png").stat().st_size > 9000
+    assert ts.load("runs/answers/costs.safetensors", stored_outputs=True).rule.costs[1] == (1, 0, 9)
 
 
 @pytest.mark.filterwarnings("ignore:no threshold can be certified", "ignore:.*is at chance")

@@ -48,14 +48,21 @@ def written(tmp_path):
 def test_what_the_user_gets():
     probs = [[0.9, 0.1, 0.0]] * 5 + [[0.5, 0.4, 0.1]] * 4 + [[0.34, 0.33, 0.33]]
     rows = ts.Outputs(probs=probs, labels=[0, 0, 0, 0, 1, 0, 1, 1, 2, 0])
-    assert Findings(ts.SetClassifier(None, rewards.Linear(0.35), outputs="probs"), rows).outcome.as_text(
+    assert Findings(ts.SetClassifier(None, rewards.Linear(0.3), outputs="probs"), rows).outcome.as_text(
         "rows"
     ) == (
         "Of 100 rows like these:\n"
-        "  50 are answered automatically.\n"
-        "  10 of those are wrong, which is 20.0% of the answers.\n"
-        "  40 get a shortlist, of 2.0 classes on average. It holds the truth 75% of the time.\n"
+        "  90 are answered automatically, with 1.4 classes on average.\n"
+        "  20 of those lack the true class, which is 22.2% of the answers. No guarantee covers that rate.\n"
         "  10 get no answer, and are left to a person."
+    )
+    sets = ts.SetClassifier(None, ts.Conformal(scores.LAC(), 0.3), outputs="probs").calibrate(rows)
+    assert Findings(sets, rows).outcome.as_text("rows") == (
+        "Of 100 rows like these:\n"
+        "  60 get a set of one class.\n"
+        "  10 of those are wrong, which is 16.7% of the answers. No guarantee covers that rate.\n"
+        "  40 get a shortlist, of 2.0 classes on average. It holds the truth 75% of the time. No guarantee "
+        "covers that rate."
     )
     assert [of_100(x) for x in (0, 1e-5, 0.021, 0.5, 0.996, 0.99999, 1)] == [
         *("0", "under 0.1", "2.1", "50", "99.6", "over 99.9", "100")
