@@ -68,7 +68,7 @@ def results():
 
 
 def test_every_config_is_tested():
-    assert {path.stem for path in (ROOT / "configs").iterdir()} == {
+    assert {path.stem for path in (ROOT / "configs").glob("*.toml")} == {
         *PAIRS,
         *PAIRS.values(),
         "simplex",
