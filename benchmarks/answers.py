@@ -65,7 +65,7 @@ def in_a_tree() -> None:
     print(f"{'':42}{'class':>7}{'group':>7}{'wrong':>7}{'of class':>9}{'mean g':>8}")
     for name in FILES:
         found: dict[str, list[list[float]]] = {}
-        for heldout, test in halves(name, 10):
+        for heldout, test in halves(name, 20):
             assert test.labels is not None
             top, coarse = (ts.auto(None, heldout, risk=RISK, reward=x)(test) for x in (None, node))
             answers = {"top class or nothing": (top.mask, top.accepted)}

@@ -3,6 +3,18 @@
 The examples in the docstrings assume `import torch` and `import torchsets as ts`.
 """
 
+import sys
+from pathlib import PurePath
+
+# Python imports this package before it runs the command, and importing torch takes seconds. The imports below
+# cannot wait until they are used, since `torch.export.load` relies on them. So the options are checked first.
+if PurePath(sys.argv[0]).name in ("torchsets", "torchsets.exe") or (
+    sys.argv[0] == "-m" and sys.orig_argv[-len(sys.argv)] == "torchsets"
+):
+    from torchsets.cli._main import parse
+
+    parse()
+
 from torchsets import (
     config,
     heads,

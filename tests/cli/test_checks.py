@@ -78,7 +78,7 @@ def test_a_risk_that_cannot_be_certified(run, refused):
     honest(300).save("rows.npz")
     for more in ("", "--auto", "--set selector.by=class"):
         refused(f"fit rows.npz --risk 0.01 {more} -o p", "No predictor was written")
-    refused("fit rows.npz --risk 0.01 -o p", "They can certify risk=0.")
+    refused("fit rows.npz --risk 0.01 -o p", "They can certify --risk 0.")
     assert not Path("p").exists()
     assert "at least 90%" in run("fit rows.npz --risk 0.01 --alpha 0.1 -o p")
     assert "no threshold can be certified" in run.output.err

@@ -131,7 +131,7 @@ def test_a_predictor_that_had_a_model_takes_its_outputs(run, rows):
 def test_warnings_and_refusals_are_one_line(run, refused, rows):
     rows[:8].save("few.npz")
     run("fit few.npz -o p")
-    assert "torchsets: warning: alpha=0.1 needs at least 9 rows" in run.output.err.splitlines()[0]
+    assert "torchsets: warning: --alpha 0.1 needs at least 9 rows" in run.output.err.splitlines()[0]
     np.savez("twice.npz", logits=rows.logits.softmax(1), labels=rows.labels)
     refused("fit twice.npz -o p", "look like probabilities")
     np.save("none.npy", np.zeros((0, 6)))

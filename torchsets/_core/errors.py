@@ -5,14 +5,13 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from torchsets._core.markup import printable
 
-_PACKAGES = Path(__file__).parents[1], Path(torch.__file__).parent
+_PACKAGES = Path(__file__).parents[1], Path(str(getattr(find_spec("torch"), "origin", ""))).parent
 _NOT_THE_USERS = (*(f"{folder}{os.sep}" for folder in _PACKAGES), contextlib.__file__)
 
 

@@ -1,4 +1,4 @@
-"""The command line: `torchsets fit`, `predict`, `evaluate` and `collect`."""
+"""The command line. Only the module of a command imports torch."""
 
 from torchsets.cli._main import main
 

@@ -1,29 +1,22 @@
 """The command line: which function a command runs, and how a mistake is reported."""
 
+import importlib
 import io
 import os
 import re
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 from torchsets._core import markup
-from torchsets.cli._collect import collect
-from torchsets.cli._evaluate import evaluate, monitor, plan
-from torchsets.cli._fit import fit
+from torchsets.cli._messages import with_options
 from torchsets.cli._options import parser
-from torchsets.cli._predict import predict
 
-_COMMANDS = {
-    "fit": fit,
-    "collect": collect,
-    "predict": predict,
-    "evaluate": evaluate,
-    "monitor": monitor,
-    "plan": plan,
-}
+_MODULES = {"monitor": "evaluate", "plan": "evaluate"}
+"""A command is the function of its name, in the module of its name unless this says otherwise."""
 
 
 class _Stream:
@@ -50,21 +43,28 @@ class _Stream:
         return len(text)
 
 
+def parse(arguments: Sequence[str] | None = None) -> Namespace:
+    """The options. This needs no torch, so `--help` and a mistyped option are answered at once."""
+    with redirect_stderr(_Stream(sys.stderr, lambda text: markup.printable(text.rstrip("\n")) + "\n")):
+        return parser().parse_args(arguments)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run `torchsets` with these arguments, by default the process's own. A mistake raises `SystemExit`."""
-    with redirect_stderr(_Stream(sys.stderr, lambda text: markup.printable(text.rstrip("\n")) + "\n")):
-        options = parser().parse_args(arguments)
+    options = parse(arguments)
+    module = importlib.import_module(f"torchsets.cli._{_MODULES.get(options.command, options.command)}")
+    command = getattr(module, options.command)
     # A progress bar needs its control characters.
     with redirect_stderr(_Stream(sys.stderr, str)), warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
         try:
             if options.command == "predict" and sys.stdout is not None:
-                predict(options)  # It writes data, and stops when nobody reads on.
+                command(options)  # It writes data, and stops when nobody reads on.
                 sys.stdout.flush()
             else:
                 with redirect_stdout(_Stream(sys.stdout, lambda text: markup.lines(text.split("\n")))) as out:
-                    _COMMANDS[options.command](options)
+                    command(options)
                 if out.error:
                     raise out.error
         except BrokenPipeError:
@@ -86,4 +86,5 @@ def _discard(stream: TextIO) -> None:
 
 
 def _say(message: str) -> None:
-    print("torchsets:", markup.printable(re.sub(r"[ \n]+", " ", message.strip(" \n"))), file=sys.stderr)
+    line = with_options(re.sub(r"[ \n]+", " ", message.strip(" \n")))
+    print("torchsets:", markup.printable(line), file=sys.stderr)

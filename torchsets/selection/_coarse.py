@@ -94,9 +94,9 @@ class Coarse(Calibrated[CoarseFacts]):
 
         order = shuffled(len(probs), self.seed).to(probs.device)
         pilot, tested = order.tensor_split([_certificate.pilot_rows(len(order))])
-        found = self._totals(probs[pilot], labels[pilot])[2] >= len(pilot) * _certificate.start_fractions(
-            len(order), self.risk, self.delta, None
-        ).reshape(-1, 1)
+        # The part of δ for a fourth start is lost unless most rows get a class, and then it is not needed.
+        fractions = _certificate.start_fractions(len(order), self.risk, self.delta, None)[:3, None]
+        found = self._totals(probs[pilot], labels[pilot])[2] >= len(pilot) * fractions
         found[:, -1] = True
         totals = self._totals(probs[tested], labels[tested])
         p_values = np.maximum(*(binom.cdf(totals[k + 1], totals[k], self.risk) for k in (0, 2)))
