@@ -41,36 +41,32 @@ plugins:
 nav:
   - Home: index.md
   - tutorial.md
-  - How to:
+  - Your job:
+      - abstention.md
+      - shortlists.md
+      - rewards.md
+      - labelling.md
+      - report.md
+      - deployment.md
+      - monitoring.md
+  - Your data:
       - images.md
       - models.md
       - tables.md
       - classifier.md
-      - guarantees.md
-      - abstention.md
-      - rewards.md
       - taxonomies.md
+  - Going further:
       - learning.md
-      - report.md
-      - deployment.md
-      - monitoring.md
-      - integrations.md
       - recipes.md
-      - migrating.md
-  - Explanations:
-      - conformal.md
-      - certificate.md
-      - verdict.md
+  - Why it holds:
+      - methods.md
       - auto.md
-      - heads.md
-      - alarm.md
-      - checks.md
-      - safeguards.md
       - results.md
       - speed.md
   - Reference:
+      - reference.md
+      - command-line.md
       - Python:
-          - Overview: reference.md
           - api/classifier.md
           - api/data.md
           - api/results.md
@@ -80,9 +76,5 @@ nav:
           - api/monitoring.md
           - api/metrics.md
           - api/recipes.md
-      - command-line.md
-      - glossary.md
-      - formats.md
-      - platforms.md
       - architecture.md
       - development.md

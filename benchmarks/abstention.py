@@ -1,6 +1,10 @@
 """The certified risk, on stored outputs of a classifier.
 
 Give one or two files. Their rows are pooled.
+
+Each draw calibrates the top class's plug-in risk on rows that are taken from the pool with replacement, and
+is measured on the pool. The manual's figures are for a ResNet-18's CIFAR-100 logits, with 20000 held-out and
+10000 test rows and 65.9% accuracy, and for one file of 10000 CIFAR-10 probabilities.
 """
 
 import argparse

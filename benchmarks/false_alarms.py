@@ -3,6 +3,11 @@
     python benchmarks/false_alarms.py [--runs 1000] [--photos FOLDER] [outputs | reuse | photos | mistakes]
 
 A check fires if it refuses the rows, or leaves any out as copies.
+
+The manual's figures are for 250 runs of each kind of clean rows, with each of 20, 50, 100, 300 and 1000 rows
+and 2, 4, 10 and 100 classes. The long tail on which a check fired was the reverse of the training data's. The
+fixed camera has 1000 runs each of 20, 50 and 200 frames. No check fired in 1000 draws each of 20 and 200 of
+10000 CIFAR-100 photos, apart from the 2 that it takes for copies among all.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """The guarantees for each predicted class, each side and the mean class, on the files in TORCHSETS_DATA.
 
 Each of 100 draws calibrates on 5000 rows, taken with replacement, and is measured on all rows.
+
+The files hold 10000 CIFAR-10 probabilities, and 30000 CIFAR-100 logits of a ResNet-18's probe. "any above 5%"
+counts draws. For each side, half of the 5000 rows set the selector. For the long tail, the logarithm of each
+class's frequency is added to its logit.
 """
 
 import statistics

@@ -2,6 +2,17 @@
 
 The strong networks come from the folder TORCHSETS_DATA, and the others from benchmarks/networks.py. Every
 method learns and calibrates on 5000 rows, and is measured on others.
+
+densenet and wideresnet are DenseNet-BC-100 and WideResNet-16-4, whose logits are from
+EFS-OpenSource/calibration-framework, with 5000 test rows. fashion was trained on 55000 images and has 128
+features. probe is that of configs/train_cifar100.toml. It adds the last layer's 512 features or those of
+three layers, and then six views or the features of DINOv2, and its changes count from the plain probe. Both
+have 10000 test rows.
+
+The methods were designed without the test rows. For sets, `auto` spends 2800 rows on learning, or 500 at α =
+0.02, and for a risk 1400. A peer's temperature takes 1000. A head that was not kept counts as no change. A
+stage may change the top class, and a head only ranks the model's own. "by cross-entropy" is heads.Stacked,
+trained with that loss in place of SELE.
 """
 
 import argparse

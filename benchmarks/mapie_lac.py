@@ -1,6 +1,11 @@
 """Compare LAC thresholds and sets with MAPIE's, on two .npz files of logits and labels.
 
 MAPIE is no dependency of torchsets: `pip install mapie` first.
+
+The manual's figures are for a ResNet-18's CIFAR-100 logits. MAPIE rounds 1 − p to float32, so its threshold
+can differ in the last digits, which changed one set for 19 calibration rows. In floating point, 150·(1 −
+0.18) exceeds 123, so for 149 rows it takes the rank 26 in place of 27. It refuses 9 rows at α = 0.1, although
+they are enough.
 """
 
 import argparse

@@ -2,6 +2,8 @@
 
 Each run draws 5000 calibration rows and 1000 quiet ones from the unchanged images, with replacement, and then
 up to 2000 changed ones. A delay counts from the change. All monitors have a level of 0.05.
+
+The sets cover 90%. MAPIE's RiskMonitoring has no tolerance, and watches the misses alone.
 """
 
 import argparse

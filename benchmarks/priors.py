@@ -2,6 +2,9 @@
 
 Each run draws a new mix of classes, held-out rows from the old mix, and unlabelled rows from the new one. It
 is measured on other rows, weighted by the new mix. CIFAR needs the files in TORCHSETS_DATA.
+
+The score is LAC. A figure with the option is the mean of 10 runs, or of 4 for 1000 classes. A long tail of
+100 classes has shares in proportion to 0.955^y, and "Dirichlet" is a draw from Dirichlet(0.3).
 """
 
 import argparse

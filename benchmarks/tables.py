@@ -1,6 +1,10 @@
 """Reading a table of scores: time and memory beside DuckDB's call, and how often clean rows are refused.
 
 python benchmarks/tables.py [speed | refusals] [--logits FILE.npz]
+
+The refusals are for seven shapes of table with 20 to 1000 rows, from five kinds of drawn logits and from the
+file. With a CIFAR-100 DenseNet's file, which has two pairs of equal rows, 10 tables also had rows left out as
+copies.
 """
 
 import argparse

@@ -2,6 +2,9 @@
 
 It reads the features from benchmarks/networks.py. Each of five draws withholds 20 of CIFAR-100's classes.
 Half of the other held-out rows train a probe, and half calibrate. --validation leaves the test images alone.
+
+There are 2000 foreign images. The three signs that `Unknown` adds up were chosen on other images than the
+test's.
 """
 
 import argparse

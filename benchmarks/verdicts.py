@@ -1,6 +1,9 @@
 """How often `evaluate` calls a sound predictor broken, and how often it finds one that is.
 
 python benchmarks/verdicts.py [RUNS]
+
+The column with noise comes from 200 more runs. In a "worst case", 5.5% of the answers are wrong whatever the
+confidence.
 """
 
 import sys

@@ -3,6 +3,10 @@
 python recipes/case_study.py configs/case_study.toml delta=0.1
 
 The paper's bird measurements are not public. The config uses scikit-learn's wine data in their place.
+
+It fits a Gaussian model of each class, and writes the counterparts of the paper's Tables 3 and 4 and Figures
+1 and 2, whose numbers it cannot reproduce. Each class needs two more rows than there are traits. In a CSV
+file of your own, numbers have a decimal point, and none may be missing.
 """
 
 import csv

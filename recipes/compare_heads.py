@@ -3,6 +3,9 @@
 python recipes/compare_heads.py configs/compare_heads.toml seeds=[0]
 
 If compare_views.py has run, its outputs are compared too.
+
+Each AURC has a 95% interval for its change. A head that is not kept counts with the softmax's AURC, which is
+what its user gets. On CIFAR-100, heads that start from nothing, such as `Linear`, do not beat the softmax.
 """
 
 from collections.abc import Callable

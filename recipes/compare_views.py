@@ -1,6 +1,13 @@
 """Measure how much smaller the sets get with each further view of the images.
 
 python recipes/compare_views.py configs/compare_views.toml run=runs/folder
+
+"At equal coverage" is the mean size at a threshold that covers 1 − α of the test rows, and the saving is
+counted from that column. Each row is repeated with a fitted temperature, which takes a fifth of the held-out
+images.
+
+The six ready views were picked greedily from 22 on held-out CIFAR-100 images. The test images played no part.
+Six passes over 15000 images took 53 minutes on one thread of an AMD EPYC.
 """
 
 from dataclasses import dataclass

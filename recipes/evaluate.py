@@ -1,6 +1,11 @@
 """Fit the configured predictors on held-out rows, and compare them on test rows.
 
 python recipes/evaluate.py configs/evaluate_cifar100.toml predictors.lac.rule.alpha=0.05
+
+It prints a table, and writes results.txt, results.json and report.html to `run`, over any earlier ones. Each
+predictor is saved in predictors/ there. The taxonomy is matched to the outputs' class names, and goes to
+every rule and score that takes one. `torchsets fit --config FILE --name NAME` fits one predictor of such a
+config.
 """
 
 import json

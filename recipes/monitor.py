@@ -4,6 +4,8 @@ python recipes/monitor.py configs/monitor.toml
 
 It trains a small network, calibrates sets and a certificate, and plots each stream's coverage, the evidence
 of a monitor and its alarms, beside the coverage of a threshold that follows the labels.
+
+It prints each monitor's summary, and writes the streams' outputs and the plot to `output`.
 """
 
 from collections.abc import Iterator

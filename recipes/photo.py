@@ -1,6 +1,10 @@
 """Label photos with a pretrained ImageNet model, and back off up the class tree where it is unsure.
 
 python recipes/photo.py holiday/*.jpg
+
+It takes folders too. The rule is `Node`, and a right answer of m classes is worth m^-boldness. The printed
+percentages are the model's own, and are not calibrated. The tree is that of WordNet 3.0, from `apt install
+wordnet-base` or the folder dict of Princeton University's download.
 """
 
 import argparse

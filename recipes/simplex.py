@@ -1,6 +1,8 @@
 """Plot which set each reward answers, for every row of three probabilities.
 
 python recipes/simplex.py configs/simplex.toml rules.FBeta.beta=2
+
+The manual's picture is made with no override but output=docs/pictures/simplex.png.
 """
 
 import math

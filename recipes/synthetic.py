@@ -1,6 +1,11 @@
 """The two synthetic problems of Franc and Průša (2019): learn when a linear SVM should abstain.
 
 python recipes/synthetic.py configs/synthetic.toml seeds=[0]
+
+Five Gaussians lie on a circle of radius 3. Data 1 has the covariance 2·I, and Data 2 has standard deviations
+of 2 along the circle and 0.5 across it. A Crammer–Singer SVM gets 2000 rows, each head another 2000, and
+50000 are for testing. It writes the risk–coverage curves, the contours of each uncertainty, and a table of
+AURCs.
 """
 
 import math

@@ -1,6 +1,9 @@
 """Fit a linear probe on a backbone, or fine-tune it, and store its outputs on images that it never saw.
 
 python recipes/train.py configs/train_cifar100.toml data.size=96 output=runs/small
+
+It writes model.safetensors to `output`, and heldout.npz and test.npz with logits, features, labels and class
+names. An earlier model there needs overwrite=true. torchsets.recipes.Data explains the keys under `data`.
 """
 
 import json

@@ -4,6 +4,9 @@ python recipes/triage.py configs/triage.toml risk=0.02
 
 It trains a last layer for the folders' classes, and compares one threshold for all sets with one for each
 side of the selector.
+
+It writes the predictor, a report and a picture to `output`. The manual's figures are for 10000 held-out
+images and the 10000 test images, where about 700 rejected rows set the second threshold.
 """
 
 from dataclasses import dataclass

@@ -61,7 +61,7 @@ def test_each_shape_of_a_table_is_read():
         rows = ts.Outputs.load(f"a.{suffix}")
         assert rows.ids[0][0] == "a" and getattr(rows, rows.kind)[0].argmax() == rows.labels[0] == 0
         found.append(rows.form)
-    assert found == [None, None, *["top 2"] * 4, "top 1", None, "similarities"]
+    assert found == [None, *["top 2"] * 3, "top 1", None]
 
 
 def run(page, names):
