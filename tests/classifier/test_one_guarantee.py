@@ -18,7 +18,7 @@ from torchsets.torchmetrics import FailureRate
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
-PAGE = (Path(__file__).parents[2] / "docs/guarantees.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/classifier.md").read_text("utf-8")
 OWN = {"ts": ts, "torch": torch}
 exec(re.search(r"```python\n(class ThreeIsMissed.*?)```", PAGE, re.DOTALL)[1], OWN)
 LAC, TOP = ts.scores.LAC, ts.rewards.TopK

@@ -1,4 +1,10 @@
-"""What a monitor watches: families of rates, each with a bound that holds while nothing has changed."""
+"""What a monitor watches: families of rates, each with a bound that holds while nothing has changed.
+
+Each guarantee gives its own bound, which for a coverage is the upper quantile of its Beta law, and not α. The
+predicted classes, and the rates above and below five quantiles of the uncertainty, have Clopper and Pearson's
+bounds. The set sizes and the acceptance have that of Dvoretzky, Kiefer and Wolfowitz, which allows for a
+threshold from the same rows. Rows that trained a part supply no bounds.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

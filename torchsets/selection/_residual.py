@@ -1,4 +1,9 @@
-"""A learned correction to the plug-in risk."""
+"""A learned correction to the plug-in risk.
+
+Most of its gain comes from the labels of similar rows. On held-out CIFAR-100 rows, distances to class
+prototypes and the disagreement between views added next to nothing beside those, so the head reads neither.
+Multi-label rows have no neighbours.
+"""
 
 import torch
 from torch import Tensor, nn

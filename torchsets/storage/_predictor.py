@@ -1,4 +1,4 @@
-"""Write and read the predictor file. docs/formats.md has its layout."""
+"""Write and read the predictor file. The docstring of this package has its layout."""
 
 import dataclasses
 import hashlib
