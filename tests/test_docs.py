@@ -48,6 +48,10 @@ def users_files(monkeypatch):
     probs = (5 * torch.randn(3000, 3)).softmax(1)
     table = pd.DataFrame(probs.numpy(), columns=["cat", "dog", "fox"])
     table.assign(label=table.columns[draw(probs).numpy()]).to_csv("scores.csv", index_label="id")
+    Path("tree.txt").write_text("pet/cat\npet/dog\nwild/fox\n")
+    Path("costs.csv").write_text(
+        re.findall(r"```csv\n(.*?)```", (ROOT / "docs/rewards.md").read_text("utf-8"), re.S)[0]
+    )
     network = timm.create_model("test_resnet")
     network.fc.bias.data[[292, 309, 847]] += 9
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: copy.deepcopy(network))
@@ -61,7 +65,7 @@ def test_each_shape_of_a_table_is_read():
         rows = ts.Outputs.load(f"a.{suffix}")
         assert rows.ids[0][0] == "a" and getattr(rows, rows.kind)[0].argmax() == rows.labels[0] == 0
         found.append(rows.form)
-    assert found == [None, *["top 2"] * 3, "top 1", None]
+    assert found == [None, None, *["top 2"] * 4, "top 1", None, "similarities"]
 
 
 def run(page, names):
@@ -126,12 +130,10 @@ def test_a_broken_link_fails_the_site(link, tmp_path):
     assert result.returncode and f"'{link}'" in result.stderr
 
 
-def test_every_reward_is_in_its_table():
+def test_every_reward_is_on_its_page():
     text = (ROOT / "docs/rewards.md").read_text("utf-8")
-    assert set(re.findall(r"^\| `(\w+)\(", text, re.MULTILINE)) == {*rewards.__all__, *multilabel.__all__} - {
-        "Reward",
-        "Conformal",
-    }
+    named = set(re.findall(r"`(?:\w+\.)*(\w+)", text))
+    assert {*rewards.__all__, *multilabel.__all__} - named == {"Reward"}
 
 
 @pytest.mark.slow

@@ -55,6 +55,11 @@ class Taxonomy:
     ) -> "Taxonomy":
         """Read a UTF-8 file: an `a/b/leaf` line for each class in label order, JSON, or a table of ranks.
 
+        In a table, a column such as `id` or `index` gives the labels. The ranks of biology, and headings such
+        as `supercategory`, `group` or `level 1`, are the levels. A column such as `name` or `label` names the
+        class, unless `species` tells all classes apart. Slashes divide paths if every name has one, or if at
+        least half of the classes share their first group with another.
+
         Args:
             path: the file.
             separator: what divides the names on a line, or "" if each line is one name. Without it, a file
