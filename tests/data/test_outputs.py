@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from samples import honest
-from torchsets import Outputs
+from torchsets import Conformal, Outputs, SetClassifier
+from torchsets.scores import LAC
 
 
 def full():
@@ -106,3 +107,20 @@ def test_unknown_arrays_are_named(tmp_path):
 def test_refusals(fields, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Outputs(logits=torch.zeros(3, 3), **fields)
+
+
+def test_features_need_no_logits(tmp_path):
+    features = torch.randn(4, 5)
+    rows = Outputs(features=features, labels=["b", "a", "c", "b"], classes=["a", "b", "c"], ids=[*"wxyz"])
+    rows.save(tmp_path / "rows.npz")
+    some = Outputs.load(tmp_path / "rows.npz")[1:3]
+    assert (some.kind, some.logits, some.probs, some.classes) == ("features", None, None, ("a", "b", "c"))
+    assert some.features.equal(features[1:3])
+    assert (len(some), some.labels.tolist(), some.ids.tolist()) == (2, [0, 2], ["x", "y"])
+    assert Outputs(features=features, labels=[0, 9, 1, 2]).labels[1] == 9
+    with pytest.raises(ValueError, match=r"labels must lie in 0\.\.1"):
+        Outputs(features=features, labels=[0, 2, 1, 1], classes=["a", "b"])
+    with pytest.raises(ValueError, match=r"shape \[n, D\]"):
+        Outputs(features=features[0])
+    with pytest.raises(ValueError, match="hold only features"):
+        SetClassifier(None, Conformal(LAC(), 0.1)).fit(rows)

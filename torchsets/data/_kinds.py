@@ -19,7 +19,7 @@ _FULL_PRECISION = (torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class Kind:
-    """`field` is "logits" or "probs". `multilabel` says that each class has a probability of its own."""
+    """`field` is "logits", "probs" or "features". `multilabel` gives each class its own probability."""
 
     field: str
     multilabel: bool
@@ -83,6 +83,10 @@ class Kind:
         return logits.softmax(1) if out is None else torch.softmax(logits, 1, out=out)
 
     def check_outputs(self, found: "Kind") -> None:
+        if found.field == "features" != self.field:
+            raise ValueError(
+                f"the Outputs hold only features, but the classifier takes {self.field}; give those too"
+            )
         if found != self:
             labels = "multi-hot labels [n, N]" if self.multilabel else "class indices [n] as labels"
             held, taken = ("multi-label " * kind.multilabel + kind.field for kind in (found, self))

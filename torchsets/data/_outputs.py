@@ -36,12 +36,13 @@ class Outputs:
     arguments, and each becomes an attribute of the same name. `outputs[rows]` selects rows.
 
     Args:
-        logits: [n, N], averaged over any views and before any temperature. Give either this or `probs`. A
-            DataFrame is read as `load` reads it.
+        logits: [n, N], averaged over any views and before any temperature. Give this, or `probs`, or
+            `features` alone. A DataFrame is read as `load` reads it.
         probs: [n, N], for a model that ends in a softmax. A single column of either is for the second of
             two classes.
         labels: [n], the true classes, numbered from 0 or named as in `classes`. Multi-hot labels are [n, N].
         features: [n, D], the activations that a head or stage reads. Further dimensions are flattened.
+            Without logits they may be any embeddings, from which `auto` learns the classes.
         view_logits: [n, V, N], the logits for each of V views of the input.
         classes: the names of the N classes, in label order.
         units: [n], integers or strings. Rows of one unit, such as a burst of photos, are not independent.
@@ -88,8 +89,8 @@ class Outputs:
         copies: Any = None,
         form: str | None = None,
     ) -> None:
-        if (logits is None) == (probs is None):
-            raise ValueError("Outputs needs exactly one of logits and probs")
+        if (logits is None) == (probs is None) and (logits is not None or features is None):
+            raise ValueError("Outputs needs exactly one of logits and probs, or else features alone")
         self.classes, self.views, self.origin, self.form = as_names(classes), as_names(views), origin, form
         if is_frame(frame := probs if logits is None else logits):
             kind = Kind("probs" if logits is None else "logits", bool(multilabel))
@@ -107,20 +108,26 @@ class Outputs:
             labels = as_labels(labels, self.classes, Given())[0]
         self.logits = None if logits is None else checks.tensor("logits", logits).detach()
         self.probs = None if probs is None else checks.tensor("probs", probs).detach()
-        values = self._values
-        # Two numbers without labels may as well be one row.
-        rows = None if values.ndim == 0 or (values.shape == (2,) and labels is None) else len(values)
-        values = Kind(self.kind, multilabel is True).with_both_classes(values, rows)
-        setattr(self, self.kind, values)
-        if multilabel is None and labels is not None and checks.is_multi_hot(labels, values):
-            self._is_one_hot = is_one_hot(checks.multi_hot(labels, values))
-            multilabel = not self._is_one_hot
-        self.multilabel = multilabel is not None and checks.flag("multilabel", multilabel)
-        kind = Kind(self.kind, self.multilabel)
-        kind.check_values(values)
-
-        self.labels = None if labels is None else kind.labels(labels, values)
-        self.features = None if features is None else as_features(features, values)
+        if logits is None and probs is None:
+            if multilabel or view_logits is not None:
+                raise ValueError("features alone take one true class a row and no view_logits; add logits")
+            self.features = values = _as_embeddings(features)
+            width = checks.MAX_CLASSES if self.classes is None else len(self.classes)
+            kind, by_class = Kind("features", False), values[:, :1].expand(-1, width)
+        else:
+            values = self._values
+            # Two numbers without labels may as well be one row.
+            rows = None if values.ndim == 0 or (values.shape == (2,) and labels is None) else len(values)
+            by_class = values = Kind(self.kind, multilabel is True).with_both_classes(values, rows)
+            setattr(self, self.kind, values)
+            if multilabel is None and labels is not None and checks.is_multi_hot(labels, values):
+                self._is_one_hot = is_one_hot(checks.multi_hot(labels, values))
+                multilabel = not self._is_one_hot
+            kind = Kind(self.kind, multilabel is not None and checks.flag("multilabel", multilabel))
+            kind.check_values(values)
+            self.features = None if features is None else as_features(features, values)
+        self.multilabel = kind.multilabel
+        self.labels = None if labels is None else kind.labels(labels, by_class)
         self.view_logits = (
             None if view_logits is None else as_view_logits(view_logits, values, self.multilabel)
         )
@@ -133,16 +140,16 @@ class Outputs:
         if self.views is not None and len(self.views) != views_held:
             raise ValueError(f"views has {len(self.views)} names, but view_logits holds {views_held} views")
         if self.classes is not None:
-            checks.same_classes(values.shape[1], len(self.classes), "the list `classes`")
+            checks.same_classes(by_class.shape[1], len(self.classes), "the list `classes`")
 
     @property
     def kind(self) -> str:
-        """Which of "logits" and "probs" is held."""
-        return "probs" if self.logits is None else "logits"
+        """Which of "logits" and "probs" is held, or "features" if neither is."""
+        return "logits" if self.logits is not None else "features" if self.probs is None else "probs"
 
     @property
     def _values(self) -> Tensor:
-        """The logits or the probabilities, whichever are held."""
+        """The logits or the probabilities, whichever are held, or else the features."""
         return getattr(self, self.kind)
 
     def _columns(self) -> dict[str, Tensor]:
@@ -336,6 +343,13 @@ def as_features(value: Any, reference: Tensor, checker: Checker = AT_ONCE) -> Te
         lambda x: checks.finite("features", x, checker),
         checks.per_row("features", value, reference)[..., None].flatten(1),
     )
+
+
+def _as_embeddings(value: Any) -> Tensor:
+    x = checks.tensor("features", value)
+    if x.ndim < 2 or 0 in x.shape[1:]:
+        raise ValueError(f"features must have shape [n, D], got {list(x.shape)}; for one row, use x[None]")
+    return as_features(x, x)
 
 
 def as_view_logits(value: Any, reference: Tensor, multilabel: bool, checker: Checker = AT_ONCE) -> Tensor:

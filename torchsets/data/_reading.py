@@ -80,13 +80,9 @@ def arguments_in(arrays: dict[str, Any], path: object) -> dict[str, Any]:
         raise ValueError(
             f"{path} has the newer format {version}, and this version reads up to {FORMAT}; upgrade torchsets"
         )
-    if "logits" not in arrays and "probs" not in arrays:
-        raise ValueError(
-            f"{path} has no array named logits or probs, only {list(arrays)}; rename them or, on the command "
-            "line, pick them with --scores NAME and --label-column NAME"
-        )
+    names = list(arrays)
     known = {name: arrays.pop(name) for name in (*TENSORS, *NAMES) if name in arrays}
-    rows = np.shape(known["logits" if "logits" in known else "probs"])[:1]
+    rows = np.shape(_main_array(known))[:1]
     known |= {name: arrays.pop(name) for name in TEXTS if name in arrays and np.shape(arrays[name]) == rows}
     if "model_origin" in arrays:
         known["origin"] = Origin.from_json(json.loads(str(arrays.pop("model_origin"))))
@@ -94,9 +90,19 @@ def arguments_in(arrays: dict[str, Any], path: object) -> dict[str, Any]:
         known["form"] = str(form)
     multilabel = bool(arrays.pop("multilabel")) if "multilabel" in arrays else None
     per_row = {key.removeprefix(PER_ROW): arrays.pop(key) for key in [*arrays] if key.startswith(PER_ROW)}
+    # Beside features alone, an array of another name may be the scores.
+    if "logits" not in known and "probs" not in known and (arrays or "features" not in known):
+        raise ValueError(
+            f"{path} has no array named logits or probs, only {names}; rename them or, on the command "
+            "line, pick them with --scores NAME and --label-column NAME"
+        )
     if arrays:
         warn(f"{path}: ignoring the arrays {list(arrays)}; the known ones are {[*TENSORS, *NAMES, *TEXTS]}")
     return known | {"per_row": per_row, "multilabel": multilabel}
+
+
+def _main_array(arguments: Mapping[str, Any]) -> Any:
+    return next((arguments[name] for name in ("logits", "probs", "features") if name in arguments), None)
 
 
 def _of_arrays(path: files.Name, given: Given, apart: LabelTable | None) -> Found:
@@ -122,13 +128,13 @@ def _of_arrays(path: files.Name, given: Given, apart: LabelTable | None) -> Foun
     arguments = found.arguments
     if origin := arguments.get("origin"):
         arguments["origin"] = origin.read_from(path)
-    shape = np.shape(arguments["logits" if "logits" in arguments else "probs"])
+    shape, has_scores = np.shape(_main_array(arguments)), "logits" in arguments or "probs" in arguments
     labels = arguments.pop("labels", None) if given.labels is None else given.labels
     if apart is not None and shape:
         keys = {name: arguments[name].astype(str) for name in TEXTS if name in arguments}
         labels = _joined(apart, keys, shape[0], str(path), given, found)
         found.reading = Reading(f"in {apart.source}, {apart.roles or 'labels'}")
-    if given.classes and (_is_text(labels) or shape[1:] == (len(given.classes),)):
+    if given.classes and (_is_text(labels) or not has_scores or shape[1:] == (len(given.classes),)):
         arguments.setdefault("classes", given.classes)
     if given.labelled and labels is not None:
         try:
