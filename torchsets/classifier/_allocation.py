@@ -10,6 +10,7 @@ from torchsets._core import checks
 from torchsets._core.draws import shuffled
 from torchsets._core.grouping import first_of_each_unit, number_units
 from torchsets._parts.record import Order, TrainingRecord, sketches, unused_rows
+from torchsets.assessment._plan import divide
 from torchsets.classifier._step import Step
 from torchsets.data._batch import Batch
 
@@ -29,25 +30,37 @@ def split_weights(split: Any, steps: Sequence[Step]) -> dict[str, float]:
     return {part: checks.number(f"split[{part!r}]", split[part], 0, ends="()") for part in split}
 
 
+def independent_rows(batch: Batch) -> int:
+    return len(batch if batch.units is None else batch.units.unique())
+
+
+def by_need(batch: Batch, steps: Sequence[Step], weights: Mapping[str, float]) -> dict[str, float]:
+    """`weights` for these rows, changed if they would leave a threshold short."""
+    fewest = {step.name: step.fewest_rows(batch) for step in steps if step.name in weights}
+    return divide(independent_rows(batch), weights, {name: x for name, x in fewest.items() if x})
+
+
 def allocate(
-    batch: Batch, steps: Sequence[Step], weights: Mapping[str, float], seed: int
+    batch: Batch, steps: Sequence[Step], weights: Mapping[str, float], seed: int, may_adapt: bool = False
 ) -> tuple[dict[str, Batch], Batch]:
     """Disjoint splits for the steps named in `weights`, and the rows that no trained step has seen.
 
     Trained steps are dealt to first, from the last to the first, and each records all the rows that any got.
-    A seed gives the same splits in every release, so that order is fixed.
+    A seed gives the same splits in every release, so that order is fixed. If it `may_adapt`, the weights go
+    through `by_need`.
     """
     records = {step.name: step.record for step in reversed(steps) if step.record is not None}
     # What was learned before any `fit`, such as a probe, saw its rows before the others were dealt theirs.
     for step in [*(x for x in steps if not x.split_weight), *(x for x in reversed(steps) if x.split_weight)]:
         if step.record is not None and len(step.record.used) and step.name not in weights:
             batch = _without_used_rows(step.record, batch, step.name)
-    trained = {name: weights[name] for name in records if name in weights}
+    sizes = by_need(batch, steps, weights) if may_adapt else weights
+    trained = {name: sizes[name] for name in records if name in weights}
     thresholds = {name: weight for name, weight in weights.items() if name not in trained}
     splits = {}
     if trained:
         order = Order(batch.labels, sketches_of(batch, robust=True))
-        rest = {"thresholds": sum(thresholds.values())} if thresholds else {}
+        rest = {"thresholds": sum(sizes[name] for name in thresholds)} if thresholds else {}
         dealt = deal(order, batch.units, trained | rest, seed)
         splits = {name: batch[dealt[name]] for name in trained}
         used = note_rows(
@@ -56,6 +69,8 @@ def allocate(
         batch = batch[order.without(used)]
     if not thresholds or (batch.units is None and len(thresholds) == 1):
         return splits | dict.fromkeys(thresholds, batch), batch
+    # From the rows that are left, so that `calibrate` divides them as `fit` did.
+    thresholds = by_need(batch, steps, thresholds) if may_adapt else thresholds
     dealt = calibration_sets(Order(batch.labels, sketches_of(batch)), batch.units, thresholds, seed)
     return splits | {name: batch[rows] for name, rows in dealt.items()}, batch
 

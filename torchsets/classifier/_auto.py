@@ -20,11 +20,13 @@ from torchsets._core.modules import device_of, within_wrappers
 from torchsets._parts.part import title
 from torchsets._parts.record import Order
 from torchsets.assessment._answers import Answers
-from torchsets.calibration import Conformal
+from torchsets.calibration import Conformal, FullConformal
 from torchsets.calibration._ranks import rank
 from torchsets.calibration._scaling import Scaling
-from torchsets.classifier._allocation import allocate, deal, note_rows, sketches_of
+from torchsets.classifier._allocation import allocate, by_need, deal, independent_rows, note_rows, sketches_of
+from torchsets.classifier._allowed import ALLOWED
 from torchsets.classifier._classifier import ARGUMENTS, Data, SetClassifier
+from torchsets.classifier._feature_steps import suits_full_sets
 from torchsets.classifier._model_steps import Choice, ChoiceFacts
 from torchsets.classifier._selection_steps import evidence_of
 from torchsets.data import Outputs
@@ -322,6 +324,9 @@ def auto(
     nothing. The summary lists what was compared. With both targets, the sets cover 1 − α of the
     accepted rows, and of the rejected ones.
 
+    From `Outputs` with features and no logits, or with outputs="features", it learns the classes too. For
+    sets from up to 3000 rows that is `FullConformal`, and else a probe on rows of its own.
+
     Args:
         model: or None, for stored outputs.
         data: a loader or `Outputs` of labelled rows that the model never trained on.
@@ -352,15 +357,25 @@ def auto(
     outputs = plain._outputs_of(data)
     rows, _ = plain._screened(outputs, labelled=True)
     _, rows = allocate(rows, plain._pipeline.steps, {}, plain.seed)
-    count = len(rows if rows.units is None else rows.units.unique())
-    needs = goal.needs()
+    count, needs, probe = independent_rows(rows), goal.needs(), dict[str, float]()
+    if rows.lacks_logits:
+        is_plain = (
+            goal == Goal(alpha or 0.1, delta=delta)
+            and rows.allowed_labels is None
+            and ALLOWED not in rows.per_row
+        )
+        if alpha and is_plain and suits_full_sets(count, rows.class_count):
+            return SetClassifier(model, FullConformal(alpha), **plain._arguments(*OPTIONS)).fit(outputs)
+        probe["probe"] = probe_rows(count, sum(needs.values()) if risk else 0)
+        count -= int(probe["probe"])
     learning = 0 if plain.head is None else learning_rows(count, sum(needs.values()), risk is None)
     if not needs and plain.head is not None:  # The rest are what a monitor compares new rows with.
         learning = count - count // 10 if count >= _FEWEST_FOR_TEMPERATURE else 0
-    sizes = {name: x / sum(needs.values()) * (count - learning) for name, x in needs.items()}
+    sizes = {name: x / sum(needs.values()) * (count - learning) for name, x in needs.items()} | probe
     if not learning:
         sizes |= {"temperature": count / 5} if outputs.form == SIMILARITIES else {}
         classifier = _classifier(plain, Winner(), goal, sizes)
+        classifier.split = by_need(rows, classifier._pipeline.steps, sizes)
         cause = (
             f"the thresholds need all {count} independent rows"
             if plain.head and needs
@@ -369,23 +384,39 @@ def auto(
             else "the rows have one score each"
         )
         line = f"Nothing was learned or chosen: {cause}."
-        classifier._choice = Choice(ChoiceFacts(rows=0, lines=[line]))
+        classifier._choice = Choice(ChoiceFacts(rows=0, lines=[] if probe else [line]))
         return classifier.fit(outputs)
 
-    weights = {"choice": learning, "thresholds": count - learning}
-    own = deal(Order(rows.labels, sketches_of(rows)), rows.units, weights, plain.seed)["choice"]
-    winner = compare(rows[own].to(device_of(model)), plain, goal)
+    weights = {"choice": learning, **probe, "thresholds": count - learning}
+    dealt = deal(Order(rows.labels, sketches_of(rows)), rows.units, weights, plain.seed)
+    own, used = dealt["choice"], torch.cat([dealt[name] for name in ("choice", *probe)])
+    plain._pipeline.fit({name: rows[dealt[name]] for name in probe})
+    choice = (
+        plain._pipeline.run_through(plain._pipeline.steps[1], rows[own], _COLUMNS) if probe else rows[own]
+    )
+    winner = compare(choice.to(device_of(model)), plain, goal)
     trained = [name for name in ("stage", "head") if getattr(winner, name) is not None]
     sizes |= {name: learning / len(trained) for name in trained}  # These are for a later `fit`.
     classifier = _classifier(plain, winner, goal, sizes)
+    if probe:
+        classifier._probe = plain._probe
     heading = f"Chosen by cross-validation on {len(own)} rows, which set no threshold:"
     lines = [heading, *(f"  {line}" for line in winner.lines)]
     classifier._choice = Choice(ChoiceFacts(rows=len(own), lines=lines))
     # The choice and each trained part remember these rows, so no calibration takes them, now or later.
-    rows.features = rows.features if winner.reads_features or unknown else None
-    steps = [step for step in classifier._pipeline.steps if step.name in ("choice", *trained)]
-    note_rows(filter(None, (step.record for step in steps)), Order(rows.labels, sketches_of(rows, True)), own)
+    rows.features = rows.features if winner.reads_features or unknown or probe else None
+    steps = [step for step in classifier._pipeline.steps if step.name in ("choice", *probe, *trained)]
+    note_rows(
+        filter(None, (step.record for step in steps)), Order(rows.labels, sketches_of(rows, True)), used
+    )
     return classifier.calibrate(outputs)
+
+
+def probe_rows(count: int, needed: float) -> int:
+    """How many of `count` independent rows teach the classes: half to 70%, as a certificate's need allows."""
+    if count < 2:
+        raise ValueError("a probe and a threshold need rows of their own, and there is only one; give more")
+    return int(min(max(count / 2, count - needed), round(_LEARNING * count)))
 
 
 def learning_rows(count: int, needed: float, only_sets: bool) -> int:
@@ -423,7 +454,7 @@ def plain_classifier(
 
 
 def _classifier(plain: SetClassifier, winner: Winner, goal: Goal, split: dict[str, float]) -> SetClassifier:
-    reads_features = winner.reads_features or goal.unknown is not None
+    reads_features = winner.reads_features or goal.unknown is not None or plain.outputs == "features"
     return SetClassifier(
         plain.model,
         head=winner.head,

@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from torchsets._core import checks, grouping
 from torchsets._core.arithmetic import at_labels
@@ -74,12 +75,14 @@ def mark_columns(batch: Batch, features: Tensor | None, allowed: Tensor | None =
     values, labels = batch.values, label_codes(batch.labels, len(batch))
     true = torch.zeros_like(labels) if batch.kind.multilabel else labels
     with without_autocast(values.device):
-        table = in_cache(
-            partial(_marks_of, batch.kind), values, true.to(values.device), allowed=allowed
-        ).cpu()
+        if batch.kind.field == "features":
+            table, features, count = in_cache(_marks_of_features, values).cpu(), None, _CHANCES
+        else:
+            marks, count = partial(_marks_of, batch.kind), batch.class_count
+            table = in_cache(marks, values, true.to(values.device), allowed=allowed).cpu()
         of_features = table[:, :0] if features is None else _projected(_spread(features)).cpu()
     found = dict(zip(("top", "margin", "rank"), table[:, :3].T, strict=True))
-    widths = [_PROJECTIONS, _PROJECTIONS + min(_CHANCES, batch.class_count)]
+    widths = [_PROJECTIONS, _PROJECTIONS + min(_CHANCES, count)]
     found["signature"], found["chances"], found["largest"] = table[:, 3:].tensor_split(widths, 1)
     found |= {"top": found["top"].long(), "features": of_features, "labels": labels}
     return {_PREFIX + name: x for name, x in found.items()}
@@ -107,6 +110,15 @@ def _marks_of(kind: Kind, values: Tensor, labels: Tensor, allowed: Tensor | None
         rank = rank * at_labels(allowed, labels)
     chances = (best if kind.field == "probs" else kind.probs(best))[:, :_CHANCES].nan_to_num(0)
     return torch.column_stack([top, margin, rank, signature, chances, largest])
+
+
+def _marks_of_features(x: Tensor) -> Tensor:
+    """Of rows without scores. Numbers from 0 to 1 that vary smoothly with a row stand for its chances."""
+    x = x.float()
+    chances = 0.5 + 0.45 * _projected(F.normalize(x)).tanh()
+    return torch.cat(
+        [x.new_zeros(len(x), 3), _projected(x), chances, x.topk(min(_LARGEST, x.shape[1]))[0]], 1
+    )
 
 
 def _spread(x: Tensor) -> Tensor:

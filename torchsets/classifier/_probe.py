@@ -29,6 +29,7 @@ from torchsets.data._source import Source
 from torchsets.stages._stage import minimise
 
 _LOGITS = Kind("logits", False)
+PENALTIES = (0.1, 0.03, 0.01, 0.003, 0.001)
 
 
 class Probe(nn.Linear):
@@ -47,7 +48,7 @@ def probe(
     *,
     fraction: float = 0.7,
     layer: str | None = None,
-    penalties: Sequence[float] = (0.1, 0.03, 0.01, 0.003, 0.001),
+    penalties: Sequence[float] = PENALTIES,
     views: Sequence[View] | None = None,
     seed: int = 0,
     progress: bool = True,
@@ -100,7 +101,7 @@ def probe(
     units = None if originals.units is None else originals.units[rows]
     own = rows[deal(Order(labels[rows], sketches(features[rows], None)), units, weights, seed)["probe"]]
     device = device_of(original)
-    new.weight.data, new.bias.data = _tuned_regression(
+    new.weight.data, new.bias.data = tuned_regression(
         features[own].to(device), labels[own].to(device), new.out_features, penalties, progress
     )
     outputs = Outputs(
@@ -189,8 +190,8 @@ def _require_last(backbone: nn.Module, model: nn.Module, layer: str, x: Any) -> 
             )
 
 
-def _tuned_regression(
-    x: Tensor, y: Tensor, classes: int, penalties: list[float], progress: bool
+def tuned_regression(
+    x: Tensor, y: Tensor, classes: int, penalties: Sequence[float], progress: bool
 ) -> tuple[Tensor, Tensor]:
     """The weights and biases, on the CPU. The first fifth of the shuffled rows chooses the penalty."""
     held = max(1, len(x) // 5)

@@ -123,7 +123,8 @@ class Screening:
             raise ValueError(found)
 
     def _checks_labels(self) -> bool:
-        return self.has_labels and not self._like.kind.multilabel and "labels" not in self._trust
+        has_answers = not self._like.kind.multilabel and self._like.kind.field != "features"
+        return self.has_labels and has_answers and "labels" not in self._trust
 
     @cached_property
     def _independent_marks(self) -> Marks:

@@ -17,14 +17,13 @@ from torchsets._core.grouping import joined, one_of_each_unit
 from torchsets.calibration import Conformal, WeightedConformal, estimate_priors
 from torchsets.classifier._auto import OPTIONS, Goal, auto, plain_classifier
 from torchsets.classifier._classifier import SetClassifier
-from torchsets.classifier._probe import probe
 from torchsets.classifier._selection_steps import leads_with_top_class
 from torchsets.cli import _inputs
 from torchsets.data._costs import read_costs
 from torchsets.data._forms import SIMILARITIES
 from torchsets.data._kinds import Kind
 from torchsets.data._model import model_names, synonyms_of
-from torchsets.data._outputs import Outputs
+from torchsets.data._outputs import Outputs, features_of
 from torchsets.selection import Unknown
 from torchsets.storage._predictor import save
 from torchsets.taxonomy import Taxonomy
@@ -82,7 +81,8 @@ def _independent_probs(scaled: SetClassifier, rows: Outputs) -> torch.Tensor:
 
 
 _RECIPE_KEYS = ("run", "source", "heldout", "test", "device")
-_FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "probe", "map", "skip_bad")
+_FEATURES = Kind.named("features")
+_FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "map", "skip_bad")
 
 
 def fit(options: Namespace) -> None:
@@ -96,6 +96,12 @@ def fit(options: Namespace) -> None:
     own = _one_predictor(table, options.name)
     given = config.overridden(copy.deepcopy(own), options.overrides)
     kind = None if given.get("outputs") is None else Kind.named(given["outputs"])
+    if options.probe and kind not in (None, kind := _FEATURES):
+        raise ValueError("--probe learns the classes from features; leave out the setting outputs")
+    # `auto` learns the classes, unless the user asks for parts that it does not choose.
+    is_open = given.keys() <= set(OPTIONS) and options.priors_from is None
+    is_open &= options.delta is None or (options.risk is not None and options.delta != "none")
+    options.auto = options.auto or (is_open and kind == _FEATURES)
     taxonomy = _inputs.read_taxonomy(options)
     if taxonomy is None and isinstance(given.get("taxonomy"), str):
         taxonomy = Taxonomy.from_file(given["taxonomy"])
@@ -107,6 +113,8 @@ def fit(options: Namespace) -> None:
         trust = (*trust_setting(given.get("trust")), *options.trust)
         outputs = _inputs.read_outputs(options, options.heldout, kind, names, True, trust)
         kind = kind or Kind(outputs.kind, outputs.multilabel)
+        if kind == _FEATURES:
+            options.auto, outputs = options.auto or is_open, _own_classes(outputs, names)
         if taxonomy is not None and outputs.classes not in (None, tuple(taxonomy.names)):
             taxonomy = _in_order(taxonomy, outputs, outputs.classes or ())
         classifier = _build(options, own, kind, None, taxonomy, outputs)
@@ -139,7 +147,7 @@ def fit(options: Namespace) -> None:
     print(classifier.summary)
     if roles:
         _inputs.say(f"Read {options.heldout}: {roles}.")
-    rows = f"{len(outputs)} rows of {classifier.outputs} for {outputs._values.shape[1]} classes"
+    rows = f"{len(outputs)} rows of {classifier.outputs} for {outputs._class_count} classes"
     _inputs.say(f"Wrote {options.output}, from {rows}")
 
 
@@ -170,17 +178,21 @@ def _from_images(
         model.classes, model.synonyms = images.classes, []
         taxonomy = taxonomy and config.in_order(taxonomy, images.classes)
     classifier = _build(options, own, kind, model, taxonomy, None)
-    if options.probe:
-        more = {name: getattr(classifier, name) for name in ("views", "seed", "progress", "trust")}
-        classifier.model, outputs = probe(model, loader, **more)
-        is_enough = classifier.features in (None, model.last_layer)
-        return classifier, outputs if is_enough else classifier.collect(loader)
-    if (found := len(set(images.targets))) < len(images.classes) and classifier.allowed is None:
+    found = len(set(images.targets))
+    if found < len(images.classes) and classifier.allowed is None and not options.probe:
         _inputs.say(
             f"The photos show {found} of the model's {len(images.classes)} classes, and sets may hold any. "
             "If only some can occur, list them in a file, one on each line, and give --allowed FILE."
         )
     return classifier, classifier.collect(loader)
+
+
+def _own_classes(outputs: Outputs, listed: Sequence[str] | None) -> Outputs:
+    """Unless they are `listed`, the classes of a collected file are those with a label, as in its folder."""
+    if listed or outputs.origin is None or outputs.classes is None or outputs.labels is None:
+        return features_of(outputs, listed)
+    names = [outputs.classes[label] for label in outputs.labels.unique().tolist()]
+    return features_of(outputs, list(dict.fromkeys(names)))
 
 
 def _in_order(taxonomy: Taxonomy, outputs: Outputs, classes: Sequence[str]) -> Taxonomy:
@@ -220,7 +232,7 @@ def _build(
         settings.setdefault("temperature", "fit" if outputs.labels is not None else 1.0)
     if taxonomy is not None:
         if outputs is not None:
-            checks.same_classes(outputs._values.shape[1], len(taxonomy), options.classes or "the taxonomy")
+            checks.same_classes(outputs._class_count, len(taxonomy), options.classes or "the taxonomy")
         defaults["taxonomy"], names = taxonomy, tuple(taxonomy.names)
     if options.allowed is not None:
         settings["allowed"] = _inputs.allowed_in(options.allowed, names, taxonomy, synonyms_of(model))
@@ -230,7 +242,7 @@ def _build(
         built = {name: config.build(value, name) for name, value in settings.items()}
         goal = _goal(options, taxonomy, built.get("classes") or names, outputs)
         return plain_classifier(defaults.pop("model"), None, goal, defaults | built)
-    if model is not None and settings.keys() & {"head", "stages", "unknown"}:
+    if model is not None and (kind == _FEATURES or settings.keys() & {"head", "stages", "unknown"}):
         defaults["features"] = model.last_layer
     if parts.get("loss") and "loss" not in own and not any(x.startswith("loss") for x in options.overrides):
         rule = config.build(settings["rule"], "rule", **defaults)
@@ -259,7 +271,7 @@ def _goal(
     elif options.costs is not None:
         if names is None and outputs is None:
             raise ValueError("--costs names classes, and the model's have no names; give --classes FILE")
-        names = names or [str(label) for label in range(outputs._values.shape[1] if outputs else 0)]
+        names = names or [str(label) for label in range(outputs._class_count if outputs else 0)]
         reward = rewards.CostMatrix(read_costs(options.costs, names, tree))
     elif options.review_cost is not None:
         reward = rewards.TopK(1)  # A wrong answer costs 1.

@@ -41,6 +41,8 @@ class Batch:
         model_top: [B], the model's own top class, where rows are evaluated.
         copies, misnumbering, is_reused: where rows are evaluated, a number [B] that copies share; what is
             wrong with the labels; and whether the rows calibrated the classifier.
+        lacks_logits: whether `values` are only the zeros of `await_logits`.
+        sets_profile: whether these are the classifier's own rows, whose sets are to show what is usual.
         room: in a chunk, where some columns will be copied to. A step may write one there at once.
     """
 
@@ -64,6 +66,8 @@ class Batch:
     copies: Tensor | None = None
     misnumbering: str | None = None
     is_reused: bool = False
+    lacks_logits: bool = False
+    sets_profile: bool = False
     unknown: Tensor | None = None
     checker: Checker = AT_ONCE
     room: Mapping[str, Tensor] = {}
@@ -122,6 +126,12 @@ class Batch:
         """[B], whether a set says anything: it has one class, or else some but not all that are allowed."""
         sizes, most = self.mask.sum(1), self.class_count if self.allowed is None else self.allowed.sum(1)
         return (sizes == 1) | ((sizes > 0) & (sizes < most))
+
+    def await_logits(self, classes: int) -> None:
+        """Of rows that have only features: zeros stand for their logits until a step has made those."""
+        self.features, self.kind, self.class_count = self.values, Kind("logits", False), classes
+        self.values = self.values.new_zeros((), dtype=torch.float32).expand(self.values.shape[0], classes)
+        self.lacks_logits = True
 
     def change_logits(self, change: Callable[[Tensor], Tensor]) -> None:
         """Apply `change` to the logits [B, N], and to those of the views [B, V, N]."""

@@ -39,6 +39,13 @@ class Kind:
         """Refuse `values` [B, N] that are not of this kind. `sniff` adds `refuse_probabilities`."""
         if self.field == "logits" and _are_plain_logits(values, self.multilabel):
             return
+        if self.field == "features":
+            if values.ndim != 2 or not values.shape[1]:
+                raise ValueError(
+                    f"features must have shape [n, D], got {list(values.shape)}; for one row, use x[None]"
+                )
+            check_rows(lambda rows: checks.finite("features", rows, checker), values)
+            return
         if self.multilabel:
             check = checks.label_logits if self.field == "logits" else checks.label_probs
         else:
@@ -52,6 +59,8 @@ class Kind:
 
         That is [B, 1], or [B] if `rows` says that B is the number of rows. Other values come back as given.
         """
+        if self.field == "features":
+            return values.flatten(1) if values.ndim > 2 else values
         if not values.is_floating_point():  # Whole numbers in one column are classes, not scores.
             return values
         if values.ndim < 2 and rows is not None and values.numel() == rows:
@@ -85,7 +94,8 @@ class Kind:
     def check_outputs(self, found: "Kind") -> None:
         if found.field == "features" != self.field:
             raise ValueError(
-                f"the Outputs hold only features, but the classifier takes {self.field}; give those too"
+                f"the Outputs hold only features, but the classifier takes {self.field}; give those too, or "
+                'learn the classes from the features, with ts.auto or outputs="features"'
             )
         if found != self:
             labels = "multi-hot labels [n, N]" if self.multilabel else "class indices [n] as labels"
@@ -107,7 +117,7 @@ class Kind:
 
     def refuse_probabilities(self, values: Tensor, checker: Checker) -> None:
         """Refuse logits [B, N] that look like probabilities, unless chance explains that."""
-        if self.field == "probs":
+        if self.field != "logits":
             return
         alike = checks.in_unit_range if self.multilabel else _may_be_distribution
         # The first row clears nearly all logits.
@@ -176,4 +186,5 @@ _KINDS = {
     "probs": Kind("probs", False),
     "multilabel": Kind("logits", True),
     "multilabel_probs": Kind("probs", True),
+    "features": Kind("features", False),
 }

@@ -111,9 +111,12 @@ class Outputs:
         if logits is None and probs is None:
             if multilabel or view_logits is not None:
                 raise ValueError("features alone take one true class a row and no view_logits; add logits")
-            self.features = values = _as_embeddings(features)
+            kind = Kind("features", False)
+            values = kind.with_both_classes(checks.tensor("features", features).detach())
+            self.features: Tensor | None = values
+            kind.check_values(values)
             width = checks.MAX_CLASSES if self.classes is None else len(self.classes)
-            kind, by_class = Kind("features", False), values[:, :1].expand(-1, width)
+            by_class = values[:, :1].expand(-1, width)
         else:
             values = self._values
             # Two numbers without labels may as well be one row.
@@ -137,7 +140,7 @@ class Outputs:
         self.ids = None if ids is None else _as_texts("ids", ids, len(values))
         self.paths = None if paths is None else _as_texts("paths", paths, len(values))
         views_held = 0 if self.view_logits is None else self.view_logits.shape[1]
-        if self.views is not None and len(self.views) != views_held:
+        if self.views is not None and len(self.views) != views_held and self.kind != "features":
             raise ValueError(f"views has {len(self.views)} names, but view_logits holds {views_held} views")
         if self.classes is not None:
             checks.same_classes(by_class.shape[1], len(self.classes), "the list `classes`")
@@ -151,6 +154,15 @@ class Outputs:
     def _values(self) -> Tensor:
         """The logits or the probabilities, whichever are held, or else the features."""
         return getattr(self, self.kind)
+
+    @property
+    def _class_count(self) -> int:
+        """N. With features alone and no names, the labels may not show all classes."""
+        if self.kind != "features":
+            return self._values.shape[1]
+        return len(self.classes or ()) or (
+            0 if self.labels is None else 1 + max(self.labels.tolist(), default=0)
+        )
 
     def _columns(self) -> dict[str, Tensor]:
         """Every tensor with an entry for each row, under the name that it has in a file."""
@@ -275,15 +287,44 @@ def outputs_from(source: Any, given: Given, made_as: type[Outputs] = Outputs) ->
         outputs = made_as(**found.arguments)
     except (ValueError, TypeError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from error
+    outputs._reading, outputs._other_columns = found.reading, found.others
+    outputs._some_labels = found.some_labels
+    if given.kind is not None and given.kind.field == "features":
+        return features_of(outputs, given.classes, name)
     if given.kind is not None and outputs.kind != given.kind.field:
         raise ValueError(
             f"{name} holds {outputs.kind}, but the predictor takes {given.kind.field}; fit one on "
             f"{outputs.kind}, "
             f'with outputs="{Kind(outputs.kind, given.kind.multilabel).name}", or give it {given.kind.field}'
         )
-    outputs._reading, outputs._other_columns = found.reading, found.others
-    outputs._some_labels = found.some_labels
     return outputs
+
+
+def features_of(outputs: Outputs, classes: Sequence[str] | None, name: object = "the Outputs") -> Outputs:
+    """The rows without their scores, and with their labels matched to `classes` by name."""
+    if outputs.features is None:
+        raise ValueError(
+            f"there are no features in {name}, and the classes are learned from those; give an array named "
+            "features, as collect writes it, or Outputs(features=…)"
+        )
+    own = outputs.classes
+    if outputs.kind == "features" and (classes is None or own == tuple(classes)):
+        return outputs
+
+    def matched(labels: Tensor | None) -> Tensor | None:
+        if labels is None or labels.ndim > 1 or not (own and classes) or own == tuple(classes):
+            return labels
+        names = [own[label] for label in labels[labels >= 0].unique().tolist()]
+        found = labels_of(names, classes, "labels", f"The classes are {listed(classes)}")
+        return labels.new_tensor([*(found.get(x, -1) for x in own), -1])[labels]
+
+    columns = {
+        key: x for key, x in outputs._columns().items() if key not in ("logits", "probs", "view_logits")
+    }
+    other = outputs._with(columns | {"labels": matched(outputs.labels)}, outputs._texts(), classes)
+    other.form, other._other_columns = None, outputs._other_columns
+    other._some_labels = matched(outputs._some_labels)
+    return other
 
 
 def in_the_order_of(outputs: Outputs, classes: Sequence[str] | None) -> Outputs:
@@ -343,13 +384,6 @@ def as_features(value: Any, reference: Tensor, checker: Checker = AT_ONCE) -> Te
         lambda x: checks.finite("features", x, checker),
         checks.per_row("features", value, reference)[..., None].flatten(1),
     )
-
-
-def _as_embeddings(value: Any) -> Tensor:
-    x = checks.tensor("features", value)
-    if x.ndim < 2 or 0 in x.shape[1:]:
-        raise ValueError(f"features must have shape [n, D], got {list(x.shape)}; for one row, use x[None]")
-    return as_features(x, x)
 
 
 def as_view_logits(value: Any, reference: Tensor, multilabel: bool, checker: Checker = AT_ONCE) -> Tensor:
