@@ -97,7 +97,7 @@ def test_a_new_selector_threshold_makes_the_sets_out_of_date():
 
 
 def test_a_side_with_few_rows_gets_full_sets():
-    rows = honest(100)
+    rows = honest(90)
     with pytest.warns(UserWarning, match="on each side, and the rejected rows were fewer"):
         found = triage(ts.Selector(accept_rate=0.9), alpha=0.05).fit(rows)(rows)
     assert found.mask[~found.accepted].all() and not found.mask[found.accepted].all()

@@ -67,10 +67,25 @@ def test_a_probe_is_stored_with_the_predictor(run, refused):
     Path("map.toml").write_text('"my own" = "bee"')
     assert "on 60 rows" in run(f"fit photos {MODEL} --map map.toml -o p")
     Path("classes.txt").write_text("light/n04389033\ndark/my own\ndark/Tiger")
-    assert "trained on 42 rows" in run(f"fit photos {MODEL} --probe --classes classes.txt -o p")
+    assert "Calibrated on 60 rows" in run(f"fit photos {MODEL} --probe --classes classes.txt -o p")
     found = lines(run("predict p photos --nodes"))
     assert sum(line["nodes"] == [Path(line["path"]).parent.name] for line in found) > 40
     assert json.loads(run("evaluate p photos --json"))["coverage"] > 0.7
+
+
+def test_a_probe_learns_the_same_from_a_folder_and_from_a_collected_file(run):
+    def names(predictor, source):
+        return [sorted(line["names"]) for line in lines(run(f"predict {predictor} {source}"))]
+
+    run(f"fit photos {MODEL} --views 2 --probe -o p")
+    run(f"collect photos {MODEL} --views 2 --probe -o own.npz")
+    run(f"collect photos {MODEL} --views 2 -o known.npz")
+    run("fit own.npz -o q")
+    assert names("p", "photos") == names("p", "known.npz") == names("q", "photos")
+    assert "for 3 classes" in (run("fit known.npz --probe -o r"), run.output.err)[1]
+    found = json.loads(run("evaluate r known.npz --json --report page.html"))
+    assert found["coverage"] > 0.7 and "seem to have calibrated" in str(found)
+    assert "trained on 30 rows" in run("fit own.npz --risk 0.5 -o r")
 
 
 def test_a_class_file_names_the_models_classes(run, refused):

@@ -171,6 +171,18 @@ def test_a_folder_with_a_probe(tmp_path):
         assert classifier(next(iter(loader))[0]).mask.device == DEVICE
 
 
+@pytest.mark.parametrize("goal", [{"alpha": 0.1}, {"risk": 0.3}])
+def test_classes_that_are_learned_from_features(goal):
+    labels = torch.arange(90) % 3
+    x = 5 * torch.eye(8)[labels] + torch.randn(90, 8)
+    with Simulated():
+        model = torch.nn.Linear(8, 20).to(DEVICE)
+        classifier = ts.auto(model, [(x, labels)], outputs="features", progress=False, **goal)
+        found = classifier(x)
+        assert found.mask.device == DEVICE and (found.probs.argmax(1).cpu() == labels).sum() > 80
+        assert classifier.cpu()(x).mask.equal(found.mask.cpu())
+
+
 def test_metrics_and_other_functions():
     rows = honest(300)
     probs, wrong = rows.logits.softmax(1), (rows.logits.argmax(1) != rows.labels).double()

@@ -44,7 +44,7 @@ def test_every_part_is_stored():
     parts = {kind for kind in parts if inspect.isclass(kind) and issubclass(kind, torch.nn.Module)}
     later = [
         ts.load(FOLDER.parent / f"{name}_v1.safetensors")
-        for name in ("stages", "macro", "unknown", "online", "coarse")
+        for name in ("stages", "macro", "unknown", "online", "coarse", "full")
     ]
     built = [released.build(name)[0] for name in NAMES] + later
     stored = {type(module) for c in built for module in (*c.modules(), *(c.views or ()))}

@@ -135,6 +135,7 @@ def test_every_part_is_here():
         ts.stages.Affine,
         ts.Unknown,
         ts.OnlineConformal,
+        ts.FullConformal,
     }
 
 

@@ -20,6 +20,7 @@ from torchsets.data._batch import Batch
 from torchsets.results._guarantee import Guarantee, with_confidence
 from torchsets.results._prediction import Prediction
 from torchsets.rewards import Reward
+from torchsets.selection._certificate import rows_needed
 from torchsets.selection._coarse import Coarse
 from torchsets.selection._losses import Cost
 from torchsets.taxonomy._names import Names
@@ -43,6 +44,9 @@ class CoarseStep(RuleStep):
         batch.mask, batch.answered = self.rule._decide(batch.probs)
         if batch.allowed is not None:
             batch.answers, batch.mask = batch.mask, batch.mask & batch.allowed
+
+    def fewest_rows(self, batch: Batch) -> int:
+        return rows_needed(self.rule.risk, self.rule.delta, None)
 
     def fit(self, batch: Batch) -> None:
         if batch.unknown is not None:  # Those are never accepted, so they count for nothing.
@@ -115,6 +119,9 @@ class ShortlistStep(RuleStep):
         own, answers = batch.mask, batch.mask if batch.answers is None else batch.answers
         super().apply(batch)
         batch.mask, batch.answers = torch.where(batch.accepted[:, None], own, batch.mask), answers
+
+    def fewest_rows(self, batch: Batch) -> int:
+        return 2 * super().fewest_rows(batch)  # Only the rejected ones count.
 
     def fit(self, batch: Batch) -> None:
         super().fit(batch[(~batch.accepted).nonzero()[:, 0]])

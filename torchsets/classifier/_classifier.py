@@ -26,7 +26,7 @@ from torchsets.assessment._answers import Answers
 from torchsets.assessment._drift import Drift, Profile
 from torchsets.assessment._evaluation import Evaluation, evaluation_of, model_figures
 from torchsets.assessment._summary import Summary, summarize
-from torchsets.calibration import OnlineConformal
+from torchsets.calibration import FullConformal, OnlineConformal
 from torchsets.calibration._conformal import is_by_acceptance
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import SplitConformal
@@ -34,6 +34,7 @@ from torchsets.classifier._allocation import allocate, calibration_sets, sketche
 from torchsets.classifier._allowed import ALLOWED, AllowedStep, allowed_setting, warn_of_zero_priors
 from torchsets.classifier._answer_steps import CoarseStep, ReviewStep, ShortlistStep, review_cost_setting
 from torchsets.classifier._copies import Marks, mark_columns
+from torchsets.classifier._feature_steps import FullStep, Learner, LearnerStep
 from torchsets.classifier._model_steps import Choice, ChoiceStep, StageStep, stages_setting
 from torchsets.classifier._pipeline import PREDICTED, Pipeline
 from torchsets.classifier._screening import Identity, Screening, SeenRows
@@ -73,7 +74,7 @@ from torchsets.data._model import (
     warn_if_multilabel,
 )
 from torchsets.data._origin import Origin, named_origin, origin_of
-from torchsets.data._outputs import as_lists, in_the_order_of, outputs_from
+from torchsets.data._outputs import as_lists, features_of, in_the_order_of, outputs_from
 from torchsets.data._roles import Given
 from torchsets.data._source import Source, Unpack
 from torchsets.data._tables import is_frame
@@ -149,6 +150,8 @@ class SetClassifier(Fitted[ClassifierFacts]):
             features the `Outputs` hold.
         outputs: "logits", or "probs" for a model that ends in a softmax. With any number of true labels a
             row, "multilabel" for logits, or "multilabel_probs" for a model that ends in a sigmoid.
+            With "features", the model's own classes are ignored, and `fit` learns yours from the input of
+            the layer `features`, or else from the model's output: by a probe, or by `FullConformal`.
         temperature: divides the logits. With "fit", `fit` finds the one of least cross-entropy.
         priors, model_priors: [N], each class's frequency from now on, and in the model's training data. The
             probabilities are multiplied by their ratio, after temperature, and renormalised.
@@ -159,6 +162,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
         classes: names in label order. The default is the taxonomy's, or else the model's `id2label`.
         split: the relative sizes of the splits for "head", "rule", "selector" and "temperature"; by default
             4 : 1 : 1 : 0.25. Each stage that learns has one too, "stage", "stage 2" and so on; by default 4.
+            So has a "probe". The default gives way where it would leave a threshold short of rows.
         seed: fixes the splits, and the default trainer.
         trainer: trains the head in `fit`.
         unpack: a function from a loader's batch to `(x, y)` or `(x, y, values_per_row)`.
@@ -276,6 +280,8 @@ class SetClassifier(Fitted[ClassifierFacts]):
         self.unknown, self.shortlist = unknown, shortlist
         self.review_cost = review_cost_setting(review_cost, rule)
         kind.check_part("shortlist", shortlist)
+        if kind.field == "features" and not isinstance(rule, FullConformal):
+            self._probe = Learner()
         self.stages = stages_setting(stages, kind)
         if self.stages is not None:
             self._stages = nn.ModuleList(self.stages)
@@ -302,6 +308,13 @@ class SetClassifier(Fitted[ClassifierFacts]):
         sets = (
             CoarseStep(rule, selects) if isinstance(rule, Coarse) else RuleStep(rule, selects, is_restricted)
         )
+        probe: Step = ProbeStep(self.model)
+        if isinstance(rule, FullConformal):
+            others = self._arguments("selector", "head", "stages", "unknown", "allowed", "priors")
+            sets = FullStep(rule, source, others | {"temperature": self.temperature != 1 or None})
+        elif source.kind.field == "features":
+            is_certified = isinstance(rule, Coarse) or getattr(self.selector, "delta", None) is not None
+            probe = LearnerStep(self._probe, source, is_certified)
         review = [] if self.review_cost is None else [ReviewStep(rule, self.review_cost)]
         declines = sets.declines or bool(review)
         if self.shortlist is not None and sets.has_target and not sets.declines:
@@ -312,7 +325,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
         record = self.head._record if isinstance(self.head, Head) else self._own_record
         return [
             ModelStep(source),
-            ProbeStep(self.model),
+            probe,
             ChoiceStep(getattr(self, "_choice", None)),
             *(StageStep(x, place, starts.get(x, {}), source) for place, x in enumerate(self.stages or ())),
             self._allowed_step,
@@ -390,7 +403,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
 
         It shares the model. A selector needs `calibrate` again, unless the rule has by="accepted".
         """
-        if not isinstance(self.rule, SplitConformal):
+        if not isinstance(self.rule, SplitConformal | FullConformal):
             raise TypeError(
                 f"the rule {title(self.rule)} keeps no scores; build one, and calibrate it on Outputs"
             )
@@ -475,6 +488,8 @@ class SetClassifier(Fitted[ClassifierFacts]):
         is_stored = isinstance(x, Outputs)
         if not (is_stored or (self.model is None and is_frame(x))):
             return x
+        if is_stored and self.outputs == "features":
+            return features_of(x, self._own_names())
         # A table may have more columns than there are classes, or list fewer.
         names = self._names(x._values.shape[1] if is_stored else 0) or self._source.names["`classes`"]
         names = names or (self._facts.names if self._facts else None)
@@ -482,9 +497,13 @@ class SetClassifier(Fitted[ClassifierFacts]):
             return in_the_order_of(x, names)
         return outputs_from(x, Given(classes=names, kind=self._source.kind, trust=self.trust))
 
+    def _own_names(self) -> Names | None:
+        """Of the classes that it learns from features, if they are known by now."""
+        return next(filter(None, self._source.names.values()), self._facts.names if self._facts else None)
+
     def _outputs_of(self, data: Data) -> Outputs:
         data = self._as_outputs(data)
-        return data if isinstance(data, Outputs) else self.collect(data)
+        return data if isinstance(data, Outputs) else self._as_outputs(self.collect(data))
 
     def _rows(self, outputs: Outputs, labelled: bool, sniff: bool = True) -> Batch:
         """Rows to learn from or to measure. `sniff` refuses logits that look like probabilities."""
@@ -518,6 +537,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
             batch.labels = nn.functional.one_hot(batch.labels, batch.class_count).bool()
         batch.kind = source.kind
         views, own = 0 if batch.view_logits is None else batch.view_logits.shape[1], source.view_names
+        views = len(batch.views or ()) if batch.kind.field == "features" else views
         if views != len(own or ()) or batch.views not in (None, own):
             found = f"{views} views" if views != len(own or ()) else f"the views {batch.views}"
             raise ValueError(
@@ -537,7 +557,9 @@ class SetClassifier(Fitted[ClassifierFacts]):
 
     def _complete(self, batch: Batch, per_row: Mapping[str, Any]) -> None:
         """Give the rows their class names and values per row, and drop the columns that no step reads."""
-        source = self._source
+        source, learns = self._source, batch.kind.field == "features"
+        if learns:
+            batch.await_logits(self._count_classes(batch))
         if (classes := source.names["`classes`"]) is not None:
             checks.same_classes(batch.class_count, len(classes), "the list of class names")
         batch.names = self._names(batch.class_count, batch.classes)
@@ -545,10 +567,25 @@ class SetClassifier(Fitted[ClassifierFacts]):
             given = {name: x for name, x in {**batch.per_row, **per_row}.items() if x is not None}
             wanted = [name for name in source.per_row if name in given]
             batch.per_row = {name: checks.per_row(name, given[name], batch.values) for name in wanted}
-        if "features" not in self._reads or (source.model is not None and source.features is None):
+        if "features" not in self._reads or (
+            source.model is not None and source.features is None and not learns
+        ):
             batch.features = None
         if "view_logits" not in self._reads:
             batch.view_logits = None
+
+    def _count_classes(self, batch: Batch) -> int:
+        """N, for rows that have only features."""
+        count = profile.classes if (profile := self._facts and self._facts.profile) else 0
+        if names := self._own_names() or batch.classes:
+            count = len(names)
+        elif batch.labels is not None and len(batch):
+            count = max(count, int(batch.labels.max()) + 1)
+        if count < 2 and (count or batch.labels is not None):
+            raise ValueError(
+                "there is only one class to learn; give rows of two or more, or list them all as classes"
+            )
+        return count or 2  # Rows without labels are refused later.
 
     def _require_calibrated_source(self, batch: Batch) -> None:
         """Refuse stored rows of another model, order of classes or form than the thresholds were set on."""
@@ -581,7 +618,11 @@ class SetClassifier(Fitted[ClassifierFacts]):
             )
 
     def _require_same_model(self, found: Origin | None, expected: Origin | None) -> None:
-        if found is not None and found.differs_from(expected) and "model" not in self.trust:
+        if found is None or expected is None or "model" in self.trust:
+            return
+        if found.differs_from(expected) or (
+            self.outputs == "features" and found.features != expected.features
+        ):
             raise ValueError(
                 "these outputs come from another model or preprocessing than the classifier's, so its "
                 "guarantees would be false; collect them with its model, or calibrate anew. "
@@ -615,7 +656,9 @@ class SetClassifier(Fitted[ClassifierFacts]):
 
     def _screening(self, batch: Batch, outputs: Outputs) -> Screening:
         """Of the rows of `outputs`, whose features count even if no step reads them."""
-        marks = Marks.take_from(mark_columns(batch, outputs.features, self._allowed_step.mask_for(batch)))
+        allowed = self._allowed_step.mask_for(batch)
+        batch = Batch.of(outputs) if batch.lacks_logits else batch
+        marks = Marks.take_from(mark_columns(batch, outputs.features, allowed))
         return Screening(marks, Identity.of(outputs), batch, batch.units, self.trust)
 
     def _copies_in(self, outputs: Outputs) -> Array | None:
@@ -635,6 +678,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
         pipeline, parts, data = self._current_pipeline(), self._parts(), self._as_outputs(data)
         steps, from_loader = pipeline.learners(train), not isinstance(data, Outputs)
         weights = {step.name: self.split[step.name] for step in steps}
+        is_default = self.split == split_weights(None, pipeline.steps)
         saw_rows = any(step.record is not None and len(step.record.used) for step in pipeline.steps)
         with all_or_nothing(parts, *self._own_thresholds().values()):
             if not isinstance(data, Outputs) and len(steps) == 1 and steps[0].streams and not saw_rows:
@@ -644,7 +688,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
                 splits, unseen = dict[str, Batch](), rows[:0]
                 # With no threshold to set, rows that a part was trained on are only of no use to a monitor.
                 with nullcontext() if steps else suppress(ValueError):
-                    splits, unseen = allocate(rows, pipeline.steps, weights, self.seed)
+                    splits, unseen = allocate(rows, pipeline.steps, weights, self.seed, is_default)
                 is_fresh = len(unseen) > 0
                 pipeline.fit(splits)
                 seen = _drift.sampled(splits.get(pipeline.steps[-1].name) or unseen or rows, pipeline.loops)
@@ -729,6 +773,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
         """Of rows before any step. If they are fresh, no part was trained on them."""
         deciders = self._deciders()
         last = [x for x in self._pipeline.steps if x.active and (x.declines or x in deciders)][-1]
+        batch.sets_profile = True
         batch.labels, batch.accepted = None, torch.ones(len(batch), dtype=torch.bool, device="cpu")
         batch = self._pipeline.run_through(last, batch, (*PREDICTED, "units", "answered"))
         if batch.answered is not None:
@@ -831,7 +876,8 @@ class SetClassifier(Fitted[ClassifierFacts]):
             views=self.views,
             view_names=None if self.views is None else tuple(map(title, self.views)),
             per_row=tuple(sorted({*declared, ALLOWED})),
-            names=names | {"the model's id2label": model_names(self.model)},
+            names=names
+            | ({} if self.outputs == "features" else {"the model's id2label": model_names(self.model)}),
             unpack=self.unpack,
             progress=self.progress,
             distributed=self.distributed,
@@ -908,7 +954,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
         super().__setattr__(name, trust_setting(value) if name == "trust" else value)
         if "_pipeline" in vars(self) and name == "_facts":
             self._note_facts()
-        elif "_pipeline" in vars(self) and name in ("model", "_choice", *ARGUMENTS):
+        elif "_pipeline" in vars(self) and name in ("model", "_choice", "_probe", *ARGUMENTS):
             self._assemble()
 
     def __getstate__(self) -> dict[str, Any]:

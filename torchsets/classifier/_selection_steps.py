@@ -14,17 +14,17 @@ from torchsets._core.modules import device_of, evaluating, is_trainable, without
 from torchsets._parts.part import call_checked, is_built_in, title
 from torchsets._parts.record import TrainingRecord
 from torchsets.assessment._summary import Status
-from torchsets.calibration import OnlineConformal
+from torchsets.calibration import OnlineConformal, _ranks
 from torchsets.calibration._split import SplitConformal
 from torchsets.calibration._weighted import WeightedConformal
-from torchsets.classifier._step import Step, described, layers_digest, threshold_status
+from torchsets.classifier._step import Step, described, groups_of, layers_digest, threshold_status
 from torchsets.data._batch import Batch
 from torchsets.data._source import Source
 from torchsets.heads import Head, PlugIn
 from torchsets.results._guarantee import Guarantee
 from torchsets.rewards import TopK
 from torchsets.rewards._flat import Flat
-from torchsets.selection import Evidence, Selector, SeleTrainer
+from torchsets.selection import Evidence, Selector, SeleTrainer, _certificate
 from torchsets.selection._losses import AnswerError, Loss, LossSetting, loss_of
 from torchsets.selection._selector import (
     Classes,
@@ -191,6 +191,12 @@ class SelectorStep(Step):
     def takes_rows(self) -> bool:
         return self.selector is not None and needs_rows(self.selector)
 
+    def fewest_rows(self, batch: Batch) -> int:
+        if (risk := largest_risk(self.selector)) is None or self.selector.delta is None:
+            return 0
+        groups = groups_of(self.selector, batch)
+        return groups * _certificate.rows_needed(risk, self.selector.delta / groups, self._max_loss(batch))
+
     def prepare(self, batch: Batch) -> None:
         if self.by_class:
             batch.predicted = batch.probs.argmax(1)
@@ -353,6 +359,9 @@ class UnknownStep(Step):
 
     def takes_rows(self) -> bool:
         return True
+
+    def fewest_rows(self, batch: Batch) -> int:
+        return 2 * _ranks.rows_needed(self.unknown.alpha)  # It keeps half of them to compare with.
 
     def fit(self, batch: Batch) -> None:
         self.unknown.calibrate(batch.logits, batch.features)

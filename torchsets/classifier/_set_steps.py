@@ -1,5 +1,6 @@
 """The links from the model's outputs to the sets, in their order."""
 
+import math
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -20,16 +21,18 @@ from torchsets._parts.record import TrainingRecord
 from torchsets.assessment._summary import Status
 from torchsets.calibration import AverageSize, OnlineConformal, Tuned
 from torchsets.calibration._conformal import is_by_acceptance
+from torchsets.calibration._ranks import rows_needed
 from torchsets.calibration._scaling import Scaling
 from torchsets.calibration._split import (
     Restriction,
+    SplitConformal,
     has_own_calibrate,
     too_many_ruled_out,
     true_scores,
 )
 from torchsets.classifier._allowed import clear_the_rest
 from torchsets.classifier._probe import probe_of
-from torchsets.classifier._step import Step, described, threshold_status
+from torchsets.classifier._step import Step, described, groups_of, threshold_status
 from torchsets.data._batch import Batch
 from torchsets.data._source import Source
 from torchsets.results._guarantee import Guarantee
@@ -194,6 +197,12 @@ class RuleStep(Step):
 
     def takes_rows(self) -> bool:
         return hasattr(self.rule, "calibrate")
+
+    def fewest_rows(self, batch: Batch) -> int:
+        if not isinstance(rule := self.rule, SplitConformal):
+            return 0
+        rows = rows_needed(rule.alpha, getattr(rule, "delta", None)) / (1 - rule.tuning * rule._learns())
+        return math.ceil(rows * (2 if self.follows_selector else groups_of(rule, batch)))
 
     def _values(self, batch: Batch) -> dict[str, Tensor]:
         """The values per row that the rule takes."""

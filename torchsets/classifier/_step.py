@@ -14,7 +14,7 @@ from torchsets.data._batch import Batch
 from torchsets.data._model import layer_names
 from torchsets.data._source import Source
 from torchsets.results._guarantee import Guarantee
-from torchsets.taxonomy._names import Names
+from torchsets.taxonomy._names import Names, of_classes
 
 
 class Step(ABC):
@@ -37,7 +37,7 @@ class Step(ABC):
     """
 
     name: str
-    split_weight: ClassVar[float] = 0
+    split_weight: float = 0
     """Its default in `SetClassifier(split=…)`; 0 if it never takes rows."""
     trust_word: ClassVar[str | None] = None
     """The word by which a user may vouch that a change of its state is harmless."""
@@ -63,6 +63,10 @@ class Step(ABC):
     def takes_rows(self) -> bool:
         """Whether it must be fitted on a split of its own."""
         return False
+
+    def fewest_rows(self, batch: Batch) -> int:
+        """With fewer of such rows, its threshold answers nothing. 0 if any number will do."""
+        return 0
 
     def prepare(self, batch: Batch) -> None:  # noqa: B027
         """Runs in place of `apply` on the rows that `fit` will get, to add the columns that it `needs`."""
@@ -105,6 +109,14 @@ class Step(ABC):
 def described(setting: Any) -> Any:
     """A setting as a fingerprint holds it."""
     return abridged(describe(setting))
+
+
+def groups_of(part: Any, batch: Batch) -> int:
+    """How many groups of classes must each have enough rows for a threshold of their own."""
+    by = getattr(part, "by", None)
+    if by in (None, "cluster", "group") or part.min_rows is not None:
+        return 1
+    return len(of_classes(by, batch.class_count)[batch.allowed_labels or slice(None)].unique())
 
 
 def layers_digest(source: Source) -> str | None:

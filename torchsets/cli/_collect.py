@@ -19,7 +19,6 @@ from torchsets._parts.part import digest
 from torchsets.classifier._classifier import SetClassifier
 from torchsets.cli import _inputs
 from torchsets.data._batch import Piece
-from torchsets.data._model import model_names
 from torchsets.data._outputs import Outputs
 from torchsets.data._shards import place_of
 from torchsets.data._source import Source
@@ -34,10 +33,14 @@ def collect(options: Namespace) -> None:
     if not options.output.lower().endswith(".npz"):
         raise ValueError(f"{options.output} must end in .npz, by which fit, predict and evaluate know it")
     model: Any = _inputs.model_for(options)
-    if (taxonomy := _inputs.read_taxonomy(options)) is not None:
+    if options.probe:
+        _inputs.refuse_options(options, ["map", "classes"], "is not for collect --probe")
+    elif (taxonomy := _inputs.read_taxonomy(options)) is not None:
         _inputs.name_by(taxonomy, model)
-    loader = _inputs.images_for(options, options.images, model, None if options.unlabelled else "model")
+    labels = None if options.unlabelled else "folders" if options.probe else "model"
+    loader = _inputs.images_for(options, options.images, model, labels)
     more: Any = {"views": _inputs.views_for(options), "progress": sys.stderr.isatty()}
+    more["outputs"] = "features" if options.probe else "logits"
     source = SetClassifier(model, rewards.TopK(1), features=model.last_layer, **more)._source
     progress = _Progress(Path(options.output), source, loader)
     progress.run()
@@ -61,7 +64,7 @@ class _Progress:
         self._paths = list(map(str, images.paths))
         self._targets, self._classes, self._units = images.targets, images.classes, images.units
         origin = source.origin()
-        job = json.dumps([origin and origin.to_json(), source.view_names], default=str)
+        job = json.dumps([origin and origin.to_json(), source.view_names, source.kind.name], default=str)
         self._keys = {path: _key(job, Path(path)) for path in self._paths}
 
     def run(self) -> None:
@@ -101,7 +104,7 @@ class _Progress:
         thumbnails = torch.from_numpy(rows.pop("thumbnails")) if "thumbnails" in rows else None
         labels = None if self._targets is None else [self._targets[at] for at in found]
         names: Any = {
-            "classes": self._classes or model_names(self._source.model),
+            "classes": self._classes or self._source.names.get("the model's id2label"),
             "views": self._source.view_names,
         }
         units = [] if self._units is None else [self._units[at] for at in found]

@@ -62,7 +62,7 @@ def evaluate(options: Namespace) -> None:
             f"--strict tests the promises, which takes labels, and {options.outputs} has none; give them, or "
             "use `torchsets monitor`, which needs none"
         )
-    outputs.per_row |= allowed_rows(options, classifier, outputs._values.shape[1])(len(outputs))
+    outputs.per_row |= allowed_rows(options, classifier, outputs._class_count)(len(outputs))
     found = Findings(classifier, outputs)
     if options.report is not None:
         named, title = {Path(options.predictor).name: found}, Path(options.outputs).name
@@ -76,7 +76,7 @@ def evaluate(options: Namespace) -> None:
         sys.exit(ALARM)
 
 
-_ARGUMENTS = ("alpha", "risk", "delta", "margin", "classes", "accept_rate")
+_ARGUMENTS = ("alpha", "risk", "delta", "margin", "classes", "accept_rate", "labels")
 
 
 def plan(options: Namespace) -> None:

@@ -46,6 +46,7 @@ _COMMANDS = {
         "Say how many labelled rows a target needs, before anyone labels them.",
         "torchsets plan --alpha 0.1 --margin 0.01",
         "torchsets plan --risk 0.05 --classes 10",
+        "torchsets plan --labels 300",
     ),
 }
 
@@ -106,6 +107,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--alpha", "plan", "the fraction of sets that may miss", _number("A")),
         ("--risk", "plan", "the fraction of answers that may be wrong", _number("R")),
         ("--delta", "plan", "the chance of missing the target; by default 0.05", _number("D")),
+        ("--labels", "plan", "ask instead what so many labels can promise", _COUNT),
         ("--margin", "plan", "how far coverage may stray, or the true risk lies below R", _number("M")),
         ("--classes", "plan", "how many classes get a promise of their own", _COUNT),
         ("--accept-rate", "plan", "the fraction of rows to answer; by default 0.5", _number("F")),
@@ -145,7 +147,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--size", "fit collect", "give the model N x N pixels, in place of the makers' size", _COUNT),
         ("--mean", "fit collect", "for a model of your own: subtract it from pixels in [0, 1]", _CHANNELS),
         ("--std", "fit collect", "and then divide by this", _CHANNELS),
-        ("--probe", "fit", "the folders are classes of your own: train a last layer for them", _FLAG),
+        ("--probe", "fit collect", "the classes are your own, to be learned from features", _FLAG),
         ("--map", _LABELLED, 'which class a folder means, as TOML: crane = "n02012849"', _FILE),
         ("--views", "fit collect", "average over up to 6 views of each image, for smaller sets", _COUNT),
         ("--device", _ALL, "such as cpu or cuda; by default the fastest", {"default": "auto"}),

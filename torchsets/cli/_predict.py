@@ -39,7 +39,7 @@ def predict(options: Namespace) -> None:
         total = len(loader.dataset)
     else:
         classifier, outputs = _inputs.predictor_for_outputs(options, options.outputs[0], labelled=False)
-        allowed = allowed_rows(options, classifier, outputs._values.shape[1])
+        allowed = allowed_rows(options, classifier, outputs._class_count)
         parts, total = _in_parts(classifier(outputs, **allowed(len(outputs))), outputs), len(outputs)
     taxonomy = _taxonomy(options, classifier)
     answers = replace(classifier._answers(), taxonomy=taxonomy)

@@ -12,13 +12,14 @@ from torch import Tensor
 from torchsets._core import checks, files
 from torchsets._core.errors import warn
 from torchsets.data import _forms, _wide
+from torchsets.data._kinds import Kind
 from torchsets.data._labels import LabelTable, as_labels, in_class_order, read_labels
 from torchsets.data._lists import as_matrix
 from torchsets.data._origin import Origin
 from torchsets.data._roles import Given
 from torchsets.data._shapes import Scores, Table
 from torchsets.data._tables import as_text, is_frame, is_table, read_table
-from torchsets.taxonomy._matching import listed
+from torchsets.taxonomy._matching import as_label, listed
 from torchsets.taxonomy._names import as_names
 
 FORMAT = 1
@@ -117,7 +118,10 @@ def _of_arrays(path: files.Name, given: Given, apart: LabelTable | None) -> Foun
     # An array of any name holds the scores if it is alone, or beside labels that are named or not needed.
     is_lone = len(rest) == 1 and rest[0] not in ("format_version", "features")
     is_lone &= len(arrays) == 1 or given.label is not None or not given.labelled
-    if (name := given.scores or (rest[0] if is_lone else None)) in ("logits", "probs"):
+    name, learns = given.scores or (rest[0] if is_lone else None), given.kind == Kind.named("features")
+    if learns and name not in (None, "logits", "probs"):
+        arrays["features"] = arrays.pop(name)
+    elif name in ("logits", "probs"):
         arrays.pop("probs" if name == "logits" else "logits", None)
     elif name is not None:
         values = checks.tensor(str(path), arrays.pop(name))
@@ -129,6 +133,11 @@ def _of_arrays(path: files.Name, given: Given, apart: LabelTable | None) -> Foun
     if origin := arguments.get("origin"):
         arguments["origin"] = origin.read_from(path)
     shape, has_scores = np.shape(_main_array(arguments)), "logits" in arguments or "probs" in arguments
+    if learns and has_scores and given.labels is not None and "features" in arguments:
+        # The labels are the user's own, whichever classes the model has.
+        for key in ("logits", "probs", "view_logits", "classes"):
+            arguments.pop(key, None)
+        has_scores = False
     labels = arguments.pop("labels", None) if given.labels is None else given.labels
     if apart is not None and shape:
         keys = {name: arguments[name].astype(str) for name in TEXTS if name in arguments}
@@ -136,6 +145,8 @@ def _of_arrays(path: files.Name, given: Given, apart: LabelTable | None) -> Foun
         found.reading = Reading(f"in {apart.source}, {apart.roles or 'labels'}")
     if given.classes and (_is_text(labels) or not has_scores or shape[1:] == (len(given.classes),)):
         arguments.setdefault("classes", given.classes)
+    elif not has_scores and (names := _names_in(labels)):
+        arguments.setdefault("classes", names)
     if given.labelled and labels is not None:
         try:
             _set_labels(found, as_labels(labels, as_names(arguments.get("classes")), given)[0], given)
@@ -161,6 +172,17 @@ def _of_table(source: Any, given: Given, apart: LabelTable | None) -> Found:
         labels = _joined(apart, keys, len(table.first_lines), "the scores", given, found)
     if not given.labelled or (_is_text(labels) and not any(np.ravel(labels))):
         labels = None
+    if given.kind == Kind.named("features"):
+        if table.features is None:
+            raise ValueError(
+                "it has no column named features, with a list of numbers in each row, to learn from"
+            )
+        found.arguments["features"] = as_matrix(table.features)[table.first_lines]
+        found.arguments["classes"] = classes = given.classes or _names_in(labels)
+        if labels is not None:
+            _set_labels(found, as_labels(labels, classes, given)[0], given)
+        found.others = table.other_columns() | dict(found.others)
+        return found
     distinct = set(labels.tolist() if hasattr(labels, "tolist") else labels) if np.ndim(labels) == 1 else ()
     scores = table.scores(sorted(set(map(as_text, distinct)) - {""}))
     label_order = given.label_order
@@ -261,6 +283,12 @@ def _require_named(given: Given, own: Any, apart: LabelTable | None, lack: str) 
     for option, name in named:
         if name is not None and name not in own and name.casefold() not in beside:
             raise ValueError(f"{lack} {name!r} for {option}, only {listed(list(own))}")
+
+
+def _names_in(labels: Any) -> list[str] | None:
+    """The classes in alphabetical order, if the labels are names and not numbers."""
+    names = sorted(set(map(as_text, np.ravel(labels).tolist())) - {""}) if _is_text(labels) else []
+    return names if any(as_label(x) is None for x in names) else None
 
 
 def _is_text(labels: Any) -> bool:

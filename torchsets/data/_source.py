@@ -105,13 +105,17 @@ class Source:
         check_order({**self.names, **own_names})
         # The data set's names come first: they say what the labels mean.
         names, divided = [*own_names.values(), *self.names.values()], self.has_peers()
+        learns = self.kind.field == "features"
 
         def result(batch: Any) -> Piece | ValueError:
             x, labels, per_row = self._parts(batch)
             units = per_row.pop("units", [])
             try:
                 fields: Any = self._fields(x) | {"views": self.view_names if self.model is not None else None}
-                fields["classes"] = first_fitting(fields[self.kind.field].shape[1:2].numel(), *names)
+                count = fields[self.kind.field].shape[1:2].numel()
+                fields["classes"] = (
+                    next(filter(None, names), None) if learns else first_fitting(count, *names)
+                )
                 fields["paths"] = batch.paths if isinstance(batch, _loaders.BatchWithPaths) else None
                 outputs = Outputs(**fields, labels=labels, per_row=per_row, multilabel=self.kind.multilabel)
             except ValueError as error:
@@ -166,7 +170,8 @@ class Source:
         if self.model is None:
             x = checks.tensor(field, x)
             return {field: self.kind.with_both_classes(x.detach() if x.requires_grad else x)}
-        require_logits(self.model)
+        if field != "features":
+            require_logits(self.model)
         x = moved(x, device_of(self.model))
         with torch.no_grad(), evaluating(self.model):
             if self.views is None:
@@ -175,9 +180,8 @@ class Source:
         stacks = {
             name: checks.floats(name, torch.stack([one[name] for one in passes], 1)) for name in passes[0]
         }
-        return {name: x.mean(1) for name, x in stacks.items()} | {
-            "view_logits": self.kind.logits(stacks[field])
-        }
+        means = {name: x.mean(1) for name, x in stacks.items()}
+        return means if field == "features" else means | {"view_logits": self.kind.logits(stacks[field])}
 
     def _pass(self, model: nn.Module, x: Any) -> dict[str, torch.Tensor]:
         fields = run_once(model, x, self.kind.field, self.features)

@@ -67,6 +67,8 @@ def recorded_model(
             f"{path} was calibrated with the preprocessing {origin.preprocessing}, but the model's is {now}; "
             "calibrate again"
         )
+    if record["arguments"]["outputs"] == "features":  # A folder's labels are matched to the model's classes.
+        vars(model).update(classes=record["arguments"]["classes"] or [], synonyms=[])
     return model
 
 

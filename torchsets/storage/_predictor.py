@@ -213,6 +213,8 @@ def load(
         model = _models.as_recorded(model, record, path) if check_weights else model
         model = _models.with_recorded_probe(model, record, tensors)
     _check_model(path, model, record, stored_outputs, check_weights)
+    if model is not None and arguments["outputs"] == "features" and arguments["features"] is None:
+        options.setdefault("features", record.get("model", {}).get("features"))  # It was fitted on a file.
     if stored_outputs and views is None and arguments["views"]:
         views = [_stand_in(view) for view in arguments["views"]]
     if arguments["features"] not in (None, describe(options.get("features", arguments["features"]))):
