@@ -101,7 +101,9 @@ class Goal:
     def needs(self) -> dict[str, float]:
         """The rows with which each threshold is steady enough, by its step."""
         found = {"rule" if self.reward is None else "shortlist": self.alpha and _MISSES / self.alpha}
-        found["selector" if self.coarse is None else "rule"] = self.risk and _ERRORS / self.risk
+        # In a tree, the class answers are only a part of all answers.
+        step, errors = ("selector", _ERRORS) if self.coarse is None else ("rule", 1.2 * _ERRORS)
+        found[step] = self.risk and errors / self.risk
         found["unknown"] = None if self.unknown is None else _FLAGS / self.unknown.alpha
         return {name: rows for name, rows in found.items() if rows}
 

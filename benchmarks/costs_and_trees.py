@@ -1,6 +1,6 @@
 """Certified answers in a class tree, and answers by cost, beside their simple baselines.
 
-TORCHSETS_DATA=FOLDER python benchmarks/answers.py [tree|costs|certificates|speed]
+TORCHSETS_DATA=FOLDER python benchmarks/costs_and_trees.py [tree|costs|certificates|speed]
 
 The folder holds CIFAR-100 logits with their class file, and logits of ImageNet photos with theirs.
 """
