@@ -1,4 +1,4 @@
-"""A folder of photos through `collect` and `torchsets predict`, against a bare loop over the same model."""
+"""From JPEG files to answers: `predict` against the makers' transform, a DataLoader and the model."""
 
 import argparse
 import os
@@ -9,22 +9,37 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 import torchsets as ts
-from timing import extra_megabytes, in_new_process, medians
+from timing import medians
 from torchsets import cli
 
+SIZES = {(4000, 3000): 96, (500, 375): 128}
+"""How many photos there are of a phone's size, and of ImageNet's."""
 
-def write(folder: Path, count: int) -> None:
-    """Copies of one textured JPEG of 640 x 480."""
-    (folder / "bee").mkdir(parents=True)
-    Image.effect_noise((160, 120), 60).resize((640, 480)).convert("RGB").save(folder / "bee/0.jpg")
+
+def write(folder: Path, size: tuple[int, int], count: int) -> Path:
+    """Copies of one JPEG with shapes, texture and grain, which takes as many bytes as a photo does."""
+    random, pixels = np.random.default_rng(0), np.full((size[1], size[0], 3), -82.0, np.float32)
+    for scale, channels, weight in ((100, 3, 1), (8, 1, 0.5), (1, 1, 0.06)):
+        noise = random.integers(256, size=(size[1] // scale, size[0] // scale, channels), dtype=np.uint8)
+        pixels += weight * np.atleast_3d(np.asarray(Image.fromarray(noise.squeeze()).resize(size)))
+    (first := folder / "bee/0.jpg").parent.mkdir(parents=True)
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(first, quality=90)
     for number in range(1, count):
-        shutil.copy(folder / "bee/0.jpg", folder / f"bee/{number}.jpg")
+        shutil.copy(first, first.with_stem(str(number)))
+    return first
+
+
+@torch.no_grad()
+def plain_loop(model: Any, folder: Path, workers: int, device: str) -> None:
+    for x, _ in DataLoader(ImageFolder(folder, model.preprocess.transform), 32, num_workers=workers):
+        model(x.to(device)).argmax(1).tolist()
 
 
 def predict(*arguments: object) -> None:
@@ -32,47 +47,32 @@ def predict(*arguments: object) -> None:
         cli.main(["predict", *map(str, arguments)])
 
 
-def memory(*arguments: object) -> float:
-    return extra_megabytes(partial(predict, *arguments))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="timm:resnet18.a1_in1k")
-    parser.add_argument("--images", type=int, default=512)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seconds", type=float, default=48, help="to spend on each size, in whole turns")
     given = parser.parse_args()
-    model: Any = ts.pretrained(given.model).to(given.device)
-    classifier = ts.SetClassifier(model, ts.rewards.FBeta(1), progress=False)
-    with tempfile.TemporaryDirectory() as name:
-        few, many, file = Path(name, "few"), Path(name, "many"), Path(name, "predictor")
-        write(few, given.images)
-        write(many, 5 * given.images)
-        ts.save(classifier, file)
-
-        @torch.no_grad()
-        def bare(workers: int) -> None:
-            for x, _ in DataLoader(ImageFolder(few, model.preprocess.transform), 32, num_workers=workers):
-                model(x.to(given.device))
-
-        workers = ts.image_folder(few, model).num_workers
-        calls: dict[str, Any] = {
-            "a bare loop": partial(bare, 0),
-            f"a bare loop with {workers} workers": partial(bare, workers),
-            "collect": lambda: classifier.collect(ts.image_folder(few, model, labels=None)),
-            "predict": partial(predict, file, few, "--device", given.device),
-            "start": partial(predict, file, few / "bee/0.jpg", "--device", given.device),
-        }
-        times = medians(calls, 40)
-        times["predict"] -= (start := times.pop("start"))
-        print(f"predict takes {start:.1f} s for one image, loading the model included. That is taken off.")
-        for step, time in times.items():
-            print(
-                f"{step:<32}{given.images / time:6.1f} images a "
-                f"second{time / min(list(times.values())[:2]):7.2f}x"
-            )
-        for folder, count in ((few, given.images), (many, 5 * given.images)):
-            print(f"predict on {count} images: {in_new_process(memory, file, folder):.0f} MB")
+    model, cores = ts.pretrained(given.model).to(given.device), torch.get_num_threads()
+    print("Photos a second, and the ratio to the quicker plain loop. Loading the model is not counted.")
+    for size, count in SIZES.items():
+        with tempfile.TemporaryDirectory() as name:
+            folder, file = Path(name, "photos"), Path(name, "predictor")
+            first = write(folder, size, count)
+            ts.save(ts.SetClassifier(model, ts.rewards.FBeta(1)), file)
+            calls = {
+                "a plain loop": partial(plain_loop, model, folder, 0, given.device),
+                f"a plain loop with {cores} workers": partial(plain_loop, model, folder, cores, given.device),
+                "predict": partial(predict, file, folder, "--device", given.device),
+                "start": partial(predict, file, first, "--device", given.device),
+            }
+            calls["start"]()
+            times = medians(calls, given.seconds / len(calls))
+            rates = {"predict": (count - 1) / (times.pop("predict") - times.pop("start"))}
+            plain = {key: count / time for key, time in times.items()}
+            print(f"{size[0]} x {size[1]} pixels, {first.stat().st_size / 1e6:.2f} MB")
+            for key, rate in (plain | rates).items():
+                print(f"  {key:<32}{rate:6.1f}{rate / max(plain.values()):7.2f}x")
 
 
 if __name__ == "__main__":

@@ -159,11 +159,11 @@ def test_every_command_gives_what_class_folders_give(source, run):
 def test_collect_keeps_units_and_goes_on_where_it_stopped(source, run, monkeypatch, rows):
     command, read, read_image = f"collect {source} {MODEL} --batch-size 8", [], _folders.read_image
 
-    def reading(photo):
+    def reading(photo, least):
         read.append(photo)
         if len(read) == 20:
             raise KeyboardInterrupt
-        return read_image(photo)
+        return read_image(photo, least)
 
     monkeypatch.setattr(_folders, "read_image", reading)
     with pytest.raises(SystemExit):

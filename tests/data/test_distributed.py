@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 import datafiles
 import ranks
 import torchsets as ts
+from data.test_decoding import write_photos
 from samples import same_state
 
 pytestmark = pytest.mark.slow
@@ -103,3 +105,34 @@ def test_the_recipes_run_unchanged(mode, tmp_path):
     if mode == "probe":
         torchrun(ROOT / "recipes/evaluate.py", ROOT / "configs/evaluate.toml", "source=model", cwd=tmp_path)
         assert json.loads((tmp_path / "runs/folder/results.json").read_text())["top1"]["coverage"] == accuracy
+
+
+COMMANDS = """
+import os, pathlib
+from torchsets import cli
+from torchsets.data import _folders, _loaders
+
+read, read_image = [], _folders.read_image
+_folders.read_image = lambda photo, least: read.append(photo) or read_image(photo, least)
+with _loaders.together():
+    for command in pathlib.Path("commands").read_text().splitlines():
+        cli.main(command.split())
+pathlib.Path(f"read{os.environ['RANK']}").write_text(str(len(read)))
+"""
+
+
+def test_collect_and_predict_divide_the_photos_and_give_what_one_process_does(in_tmp, run):
+    write_photos()
+    for name in ("90", "91", "92"):  # The first two are a whole batch.
+        Path(f"large/LABEL_0/{name}.jpg").write_bytes(b"damaged")
+    more = "--batch-size 2 --skip-bad --device cpu"
+    collect = f"collect large --model timm:test_resnet --checkpoint last.pth --size 32 {more} -o"
+    predict = f"predict p large --format csv {more}"
+    run(f"{collect} one.npz")
+    run("fit one.npz --alpha 0.2 --trust labels -o p")
+    Path("script.py").write_text(COMMANDS)
+    Path("commands").write_text(f"{collect} two.npz\n{predict}")
+    assert torchrun("script.py") == run(predict)
+    one, two = (dict(np.load(f"{name}.npz")) for name in ("one", "two"))
+    np.testing.assert_equal(one, two)
+    assert [Path(f"read{rank}").read_text() for rank in range(2)] == ["16", "14"]

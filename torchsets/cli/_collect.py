@@ -19,6 +19,7 @@ from torchsets._parts.part import digest
 from torchsets.classifier._classifier import SetClassifier
 from torchsets.cli import _inputs
 from torchsets.data._batch import Piece
+from torchsets.data._loaders import from_first, together
 from torchsets.data._outputs import Outputs
 from torchsets.data._shards import place_of
 from torchsets.data._source import Source
@@ -27,9 +28,10 @@ _SECONDS, _FRACTION = 10, 0.05
 """Besides its last batch, a killed run loses no more than this time, and this fraction of its work."""
 
 
+@together()
 def collect(options: Namespace) -> None:
     sources = options.classes, options.checkpoint, options.map, options.labels, *options.images
-    _inputs.check_target(options.output, "outputs", *sources)
+    from_first(lambda: _inputs.check_target(options.output, "outputs", *sources))
     if not options.output.lower().endswith(".npz"):
         raise ValueError(f"{options.output} must end in .npz, by which fit, predict and evaluate know it")
     model: Any = _inputs.model_for(options)
@@ -44,7 +46,9 @@ def collect(options: Namespace) -> None:
     source = SetClassifier(model, rewards.TopK(1), features=model.last_layer, **more)._source
     progress = _Progress(Path(options.output), source, loader)
     progress.run()
-    outputs = source.joined(progress.pieces())
+    if not progress.is_first:
+        return
+    outputs = source.joined(progress.pieces(), loader)
     outputs.save(options.output)
     shutil.rmtree(progress.folder)
     _inputs.say(f"Wrote {options.output}: {outputs}")
@@ -55,10 +59,12 @@ class _Progress:
 
     A row's key stands for the model, the views, and its file's place, size and time. So a run takes over
     just the rows that it would compute alike, also after a bad photo was mended or others were added.
+    Of several processes, the first keeps the rows of all.
     """
 
     def __init__(self, output: Path, source: Source, loader: DataLoader[Any]) -> None:
         self.folder = output.with_name(f".{output.name}.torchsets-parts")
+        self.is_first = not (source.has_peers() and torch.distributed.get_rank())
         self._source, self._loader = source, loader
         images: Any = loader.dataset
         self._paths = list(map(str, images.paths))
@@ -69,13 +75,11 @@ class _Progress:
 
     def run(self) -> None:
         """Run the model on the images that are not done. What it gave is kept, however this ends."""
-        self.folder.mkdir(exist_ok=True)
-        done = {key for part in self._parts() for key in part["keys"].tolist()}
         images: Any = self._loader.dataset
-        images.paths = [Path(x) for x in self._paths if self._keys[x] not in done]
+        every, images.paths = images.paths, from_first(self._start)
         images.targets = images.units = None
-        if len(images) < len(self._paths):
-            _inputs.say(f"Going on from an earlier run, which did {len(self._paths) - len(images)} images.")
+        if done := len(every) - len(images):
+            _inputs.say(f"Going on from an earlier run, which did {done} images.")
         waiting: list[Piece] = []
         start = last = time.monotonic()
         try:
@@ -85,8 +89,9 @@ class _Progress:
                     self._keep(waiting)
                     waiting, last = [], time.monotonic()
         finally:
+            images.paths = every
             self._keep(waiting)
-            if not any(self.folder.iterdir()):
+            if self.is_first and not any(self.folder.iterdir()):
                 self.folder.rmdir()
 
     def pieces(self) -> Iterator[Piece]:
@@ -110,6 +115,12 @@ class _Progress:
         units = [] if self._units is None else [self._units[at] for at in found]
         yield Piece(Outputs(**rows, **names, labels=labels, paths=paths), units, thumbnails)
 
+    def _start(self) -> list[Path]:
+        """Make the folder, and list the images that have no row in it."""
+        self.folder.mkdir(exist_ok=True)
+        done = {key for part in self._parts() for key in part["keys"].tolist()}
+        return [Path(x) for x in self._paths if self._keys[x] not in done]
+
     def _parts(self) -> Iterator[dict[str, Any]]:
         """The saved parts that have a row which this run needs."""
         keys = set(self._keys.values())
@@ -117,7 +128,7 @@ class _Progress:
         return (part for part in parts if not keys.isdisjoint(part["keys"].tolist()))
 
     def _keep(self, pieces: list[Piece]) -> None:
-        if not pieces:
+        if not (pieces and self.is_first):
             return
         tables = [
             x.outputs._columns() | ({} if x.thumbnails is None else {"thumbnails": x.thumbnails})

@@ -4,11 +4,11 @@ import os
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from PIL import Image
@@ -20,10 +20,21 @@ from torchsets._core import checks
 from torchsets._core.errors import warn
 from torchsets._core.files import Name
 from torchsets._core.modules import device_of, within_wrappers
-from torchsets.data._images import Packed, UnreadableImageError, fault_of, files_in, is_image, read_image
+from torchsets._parts.part import digest
+from torchsets.data._cores import thread_pool
+from torchsets.data._images import (
+    Packed,
+    UnreadableImageError,
+    fault_of,
+    files_in,
+    is_image,
+    read_image,
+    will_be_reduced,
+)
 from torchsets.data._labels import read_labels
-from torchsets.data._loaders import BatchWithPaths
+from torchsets.data._loaders import BatchWithPaths, datasets_in, dealt_out, from_each, require_same
 from torchsets.data._model import model_names, synonyms_of
+from torchsets.data._origin import Origin, Preprocess
 from torchsets.data._roles import CLASS, TRUTH, Given
 from torchsets.data._shards import Shard, Unpacker, holds_photos, is_parquet, place_of
 from torchsets.data._tables import read_table
@@ -195,6 +206,7 @@ def _refuse(photos: list[Entry], fault: str) -> None:
         raise ValueError(f"{len(photos)} images ({listed([x.path for x in photos])}) {fault}")
 
 
+_T = TypeVar("_T")
 _MOST_WORKERS = 8
 _SKIP = "mend or remove it, or skip such files with skip_bad=True (--skip-bad)"
 
@@ -230,7 +242,8 @@ def image_folder(
         unit_column: photos with the same value there belong together, as those of one patient do. Batches
             are then `(x, y, {"units": …})`.
         batch_size: how many photos a batch has.
-        workers: how many threads decode. By default one for each core, up to 8.
+        workers: how many threads decode. By default one for each core, up to 8. A `preprocess` that is not
+            safe among threads needs 0.
         skip_bad: leave out images that cannot be read, and warn of how many. By default they are refused.
 
     Examples:
@@ -271,9 +284,9 @@ def image_folder(
     files = (path for path in images.paths if place_of(path) is None)
     if not checks.flag("skip_bad", skip_bad) and (faults := list(filter(None, map(fault_of, files)))):
         raise ValueError(f"{listed(faults, '; ')}; {_SKIP}")
-    batches = -(-len(images) // checks.integer("batch_size", batch_size, 1))
+    batch_size = checks.integer("batch_size", batch_size, 1)
     if workers is None:
-        workers = min(torch.get_num_threads(), _MOST_WORKERS, batches - 1)
+        workers = min(torch.get_num_threads(), _MOST_WORKERS, len(images) - 1)
     on_gpu = (device_of(model) or torch.device("cpu")).type == "cuda"
     loader = ImageLoader(
         images, batch_size, num_workers=checks.integer("workers", workers, 0), pin_memory=on_gpu
@@ -296,8 +309,33 @@ class Images(Dataset[tuple[Any, ...]]):
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
-        x = self.transform(read_image(Unpacker()(self.paths[index])))
+        x = self.input_of(Unpacker()(self.paths[index]))
         return (x,) if self.targets is None else (x, self.targets[index])
+
+    @property
+    def reduced_to(self) -> int | None:
+        return self.transform.origin.reduced_to if isinstance(self.transform, Preprocess) else None
+
+    def input_of(self, photo: Path | Packed) -> Any:
+        return self.transform(read_image(photo, self.reduced_to))
+
+
+def as_decoded_by(loader: object, origin: Origin) -> Origin:
+    """The `origin` of a model, with the scale at which this loader decodes JPEGs, as far as that is known."""
+    datasets = list(datasets_in(getattr(loader, "dataset", None)))
+    if own := [x for x in datasets if isinstance(x, Images)]:
+        for images in own:
+            least = images.reduced_to
+            if least and any(will_be_reduced(photo, least) for photo in map(Unpacker(), images.paths)):
+                return replace(origin, reduced_to=least, any_reduced=True)
+        least = own[0].reduced_to
+        return replace(origin, reduced_to=least, any_reduced=False if least else None)
+    if origin.reduced_to and datasets[0] is not None:
+        from torchvision.datasets import VisionDataset  # Slow to import.
+
+        if any(isinstance(x, VisionDataset) for x in datasets):  # It decodes before it calls its transform.
+            return replace(origin, reduced_to=None)
+    return origin
 
 
 class ImageLoader(DataLoader[Any]):
@@ -306,16 +344,31 @@ class ImageLoader(DataLoader[Any]):
     skip_bad = False
 
     def __iter__(self) -> Iterator[BatchWithPaths]:  # type: ignore[override]
+        return self.map(lambda batch: batch, divided=False)
+
+    def map(self, run: Callable[[BatchWithPaths], _T], divided: bool) -> Iterator[_T]:
+        """`run` of each batch. If the work is `divided`, a process reads only the photos that it runs."""
         images: Any = self.dataset
+
+        def results(batches: list[list[int]]) -> Iterator[tuple[list[str], list[_T]]]:
+            inputs = self._inputs([images.paths[row] for rows in batches for row in rows])
+            for rows in batches:
+                found = list(zip(rows, inputs, strict=False))
+                faults = [str(x) for _, x in found if isinstance(x, UnreadableImageError)]
+                if faults and not self.skip_bad:
+                    yield faults, []  # Raised below, after the batches before it.
+                    continue
+                good = [(row, x) for row, x in found if not isinstance(x, UnreadableImageError)]
+                yield faults, [run(self._batch(*zip(*good, strict=True)))] if good else []
+
         batches, skipped = list(self.batch_sampler or ()), []
-        inputs = self._inputs([images.paths[row] for rows in batches for row in rows])
-        for rows in batches:
-            found = list(zip(rows, inputs, strict=False))
-            skipped += [str(x) for _, x in found if isinstance(x, UnreadableImageError)]
-            if skipped and not self.skip_bad:
-                raise ValueError(f"{skipped[0]}; {_SKIP}")
-            if good := [(row, x) for row, x in found if not isinstance(x, UnreadableImageError)]:
-                yield self._batch(*zip(*good, strict=True))
+        if divided:
+            require_same(from_each(lambda: digest([batches, images.targets, *map(_mark, images.paths)])))
+        for faults, done in dealt_out(batches, results) if divided else results(batches):
+            if faults and not self.skip_bad:
+                raise ValueError(f"{faults[0]}; {_SKIP}")
+            skipped += faults
+            yield from done
         if skipped:
             warn(f"skipped {len(skipped)} of {len(images)} images: {listed(skipped, '; ')}")
 
@@ -326,7 +379,7 @@ class ImageLoader(DataLoader[Any]):
         def decoded(photo: Path | Packed) -> Any:
             try:
                 with torch.device("cpu"):
-                    return images.transform(read_image(photo))
+                    return images.input_of(photo)
             except UnreadableImageError as error:
                 return UnreadableImageError(str(error))  # Without the frames that hold its pixels.
 
@@ -334,7 +387,7 @@ class ImageLoader(DataLoader[Any]):
         if not self.num_workers:
             yield from map(decoded, photos)
             return
-        pool, waiting = ThreadPoolExecutor(self.num_workers), deque[Future[Any]]()
+        pool, waiting = thread_pool(self.num_workers), deque[Future[Any]]()
         try:
             for photo in photos:
                 waiting.append(pool.submit(decoded, photo))
@@ -356,6 +409,12 @@ class ImageLoader(DataLoader[Any]):
         batch = BatchWithPaths(parts)
         batch.paths = [str(images.paths[row]) for row in rows]
         return batch
+
+
+def _mark(path: Path) -> tuple[str, int]:
+    """The name of a photo and the size of its file, which are the same wherever a machine keeps it."""
+    file, *_ = place_of(path) or (path,)
+    return path.name, file.stat().st_size if file.is_file() else 0
 
 
 def _classes(names: list[str], model: nn.Module, labels: Any) -> tuple[list[str], dict[str, int]]:

@@ -13,12 +13,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
+from PIL.JpegImagePlugin import JpegImageFile
 
 _DARK, _DARK_FLOATS = 1 / 4, 1 / 16
 """If the brightest pixel is below this part of white, the file may hold fewer bits than it has room for."""
@@ -277,13 +278,38 @@ def files_in(folder: Path, is_wanted: Callable[[Path], bool]) -> list[Path]:
     return found
 
 
-def read_image(photo: Path | Packed) -> Image.Image:
-    """Read a photo in RGB. Whatever is wrong with the file, it raises an `UnreadableImageError`."""
+def read_image(photo: Path | Packed, least: int | None = None) -> Image.Image:
+    """Read a photo in RGB. Whatever is wrong with the file, it raises an `UnreadableImageError`.
+
+    A JPEG is decoded at a half, a quarter or an eighth of its size, if each side keeps `least` pixels.
+    """
     with _opened(photo) as image:
-        if _is_large(image):  # A JPEG can be decoded at the smaller size, and so is never held whole.
+        if least and _is_reducible(image, least):
+            image.draft(None, (least, least))
+        elif _is_large(image):  # A JPEG can be decoded at the smaller size, and so is never held whole.
             image.draft(None, (image.width // _REDUCTION, image.height // _REDUCTION))
         shown = as_shown(image)
         return shown.reduce(_REDUCTION) if _is_large(shown) else shown
+
+
+def reduced(image: Image.Image, least: int | None) -> Image.Image:
+    """What `read_image` makes of a JPEG that is open but not yet decoded. The caller's image is unchanged."""
+    if not (least and _is_reducible(image, least) and (file := image.fp) and image.tile and not image.tell()):
+        return image
+    file.seek(0)
+    return read_image(Packed(Path("the JPEG"), file.read()), least)
+
+
+def will_be_reduced(photo: Path | Packed, least: int) -> bool:
+    """Whether `least` changes what `read_image` gives. Only the header is read."""
+    with suppress(UnreadableImageError), _opened(photo) as image:
+        return _is_reducible(image, least)
+    return False
+
+
+def _is_reducible(image: object, least: int) -> TypeGuard[JpegImageFile]:
+    """One that its owner has reduced already has a `decoderconfig`."""
+    return isinstance(image, JpegImageFile) and min(image.size) >= 2 * least and not image.decoderconfig
 
 
 def fault_of(path: Path) -> str | None:

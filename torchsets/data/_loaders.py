@@ -8,8 +8,12 @@ so that none waits for ever.
 import bisect
 import copy
 import itertools
+import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
@@ -73,7 +77,7 @@ def split_batch(batch: Any, wanted: Sequence[str]) -> tuple[Any, Any, dict[str, 
 def dataset_names(loader: object) -> dict[str, Names]:
     """The class names of the loader's data set, or of each of those that it is joined from."""
     found: dict[str, Names] = {}
-    for dataset in _datasets(getattr(loader, "dataset", None)):
+    for dataset in datasets_in(getattr(loader, "dataset", None)):
         classes = getattr(dataset, "classes", None)
         labels = getattr(getattr(dataset, "reader", dataset), "class_to_idx", None)  # timm has a reader.
         if (
@@ -135,14 +139,14 @@ def with_batches(loader: DataLoader[Any], batches: Iterable[Any]) -> DataLoader[
     return other
 
 
-def _datasets(dataset: object) -> Iterator[Any]:
+def datasets_in(dataset: object) -> Iterator[Any]:
     """The data set, and those within it, down to the first that has names of its own."""
     yield dataset
     if hasattr(dataset, "classes"):
         return
     if isinstance(dataset, data.Subset | data.ConcatDataset | data.ChainDataset):
         for inner in [dataset.dataset] if isinstance(dataset, data.Subset) else dataset.datasets:
-            yield from _datasets(inner)
+            yield from datasets_in(inner)
 
 
 _T = TypeVar("_T")
@@ -151,6 +155,30 @@ _Parts = Callable[[Any], tuple[Any, ...]]
 
 def has_peers() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Join the other processes that `torchrun` started, if there are any. Only the first of them prints."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or has_peers():
+        yield
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("gloo")  # It serves every device, also one that two processes share.
+    with ExitStack() as stack:
+        stack.callback(dist.destroy_process_group)
+        if dist.get_rank():
+            nowhere = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8", errors="replace"))
+            stack.enter_context(redirect_stdout(nowhere))
+            stack.enter_context(redirect_stderr(nowhere))
+        yield
+
+
+def from_first(call: Callable[[], _T]) -> _T:
+    """The result of `call()`, which only the first process makes."""
+    first: Any = from_each(lambda: None if dist.get_rank() else call())[0] if has_peers() else call()
+    return first
 
 
 def from_each(call: Callable[[], _T]) -> list[_T]:
@@ -168,22 +196,29 @@ def from_each(call: Callable[[], _T]) -> list[_T]:
     return [result for result, _ in found]
 
 
-def divided_map(run: Callable[[Any], _T], loader: Iterable[Any], parts: _Parts) -> Iterator[_T]:
-    """`run` of each batch. `parts` gives a batch's input and labels, on which the processes must agree.
+def dealt_out(batches: list[list[Any]], results: Callable[[list[list[Any]]], Iterator[_T]]) -> Iterator[_T]:
+    """`results(batches)`, of which each process computes every n-th.
 
     Where the last round leaves a process without a batch, it runs a spare one, since a distributed model may
     wait for all. That result is dropped.
     """
     rank, world = dist.get_rank(), dist.get_world_size()
+    own = results((batches + batches[:1] * (-len(batches) % world))[rank::world])
+    for start in range(0, len(batches), world):
+        yield from from_each(lambda: next(own))[: len(batches) - start]
+
+
+def divided_map(run: Callable[[Any], _T], loader: Iterable[Any], parts: _Parts) -> Iterator[_T]:
+    """`run` of each batch. `parts` gives a batch's input and labels, on which the processes must agree."""
+    rank, world = dist.get_rank(), dist.get_world_size()
     if is_indexed(loader):
         dataset: Any = loader.dataset
-        _require_same(from_each(lambda: len(dataset)))
+        require_same(from_each(lambda: len(dataset)))
         batches, agreed = index_batches(loader)
         if iterates_plainly(loader):
             _require_same_data(with_batches(loader, batches[:1]), parts)
-            own = iter(with_batches(loader, (batches + batches[:1] * (-len(batches) % world))[rank::world]))
-            for start in range(0, len(batches), world):
-                yield from from_each(lambda: run(next(own)))[: len(batches) - start]
+            reading = partial(with_batches, loader)
+            yield from dealt_out(batches, lambda own: map(run, reading(own)))
             return
         loader = loader if agreed else with_batches(loader, batches)
 
@@ -195,7 +230,7 @@ def divided_map(run: Callable[[Any], _T], loader: Iterable[Any], parts: _Parts) 
 
     while True:
         checksums, results = zip(*from_each(one_round), strict=True)
-        _require_same(list(checksums))
+        require_same(list(checksums))
         yield from results[: len(checksums[0])]
         if len(checksums[0]) < world:
             return
@@ -205,10 +240,9 @@ def adopt_first(parts: nn.Module) -> None:
     """Give the parts of every process the state that they have in the first."""
 
     def state() -> dict[str, Any]:
-        own = {} if dist.get_rank() else parts.state_dict()
-        return {name: x.cpu() if isinstance(x, Tensor) else x for name, x in own.items()}
+        return {name: x.cpu() if isinstance(x, Tensor) else x for name, x in parts.state_dict().items()}
 
-    first = from_each(state)[0]
+    first = from_first(state)
     if dist.get_rank():
         parts.load_state_dict(first)
 
@@ -243,10 +277,10 @@ def _require_same_data(first_batch: DataLoader[Any], parts: _Parts) -> None:
             return [_checksums(batch, parts) for batch in first_batch]
 
     once, again = from_each(checksums), from_each(checksums)
-    _require_same(once if once == again else [[labels for labels, _ in own] for own in once])
+    require_same(once if once == again else [[labels for labels, _ in own] for own in once])
 
 
-def _require_same(found: list[Any]) -> None:
+def require_same(found: list[Any]) -> None:
     if any(one != found[0] for one in found):
         raise ValueError(
             "the processes were given different data; give each the whole data set, in a DataLoader with or "

@@ -35,6 +35,7 @@ class Request:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     untrained: bool = False
+    whole_jpegs: bool = False
     revision: str | None = None
     crops: bool = False
 
@@ -46,7 +47,12 @@ class Request:
 
 @dataclass
 class Made:
-    """A network as its maker built it. `classes` is empty for a backbone, whose outputs are no logits."""
+    """A network as its maker built it.
+
+    Attributes:
+        classes: empty for a backbone, whose outputs are no logits.
+        scales: whether the transform is known to scale every photo to the model's size.
+    """
 
     network: nn.Module
     transform: Callable[[Image.Image], Tensor]
@@ -54,6 +60,7 @@ class Made:
     classes: list[str]
     last_layer: str | None
     revision: str | None = None
+    scales: bool = True
 
 
 def cropping(size: int, mean: Any, std: Any) -> tuple[Callable[[Image.Image], Tensor], dict[str, Any]]:
@@ -286,7 +293,9 @@ def of_hugging_face(name: str, request: Request) -> Made:
         transform, settings = cropping(request.size, mean, std)
     elif request.size is not None and _can_interpolate(network):
         network.register_forward_pre_hook(_interpolating, with_kwargs=True)
-    return Made(network, transform, settings, classes, layer, revision)
+    return Made(
+        network, transform, settings, classes, layer, revision, getattr(processor, "do_resize", False)
+    )
 
 
 def _with_checkpoint(

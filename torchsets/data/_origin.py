@@ -15,10 +15,11 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from torchsets._core.errors import way_past
 from torchsets._core.files import Name, relative_path
 from torchsets._core.modules import within_wrappers
 from torchsets._parts.fitted import Facts
-from torchsets.data._images import as_shown, within_aspect_limit
+from torchsets.data._images import as_shown, reduced, within_aspect_limit
 
 _VALUES, _TRIALS = 48, 8
 _TOLERANCE = 0.02
@@ -38,6 +39,8 @@ class Origin(Facts):
         preprocessing: its settings, as the makers name them.
         test_image: some values of what `model.preprocess` makes of a fixed image, or an empty list if that
             is random.
+        reduced_to: the least side at which a large JPEG is decoded. Without it, each is decoded whole.
+        any_reduced: whether any photo behind some outputs was large enough for that, if this is known.
     """
 
     weights: str | None = None
@@ -49,6 +52,8 @@ class Origin(Facts):
     revision: str | None = None
     preprocessing: dict[str, Any] | None = None
     test_image: list[float] | None = None
+    reduced_to: int | None = None
+    any_reduced: bool | None = None
 
     @property
     def is_cropped(self) -> bool:
@@ -62,13 +67,36 @@ class Origin(Facts):
         if self.test_image is None or other.test_image is None:
             has_other_settings = (self.size, self.preprocessing) != (other.size, other.preprocessing)
             return self.weights != other.weights or bool(self.name and other.name and has_other_settings)
-        return self.weights != other.weights or self.prepares_otherwise(other)
+        return self.weights != other.weights or not _are_close(self.test_image, other.test_image)
 
     def prepares_otherwise(self, other: "Origin") -> bool:
-        """Whether both have seen the test image, and made different inputs of it."""
+        """Whether both have seen the test image, and made different inputs of it or of large JPEGs."""
         if self.test_image is None or other.test_image is None:
             return False
-        return not _are_close(self.test_image, other.test_image)
+        return self.decodes_otherwise(other) or not _are_close(self.test_image, other.test_image)
+
+    def decodes_otherwise(self, other: "Origin") -> bool:
+        """Whether large JPEGs are decoded at different scales. Small photos are the same either way."""
+        scales = {x.reduced_to for x in (self, other) if x.any_reduced is not False}
+        return len(scales) > 1
+
+    def require_same_decoding(self, calibrated: "Origin") -> None:
+        """Refuse outputs for which large JPEGs are known to have been decoded in the other way."""
+        is_known = self.any_reduced or calibrated.any_reduced
+        if is_known and self.decodes_otherwise(calibrated):
+            here, there, remedy = (
+                ("at a reduced scale", "whole", "with whole_jpegs=True (--whole-jpegs)")
+                if self.reduced_to
+                else ("whole", "at a reduced scale", "with ts.image_folder or torchsets collect")
+            )
+            raise ValueError(
+                f"large JPEGs were decoded {here} for these outputs, but {there} for the calibration. That "
+                f"preprocessing moves the probabilities, so collect them again {remedy}, or calibrate anew. "
+                f"{way_past('model')}"
+            )
+
+    def decoding_as(self, other: "Origin") -> Self:
+        return replace(self, reduced_to=other.reduced_to, any_reduced=other.any_reduced)
 
     def notes(self) -> list[str]:
         """What was chosen for the user when the model was loaded, as lines of a summary."""
@@ -87,6 +115,8 @@ class Origin(Facts):
                 f"Images: scaled and cropped to the central {width} x {height} pixels, in "
                 f"{'RGB' if channels == 3 else 'grey'} {levels}"
             )
+        if self.any_reduced:
+            lines.append(f"Large JPEGs: decoded at a reduced scale, of at least {self.reduced_to} pixels.")
         return lines
 
     def stored_in(self, file: Name) -> Self:
@@ -108,18 +138,22 @@ class Origin(Facts):
         )
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(eq=False, repr=False)
 class Preprocess:
     """From a PIL image to the model's input [C, H, W].
 
     It carries the model's origin, so that replacing the preprocessing also drops that record.
+
+    Attributes:
+        least_side: what `origin.reduced_to` is, unless JPEGs are decoded whole. None if they always are.
     """
 
     transform: Callable[[Image.Image], Tensor]
     origin: Origin
+    least_side: int | None = None
 
     def __call__(self, image: Image.Image) -> Tensor:
-        return self.transform(within_aspect_limit(as_shown(image)))
+        return self.transform(within_aspect_limit(as_shown(reduced(image, self.origin.reduced_to))))
 
     def __repr__(self) -> str:
         return f"Preprocess({self.origin.preprocessing})"
@@ -129,6 +163,13 @@ def named_origin(model: nn.Module | None) -> Origin:
     """What `pretrained` noted, without a look at the weights. It is empty for any other model."""
     preprocess = None if model is None else getattr(within_wrappers(model)[-1], "preprocess", None)
     return preprocess.origin if isinstance(preprocess, Preprocess) else Origin()
+
+
+def decode_as(origin: Origin, model: nn.Module | None) -> None:
+    """Let a model from `pretrained`, and the loaders that were made for it, decode as for that `origin`."""
+    preprocess = None if model is None else getattr(within_wrappers(model)[-1], "preprocess", None)
+    if isinstance(preprocess, Preprocess) and preprocess.origin.decodes_otherwise(origin):
+        preprocess.origin = replace(preprocess.origin, reduced_to=origin.reduced_to and preprocess.least_side)
 
 
 def origin_of(model: nn.Module, weights: str | None, features: Any) -> Origin:

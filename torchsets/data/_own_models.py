@@ -226,7 +226,9 @@ def _of_function(name: str, request: Request) -> Made:
             )
     elif len(classes := list(model_names(network) or ())) != len(placeholders(count)):
         classes = placeholders(count)
-    return Made(network, transform, settings, classes, getattr(network, "last_layer", layer))
+    return Made(
+        network, transform, settings, classes, getattr(network, "last_layer", layer), scales=bool(settings)
+    )
 
 
 MAKERS: dict[str, Callable[[str, Request], Made]] = {

@@ -2,22 +2,27 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from PIL import Image
 from torch import nn
 
 from torchsets._core import checks, files
 from torchsets._core.modules import set_eval
 from torchsets.data import _makers, _own_models
 from torchsets.data._checkpoints import Checkpoint
-from torchsets.data._makers import Request
+from torchsets.data._cores import allow_pieces
+from torchsets.data._makers import Made, Request
 from torchsets.data._model import mark_as_backbone
 from torchsets.data._origin import Origin, Preprocess
 
 _LIBRARIES = {"timm": _makers.of_timm, "torchvision": _makers.of_torchvision, "hf": _makers.of_hugging_face}
 _MAKERS = _LIBRARIES | _own_models.MAKERS
+_MARGIN = 1.5
+"""A JPEG keeps this many times the model's side, so that the makers' filter still does the last scaling."""
 
 
 def pretrained(
@@ -28,6 +33,7 @@ def pretrained(
     untrained: bool = False,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    whole_jpegs: bool = False,
 ) -> nn.Module:
     """An image classifier in eval mode. Weights are downloaded once, and no remote code is run.
 
@@ -46,6 +52,8 @@ def pretrained(
         untrained: leave the makers' weights random.
         mean, std: for a model of your own without a `preprocess`, a number for each channel with which to
             normalise its pixels. Without them, it gets pixels from 0 to 1.
+        whole_jpegs: decode every JPEG at its full size. By default a large one is decoded at a reduced
+            scale, which is much quicker. A classifier sets its model to the way of its calibration.
 
     Examples:
         >>> model = ts.pretrained("torchvision:resnet18", untrained=True)
@@ -59,6 +67,7 @@ def pretrained(
         untrained=checks.flag("untrained", untrained),
         mean=mean,
         std=std,
+        whole_jpegs=checks.flag("whole_jpegs", whole_jpegs),
     )
     return built(name, request)
 
@@ -95,6 +104,7 @@ def built(name: str, request: Request) -> nn.Module:
     # Building a network draws its first weights. The preprocessing must stay on the CPU, for the workers.
     with torch.random.fork_rng([]), torch.device("cpu"):
         made = _MAKERS[maker](own_name, request)
+        least = _least_side(made)
     checkpoint = request.checkpoint
     origin = Origin(
         name=None if request.untrained and checkpoint is None else name,
@@ -103,19 +113,30 @@ def built(name: str, request: Request) -> nn.Module:
         size=request.size,
         revision=made.revision,
         preprocessing=json.loads(json.dumps(made.settings, default=str)),
+        reduced_to=None if request.whole_jpegs else least,
     )
     network = made.network.to(torch.get_default_device())
     set_eval(network)
     # Not by setattr, which refuses where a model of the user's has a module as its `preprocess`.
     vars(network).update(
-        preprocess=Preprocess(made.transform, origin),
+        preprocess=Preprocess(made.transform, origin, least),
         last_layer=made.last_layer,
         classes=made.classes,
         synonyms=_imagenet_synonyms(made.classes),
     )
+    if maker in _LIBRARIES:
+        allow_pieces(network)
     if not made.classes:
         mark_as_backbone(network)
     return network
+
+
+def _least_side(made: Made) -> int | None:
+    """How small a JPEG may be decoded. None for a transform that may not scale it, or takes no RGB image."""
+    with suppress(ValueError, RuntimeError):
+        if made.scales:
+            return int(_MARGIN * max(made.transform(Image.new("RGB", (64, 64))).shape[-2:]))
+    return None
 
 
 def _imagenet_synonyms(classes: list[str]) -> list[tuple[str, ...]]:

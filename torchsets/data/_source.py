@@ -16,6 +16,8 @@ from torchsets._core.progress import bar
 from torchsets._parts.fingerprints import weights_digest
 from torchsets.data import _loaders
 from torchsets.data._batch import Batch, Piece, Rows
+from torchsets.data._cores import in_pieces
+from torchsets.data._folders import ImageLoader, as_decoded_by
 from torchsets.data._kinds import Kind
 from torchsets.data._model import Features, View, moved, require_logits, rows_in, run_once
 from torchsets.data._origin import Origin, origin_of
@@ -82,21 +84,23 @@ class Source:
 
     def collect(self, loader: Iterable[Any]) -> Outputs:
         """All the rows of a loader, on the CPU."""
-        return self.joined(self.read(loader))
+        return self.joined(self.read(loader), loader)
 
-    def joined(self, pieces: Iterable[Piece]) -> Outputs:
+    def joined(self, pieces: Iterable[Piece], loader: object) -> Outputs:
         """The `Outputs` of all the batches that `read` gave, with the copies among them."""
         rows = Rows()
         for piece in pieces:
             rows.add(piece.outputs._columns(), piece)
         outputs = piece.outputs._with(rows.joined(), {"paths": rows.paths} if rows.paths else {})
-        outputs.origin = self.origin()
+        outputs.origin = self.origin(loader)
         return outputs
 
-    def origin(self) -> Origin | None:
-        """That of the outputs which the model gives now."""
+    def origin(self, loader: object = None) -> Origin | None:
+        """That of the outputs which the model gives now, for the rows of this loader."""
+        if self.model is None:
+            return None
         layers = self.features and self.features.layers
-        return None if self.model is None else origin_of(self.model, weights_digest(self.model), layers)
+        return as_decoded_by(loader, origin_of(self.model, weights_digest(self.model), layers))
 
     def read(self, loader: Iterable[Any], may_be_empty: bool = False) -> Iterator[Piece]:
         """Each batch that has rows."""
@@ -139,7 +143,11 @@ class Source:
             batches = _loaders.index_batches(loader)[0] if divided else list(map(list, own))
             examples = iter(_loaders.example_numbers(loader.dataset, batches))
             loader = _loaders.with_batches(loader, batches)
-        results = _loaders.divided_map(result, loader, self._parts) if divided else map(result, loader)
+        results: Iterator[Piece | ValueError]
+        if type(loader) is ImageLoader:
+            results = loader.map(result, divided)
+        else:
+            results = _loaders.divided_map(result, loader, self._parts) if divided else map(result, loader)
         shown = self.progress and not (divided and torch.distributed.get_rank())
         rows = 0
         for found in bar(results, "model", shown, total=total):
@@ -184,7 +192,7 @@ class Source:
         return means if field == "features" else means | {"view_logits": self.kind.logits(stacks[field])}
 
     def _pass(self, model: nn.Module, x: Any) -> dict[str, torch.Tensor]:
-        fields = run_once(model, x, self.kind.field, self.features)
+        fields = in_pieces(lambda x: run_once(model, x, self.kind.field, self.features), model, x)
         values = fields[self.kind.field]
         rows = rows_in(x) if values.ndim < 2 else None
         return fields | {self.kind.field: self.kind.with_both_classes(values, rows)}

@@ -16,7 +16,7 @@ from torchsets.classifier._probe import Probe, probe_of, with_probe
 from torchsets.data._checkpoints import Checkpoint
 from torchsets.data._makers import Request
 from torchsets.data._model import model_names
-from torchsets.data._origin import Origin, named_origin, origin_of
+from torchsets.data._origin import Origin, decode_as, named_origin, origin_of
 from torchsets.data._pretrained import built, full_name
 
 
@@ -76,15 +76,16 @@ def as_recorded(model: nn.Module, record: Mapping[str, Any], path: Name) -> nn.M
     """The model as the predictor was calibrated with it.
 
     `pretrained` takes a checkpoint's averaged weights, and keeps a Hugging Face processor at any size. If the
-    record has the plain weights or a crop instead, the model is loaded again with those.
+    record has the plain weights or a crop instead, the model is loaded again with those. It decodes large
+    JPEGs as the record has it.
     """
     now, then = named_origin(model), Origin.from_json(record.get("model", {}))
-    if not (now.name and then.name and now.size == then.size):
-        return model
-    if (now.averaged and not then.averaged) or (then.is_cropped and not now.is_cropped):
+    is_outdated = (now.averaged and not then.averaged) or (then.is_cropped and not now.is_cropped)
+    if now.name and then.name and now.size == then.size and is_outdated:
         again = recorded_model(record, path, now.name, now.checkpoint).to(device_of(model))
         vars(again).update({name: getattr(model, name) for name in ("classes", "synonyms")})
-        return again
+        model = again
+    decode_as(then, model)
     return model
 
 
