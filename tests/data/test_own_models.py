@@ -126,7 +126,7 @@ def test_the_layouts_of_an_export():
 def test_an_export_whose_weights_changed_is_refused(run, refused):
     beside = {"save_as_external_data": True, "location": "net.data", "size_threshold": 0}
     write_onnx("net.onnx", ["B", 3, 8, 8], **beside)
-    assert "a new last layer" in run("fit photos --model net.onnx --probe -o p")
+    assert "FullConformal" in run("fit photos --model net.onnx --probe -o p")
     assert len(run("predict p photos").splitlines()) == 30
     Path("net.data").write_bytes(bytes(Path("net.data").stat().st_size))
     refused("predict p photos", "weights differ")
@@ -214,4 +214,4 @@ def test_a_checkpoint_with_one_logit(run):
     options = "photos --model timm:test_resnet --checkpoint one.pt --size 16"
     run(f"collect {options} --classes classes.txt -o a.npz")
     assert ts.Outputs.load("a.npz").logits.shape == (30, 2)
-    assert "a new last layer" in run(f"fit {options} --probe -o p")
+    assert "FullConformal" in run(f"fit {options} --probe -o p")
