@@ -9,10 +9,9 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from io import StringIO
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -29,6 +28,7 @@ from torchsets.assessment._evaluation import Evaluation
 from torchsets.classifier import SetClassifier
 from torchsets.data import Outputs
 from torchsets.data._folders import image_folder
+from torchsets.data._loaders import together
 from torchsets.data._pretrained import pretrained
 
 __all__ = ["Data", "Run", "Splits", "device", "extras", "figures", "is_first", "launch", "table"]
@@ -68,7 +68,7 @@ def launch(
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="replaces its value")
     given = parser.parse_args(arguments)
     try:
-        with _together() if in_each_process else nullcontext():
+        with together() if in_each_process else nullcontext():
             if in_each_process or is_first():
                 recipe(config.settings(settings, config.read(given.config, given.overrides)))
     except (ValueError, OSError, ImportError) as error:
@@ -107,21 +107,6 @@ def extras() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         sys.exit(f'{error}; in the clone of torchsets, run: pip install ".[recipes]"')
-
-
-@contextmanager
-def _together() -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield
-        return
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group("gloo")  # It serves every device, also one that two processes share.
-    try:
-        with redirect_stdout(sys.stdout if is_first() else StringIO()):
-            yield
-    finally:
-        dist.destroy_process_group()
 
 
 _DOWNLOADS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "fashion_mnist": "FashionMNIST"}

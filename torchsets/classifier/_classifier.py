@@ -73,7 +73,7 @@ from torchsets.data._model import (
     synonyms_of,
     warn_if_multilabel,
 )
-from torchsets.data._origin import Origin, named_origin, origin_of
+from torchsets.data._origin import Origin, decode_as, named_origin, origin_of
 from torchsets.data._outputs import as_lists, features_of, in_the_order_of, outputs_from
 from torchsets.data._roles import Given
 from torchsets.data._source import Source, Unpack
@@ -628,6 +628,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
                 "guarantees would be false; collect them with its model, or calibrate anew. "
                 f"{way_past('model')}"
             )
+        found.require_same_decoding(expected)
 
     def _reads_only_the_top_class(self) -> bool:
         """Whether each answer and decision depends on nothing but the top class and its probability."""
@@ -692,7 +693,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
                 is_fresh = len(unseen) > 0
                 pipeline.fit(splits)
                 seen = _drift.sampled(splits.get(pipeline.steps[-1].name) or unseen or rows, pipeline.loops)
-            origin = self._origin() if from_loader else seen.origin
+            origin = self._source.origin(data) if from_loader else seen.origin
             if from_loader and self._source.has_peers():
                 # Each has learned from the same rows, but training on a GPU does not repeat to the last bit.
                 adopt_first(parts)
@@ -726,8 +727,8 @@ class SetClassifier(Fitted[ClassifierFacts]):
 
     def _screened(self, outputs: Outputs, labelled: bool) -> tuple[Batch, Screening]:
         """The rows to learn from, once they have passed the checks of the data, with each copy once."""
-        if outputs.origin is not None:
-            self._require_same_model(outputs.origin, self._origin())
+        if outputs.origin is not None and (own := self._origin()) is not None:
+            self._require_same_model(outputs.origin, own.decoding_as(outputs.origin))
         rows = self._rows(outputs, labelled)
         screening = self._screening(rows, outputs)
         screening.require_fit_to_learn_from()
@@ -894,6 +895,8 @@ class SetClassifier(Fitted[ClassifierFacts]):
         digests = {f"{name}.threshold": x for name, x in (facts.thresholds or {}).items()}
         digests["model.weights"] = facts.weights
         self._passed: list[Any] = [None, None]
+        if facts.origin or facts.classes:
+            decode_as(facts.origin or Origin(), self.model)
         self._pipeline.note_calibration({key: x for key, x in digests.items() if x}, facts.origin)
         for name, holder in self._own_thresholds().items():
             record = (facts.own_thresholds or {}).get(name)

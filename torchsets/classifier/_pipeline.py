@@ -205,7 +205,8 @@ class Pipeline:
         if not tracing():
             snapshots = (
                 [watch.snapshot() for watch in self._watches],
-                self._model_attributes.get("preprocess"),
+                preprocess := self._model_attributes.get("preprocess"),
+                getattr(preprocess, "origin", None),
             )
             if snapshots == self._passed:
                 return

@@ -84,7 +84,7 @@ def probe(
         raise ValueError("a probe needs penalties, and the name of the model's final linear layer as layer=")
     backbone = with_last_layer(original, layer, nn.Identity())
     found = _features(backbone, original, layer, loader, views, progress)
-    assert found.logits is not None
+    assert found.logits is not None and found.origin is not None
     features, labels = found.logits.float(), checks.integers("labels", found.per_row["label"])
     names = next(iter(dataset_names(loader).values()), None)
     new = Probe(features.shape[1], len(names) if names else int(labels.max()) + 1)
@@ -121,7 +121,7 @@ def probe(
     order = Order(labels[rows], sketches(batch.values[rows], None, robust=True))
     new.record.note_rows(order.labels, order.sketches, torch.isin(groups[rows[order.rows]], groups[own]))
     probed = with_probe(original, layer, new, names)
-    outputs.origin = origin_of(probed, weights_digest(probed), layer)
+    outputs.origin = origin_of(probed, weights_digest(probed), layer).decoding_as(found.origin)
     return probed, outputs
 
 

@@ -82,7 +82,7 @@ def _independent_probs(scaled: SetClassifier, rows: Outputs) -> torch.Tensor:
 
 _RECIPE_KEYS = ("run", "source", "heldout", "test", "device")
 _FEATURES = Kind.named("features")
-_FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "map", "skip_bad")
+_FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "whole_jpegs", "map", "skip_bad")
 
 
 def fit(options: Namespace) -> None:

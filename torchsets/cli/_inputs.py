@@ -16,6 +16,7 @@ from torchsets._core import checks, files, markup
 from torchsets._core.devices import named_device
 from torchsets._core.errors import Trust
 from torchsets.classifier._classifier import SetClassifier
+from torchsets.data._cores import arrange_weights
 from torchsets.data._folders import image_folder
 from torchsets.data._images import is_image
 from torchsets.data._kinds import Kind
@@ -127,14 +128,15 @@ def model_for(options: Namespace) -> nn.Module:
             "beside its photos, give --ignore-column with the column of the photos"
         )
     device = named_device(options.device)
-    given = {name: getattr(options, name) for name in ("checkpoint", "size", "mean", "std")}
+    given = {name: getattr(options, name) for name in ("checkpoint", "size", "mean", "std", "whole_jpegs")}
     model = pretrained(options.model, **given)
     if not getattr(options, "probe", False):
         require_logits(model)
     if options.command == "collect":  # The summary that fit prints has them.
         for note in named_origin(model).notes():
             say(note)
-    return model.to(device)
+    arrange_weights(model.to(device))
+    return model
 
 
 def views_for(options: Namespace) -> list[views.View] | None:
@@ -181,7 +183,8 @@ def predictor_for_images(options: Namespace, progress: bool) -> SetClassifier:
     )
     if classifier.classes not in (None, model_names(classifier.model)):
         rename_classes(classifier.model, classifier.classes or ())
-    return classifier.to(device)
+    arrange_weights(classifier.to(device).model)
+    return classifier
 
 
 # Files of outputs

@@ -147,6 +147,7 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--size", "fit collect", "give the model N x N pixels, in place of the makers' size", _COUNT),
         ("--mean", "fit collect", "for a model of your own: subtract it from pixels in [0, 1]", _CHANNELS),
         ("--std", "fit collect", "and then divide by this", _CHANNELS),
+        ("--whole-jpegs", "fit collect", "decode large JPEGs at their full size, which is slower", _FLAG),
         ("--probe", "fit collect", "the classes are your own, to be learned from features", _FLAG),
         ("--map", _LABELLED, 'which class a folder means, as TOML: crane = "n02012849"', _FILE),
         ("--views", "fit collect", "average over up to 6 views of each image, for smaller sets", _COUNT),

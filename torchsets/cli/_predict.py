@@ -18,6 +18,7 @@ from torchsets.assessment._answers import Answers
 from torchsets.classifier._allowed import ALLOWED, allowed_labels, allowed_setting
 from torchsets.classifier._classifier import SetClassifier
 from torchsets.cli import _inputs
+from torchsets.data._loaders import together
 from torchsets.data._model import model_names, synonyms_of
 from torchsets.data._outputs import Outputs
 from torchsets.results._prediction import Prediction
@@ -28,13 +29,15 @@ _Part = tuple[Prediction, Mapping[str, Sequence[str]]]
 """Some rows, and their "id" or "path"."""
 
 
+@together()
 def predict(options: Namespace) -> None:
     if _inputs.are_images(options, *options.outputs):
         classifier = _inputs.predictor_for_images(options, progress=False)
         loader: Any = _inputs.images_for(options, options.outputs, classifier.model, labels=None)
         allowed = allowed_rows(options, classifier, len(model_names(classifier.model) or ()))
+        batches = (piece.outputs for piece in classifier._source.read(loader, may_be_empty=True))
         parts: Iterator[_Part] = (
-            (classifier(batch[0], **allowed(len(batch[0]))), {"path": batch.paths}) for batch in loader
+            part for x in batches for part in _in_parts(classifier(x, **allowed(len(x))), x)
         )
         total = len(loader.dataset)
     else:

@@ -11,7 +11,8 @@ keys:
 - `threshold` is a digest of the rule's threshold, and `attributes` has those of the user's own modules.
 - `model` has the `name`, `revision`, `checkpoint`, `size`, `preprocessing` and `features` of a named model,
   the checkpoint's entry whose `averaged` weights were taken, and what `preprocess` makes of a `test_image`,
-  which is an empty list if that is random.
+  which is an empty list if that is random. Large JPEGs are `reduced_to` that least side, or else decoded
+  whole, and `any_reduced` says whether the rows had such a photo.
 - `probe` has the `layer` that a probe replaces, and its `classes`.
 - `summary` is for people to read.
 
