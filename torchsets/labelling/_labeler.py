@@ -1,6 +1,9 @@
 """`Labeler`: which rows of a pool a person should label, round by round."""
 
+import difflib
 import math
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,12 +15,11 @@ from torch import Tensor
 from torchsets._core import checks
 from torchsets._core.grouping import Array, places
 from torchsets.data import Outputs
-from torchsets.data._labels import as_labels
-from torchsets.data._roles import Given
 from torchsets.data._tables import as_text
 from torchsets.labelling._forecast import Forecast, Plan
-from torchsets.labelling._learner import Learner
+from torchsets.labelling._learner import SHORTLIST, Learner
 from torchsets.labelling._promises import BLANK, NO_CLASS, Certificate, Round, picked_on_average
+from torchsets.taxonomy._matching import as_label, labels_of, listed
 
 UNKNOWN = "?"
 _BETS = {
@@ -96,12 +98,14 @@ class Labeler:
         if pool.multilabel:
             raise ValueError("the pool is multi-label, and a Labeler gives each row one class")
         self._is_taught = pool.kind == "features"
-        self._classes = len(pool.classes or ()) if self._is_taught else pool._values.shape[1]
-        if self._classes < 2:
+        names = pool.classes or ([] if self._is_taught else list(map(str, range(pool._values.shape[1]))))
+        if len(names) < 2:
             raise ValueError("the pool needs two or more classes to choose from; give classes= (--classes)")
+        uses = Counter(names)
+        self._names = [x if uses[x] == 1 else f"{x} ({label})" for label, x in enumerate(names)]
         checks.some_rows("the pool", len(pool))
         self.pool, self.risk, self.budget, self.delta, self.seed = pool, risk, budget, delta, seed
-        self._learner, self._labels = Learner(pool, self._classes), np.full(len(pool), BLANK)
+        self._learner, self._labels = Learner(pool, len(names)), np.full(len(pool), BLANK)
         self._rounds: list[Round] = []
         self._check_settings()
         if (labels := pool._some_labels if pool.labels is None else pool.labels) is not None:
@@ -128,8 +132,7 @@ class Labeler:
         told[rows] = labels
         if len(twice := rows[told[rows] != labels]):
             raise ValueError(f"row {twice[0]} is given two different labels; keep one")
-        self._labels = told
-        vars(self).pop("_guesses", None)
+        self._note(told)
 
     def result(self) -> Labelling:
         """The labels so far, with the promise that holds for them."""
@@ -145,27 +148,40 @@ class Labeler:
         count = int(by_model.sum())
         return Labelling(*tensors, self._promise(count), self._advice(count))  # type: ignore[call-arg,arg-type]
 
+    def _note(self, labels: Array) -> None:
+        self._labels = labels
+        vars(self).pop("_guesses", None)
+
+    def _called(self, row: int) -> str:
+        return f"row {row}" + ("" if self.pool.ids is None else f" ({self.pool.ids[row]})")
+
     def _numbers(self, labels: Any, rows: Array) -> Array:
-        """The `labels` of these rows as numbers. Text is read as in a file, and numbers count the classes."""
+        """The `labels` of these rows as numbers. Text is the name of a class, or else its number."""
         cells = labels.tolist() if hasattr(labels, "tolist") else labels
-        if isinstance(cells, str) or np.shape(cells := list(cells)) != rows.shape:
+        if np.shape(cells) != rows.shape:
             raise ValueError(f"labels must have one entry for each of the {len(rows)} rows")
-        names, found = self.pool.classes, {"": BLANK, UNKNOWN: NO_CLASS}
-        found |= {name: label for label, name in enumerate(names or ()) if (names or ()).count(name) == 1}
+        names = self._names
+        found = {"": BLANK, "-1": BLANK, UNKNOWN: NO_CLASS} | {x: label for label, x in enumerate(names)}
+        # Where names are numbers, as 1 to 10 are, a number in text never counts the classes.
+        by_number = {number: x for x in names if (number := as_label(x)) is not None}
 
         def number(cell: Any, row: int) -> int:
-            text = as_text(cell.item() if isinstance(cell, Tensor) else cell)
-            try:
-                if text and not isinstance(cell, str):
-                    label = int(text == "True") if text in ("True", "False") else int(text)
-                elif (label := found.get(text)) is None:
-                    label = found[text] = int(as_labels([text], names, Given())[0])
-                else:
-                    return label
-                if not BLANK <= label < self._classes:
-                    raise ValueError(f"the labels of {self._classes} classes are 0..{self._classes - 1}")
-            except ValueError as error:
-                raise ValueError(f"row {row} has the label {text!r}, which is no class: {error}") from error
+            is_text = cell is None or isinstance(cell, str)
+            text = as_text(cell if is_text else float(cell))
+            if is_text and text not in found and (not by_number or as_label(text) in (None, *by_number)):
+                with suppress(ValueError):
+                    name = by_number.get(as_label(text), text)  # type: ignore[arg-type]
+                    found[text] = labels_of([name], names, "", "", ())[name]
+            if is_text or text in ("", "-1"):
+                label = found.get(text) if is_text else BLANK
+            else:
+                label = int(text) if text.isdecimal() and int(text) < len(names) else None
+            if label is None:
+                near = difflib.get_close_matches(text, names, 3) * is_text
+                raise ValueError(
+                    f"{self._called(row)} has the label {text!r}, which is not one of the {len(names)} classes "
+                    f"({listed(near or names)}); correct it, or write {UNKNOWN} if none fits"
+                )
             return label
 
         return np.array(list(map(number, cells, rows)), np.int64)
@@ -207,7 +223,7 @@ class Labeler:
     def _guesses(self) -> tuple[Array, Array]:
         """Each row's best classes, and its margin. Only `tell` changes them."""
         if self._is_taught and not (self._labels >= 0).any():
-            return np.full((len(self.pool), min(3, self._classes)), -1), np.zeros(len(self.pool))
+            return np.full((len(self.pool), min(SHORTLIST, len(self._names))), -1), np.zeros(len(self.pool))
         return self._learner.guesses(self._labels, self._certificate().guesses, self._generator(0))
 
     def _generator(self, purpose: int) -> np.random.Generator:
