@@ -9,10 +9,11 @@ from torchsets._core.grouping import Array
 from torchsets.labelling._promises import Certificate, audited_weight, slack_needed
 
 _BINS, _DRAWS = 80, 40
-_CURVES = np.array(
-    list(itertools.product(np.linspace(-0.1, 1.4, 51), (0.03, 0.05, 0.08, 0.12, 0.2), (0.001, 0.004, 0.016)))
-)
-"""The middle, the width and the floor of the S-shaped curves that the chance of an error may follow."""
+_SLOPES = (0.1, 0.5, 0.75, 0.9, 1, 1.1, 1.25, 1.5, 1.9, 2.5)
+_CURVES = np.array(list(itertools.product(np.linspace(-4.5, 1.5, 101), _SLOPES, (0.0005, 0.004))))
+"""The chance of an error at the place u is taken to be floor + Φ(level + slope·Φ⁻¹(u)), for one of these."""
+_THRIFT = 1.5
+"""How much to prefer a small audit: a stake that proves too low can be raised, but labels cannot be unspent."""
 _TILTS = (0.2, 1.5, 4, 9, 20)
 
 
@@ -39,8 +40,9 @@ class Forecast:
     """
 
     def __init__(self, places: Array, seen: Array, wrong: Array) -> None:
-        chances = _errors(_CURVES, seen)
-        likelihood = np.log(np.where(wrong, chances, 1 - chances)).sum(1)
+        spots, spot = np.unique(seen.round(2), return_inverse=True)
+        chances, (right, wrong) = _errors(_CURVES, spots), (np.bincount(spot, x) for x in (~wrong, wrong))
+        likelihood = np.log(chances) @ wrong + np.log1p(-chances) @ right
         mass = np.exp(likelihood - likelihood.max()).cumsum()
         curves = _CURVES[np.searchsorted(mass / mass[-1], (np.arange(_DRAWS) + 0.5) / _DRAWS)]
         edges = np.unique(np.linspace(0, len(places), _BINS + 1).astype(int))
@@ -58,21 +60,21 @@ class Forecast:
         sizes, errors, spread = self._sizes, self._errors, np.sqrt(self._errors.mean(0) + risk / 50)
         least = max(certificate.room, 1) / (risk * len(stakes) + 1)
         tried = np.append(np.geomspace(min(least, 1), min(40 * least, 2), 22), stakes.max() or 1)
-        best = -1.0, 0.0, 0.0, spread
+        plans = []
         for stake, tilt in itertools.product(tried.tolist(), _TILTS):
             raised = (stake - stakes[self._middles]).clip(min=0)
-            chances = _chances(raised, tilt * spread)
-            costs, found = -audited_weight(raised, chances), errors * chances * sizes
-            count = ((1 - chances) * sizes).cumsum()
-            slack = slack_needed(count - 0.5 / risk, risk, stake) - certificate.room
+            audited = (chances := _chances(raised, tilt * spread)) * sizes
+            slack = slack_needed((sizes - audited).cumsum() - 0.5 / risk, risk, stake) - certificate.room
+            costs, found = -audited_weight(raised, chances), errors * audited
             mean, variance = (costs * found).cumsum(1), (costs**2 * found).cumsum(1)
             passes = np.maximum(ndtr((slack - mean) / np.sqrt(variance + 1e-12)), np.exp(-found.cumsum(1)))
-            passes *= (slack >= 0) & ((chances * sizes).cumsum() <= labels)
+            passes *= (slack >= 0) & (audited.cumsum() <= labels)
             reach = np.maximum.accumulate(passes[:, ::-1], 1)[:, ::-1].mean(0)
             kept = np.where(sizes.cumsum() <= len(certificate.rows), 1, reach)
-            if (expected := float(kept @ ((1 - chances) * sizes))) > best[0]:
-                best = expected, stake, tilt, reach
-        expected, stake, tilt, reach = best
+            expected = float(kept @ (sizes - audited))
+            thrift = expected / (float(kept @ sizes) + 1e-9)
+            plans.append((expected * thrift**_THRIFT, expected, stake, tilt, reach))
+        _, expected, stake, tilt, reach = max(plans, key=lambda plan: plan[0])
         chances = _chances((stake - stakes).clip(min=0), tilt * spread.repeat(sizes))
         return Plan(stake, chances, reach.repeat(sizes), expected)
 
@@ -84,8 +86,10 @@ class Forecast:
 
 
 def _errors(curves: Array, places: Array) -> Array:
-    middle, width, floor = curves.T[:, :, None]
-    return floor + 0.65 / (1 + np.exp((middle - places) / width))
+    from scipy.special import ndtr, ndtri  # Slow to import.
+
+    level, slope, floor = curves.T[:, :, None]
+    return floor + (1 - 2 * floor) * ndtr(level + slope * ndtri(places.clip(0.003, 0.997)))
 
 
 def _chances(raised: Array, surplus: Array) -> Array:

@@ -29,7 +29,8 @@ _BETS = {
 """With and without two rounds of teaching, for each bet: how likely its last row must be to be certified, and
 the most that it takes of the labels that are left."""
 _FEWEST_IN_A_ROUND = 5
-_T = dict(cert=0.45, avg=0.65, pilot=0.12, need=4)
+_TEACHING, _TEACHING_ON_AVERAGE, _PILOT = 0.45, 0.65, 0.12
+"""Shares of the budget."""
 
 
 @dataclass(frozen=True)
@@ -224,7 +225,9 @@ class Labeler:
         """Each row's best classes, and its margin. Only `tell` changes them."""
         if self._is_taught and not (self._labels >= 0).any():
             return np.full((len(self.pool), min(SHORTLIST, len(self._names))), -1), np.zeros(len(self.pool))
-        return self._learner.guesses(self._labels, self._certificate().guesses, self._generator(0))
+        # Audited rows are the surest, and would teach a model with classes of its own nothing but noise.
+        lessons = self._labels if self._is_taught else np.where(self._asked("bet"), BLANK, self._labels)
+        return self._learner.guesses(lessons, self._certificate().guesses, np.random.default_rng(self.seed))
 
     def _generator(self, purpose: int) -> np.random.Generator:
         """A labeller that starts from the labels of an earlier one must not draw as that did."""
@@ -250,7 +253,9 @@ class Labeler:
         return Forecast(ranked, np.concatenate(seen), np.concatenate(wrong))
 
     def _plan(self, labels: int) -> Plan:
-        (rows, ranked), certificate = self._ranking(), self._certificate()
+        """The best bet with so many `labels`. One that still waits for answers is planned again."""
+        whole = [x for x in self._of("bet") if (self._labels[x.rows[x.asked]] != BLANK).all()]
+        (rows, ranked), certificate = self._ranking(), Certificate(whole, self._labels, self.risk, self.delta or 1)
         return self._forecast(ranked).best_bet(certificate.stakes[rows], certificate, self.risk, labels)
 
     def _next_round(self) -> Round | None:
@@ -262,7 +267,8 @@ class Labeler:
         done = [x.kind for x in self._of(*sizes, "bet") if x.budget == self.budget]
         steps = [] if self.delta and "bet" in done else list(sizes.items())
         for kind, size in steps[max((at + 1 for at, x in enumerate(steps) if x[0] in done), default=0) :]:
-            if (count := min(round(size), left, rows)) > 0:
+            # The one sample is not wasted on so few rows that it could label nothing.
+            if (count := min(round(size), left, rows)) > 0 and (kind != "sample" or count + 1 >= 1 / self.risk):
                 return self._drawn(kind, count)
         return self._bet(done.count("bet"), left) if self.delta else None
 
@@ -271,9 +277,11 @@ class Labeler:
         is_certified, total = self.delta is not None, labelled + left
         # A larger audit would take more rows from the model than its precision gives.
         useful = math.sqrt(len(self.pool) / self.risk) * (2 if is_certified else 1)
-        audit = min(useful, self.budget * (1 - self._is_taught * _T["cert" if is_certified else "avg"]))
+        teaching = self._is_taught * (_TEACHING if is_certified else _TEACHING_ON_AVERAGE)
+        fewest = (4 if is_certified else 2) / self.risk  # An audit takes about so many, even without an error.
+        audit = min(useful, max(self.budget * (1 - teaching), min(0.8 * self.budget, fewest)))
         lesson = min(total - audit, len(self.pool) / 3)
-        pilot = min(_T["pilot"] * min(self.budget, useful), audit - _T["need"] / self.risk) * is_certified
+        pilot = min(_PILOT * min(self.budget, useful), audit - fewest) * is_certified
         sizes = {"typical": min(max(lesson / 2, 1) - labelled, 1000), "unsure": lesson - labelled}
         if not self._is_taught:  # A model with classes of its own gains only from many labels.
             sizes, pilot = {}, max(pilot, min(0.7 * (total - max(audit, 150 / self.risk)), lesson) - labelled)
@@ -326,21 +334,28 @@ class Labeler:
 
     def _advice(self, count: int) -> str:
         """Estimates, which come as soon as a pilot has shown how good the model is."""
+        left, (rows, ranked), samples = max(0, self._left()), self._ranking(), self._of("sample")
+        size = round(min(max(left, 5 / self.risk), math.sqrt(len(self.pool) / self.risk), len(rows) / 2))
+        enough = self.budget + max(0, size - left)
         if self.delta is None:
-            if any(x.budget < self.budget for x in self._of("sample")):
+            if samples and samples[0].budget < self.budget:
                 return "This promise allows one audit, so a larger budget adds nothing; start anew to use it."
+            is_short = not samples and left + 1 < 1 / self.risk <= size
+            return f"Too few labels are left for an audit; raise the budget to {enough}." * is_short
+        if not any((self._labels[x.rows[x.asked]] != BLANK).any() for x in self._of("pilot", "bet")):
+            least = math.ceil(math.log(self.delta) / math.log1p(-self.risk))
+            return (
+                f"Even without an error, this certificate takes {least} labels for its audit, and --on-average "
+                f"(delta=None) takes {math.ceil(1 / self.risk)}. With {left} left, raise the budget."
+            ) * (left < 1.2 * least and len(rows) > 0)
+        if not len(rows):
             return ""
-        left, (rows, ranked) = max(0, self._left()), self._ranking()
-        is_informed = any((self._labels[x.rows[x.asked]] != BLANK).any() for x in self._of("pilot", "bet"))
-        if not len(rows) or not (is_informed or self._rounds) or (len(self._waiting()) and not is_informed):
-            return ""
-        sample = round(min(max(left, 5 / self.risk), math.sqrt(len(self.pool) / self.risk), len(rows) / 2))
-        average = self._forecast(ranked).on_average(self.risk, sample)
-        if (expected := max(count, self._plan(left).expected * (left > 0))) >= max(len(rows) / 10, average / 2):
+        average = self._forecast(ranked).on_average(self.risk, size)
+        if (expected := max(count, self._plan(left).expected)) >= max(len(rows) / 10, average / 2):
             return ""
         larger = max(3 * self.budget, round(15 / self.risk))
         return (
             f"The certificate is likely to reach only about {expected:.0f} rows. By estimate, --on-average "
-            f"(delta=None) would label {average:.0f} with a budget of {self.budget + max(0, sample - left)}, "
-            f"and a budget of {larger} would certify {self._plan(left + larger - self.budget).expected:.0f}."
+            f"(delta=None) would label {average:.0f} with a budget of {enough}, and a budget of {larger} would "
+            f"certify {self._plan(left + larger - self.budget).expected:.0f}."
         )

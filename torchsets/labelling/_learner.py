@@ -10,7 +10,6 @@ from torchsets._core.grouping import Array
 from torchsets.data import Outputs
 
 SHORTLIST = 3
-SC = 10
 _MOST_LABELS, _ANCHORS, _CLUSTERED, _CELLS = 2500, 1000, 10000, 2**22
 _RULED_OUT = -1e4
 _FEWEST_TO_CORRECT, _CLEAR_GAIN = 50, 4
@@ -92,7 +91,7 @@ class Learner:
         soft = np.exp(scores - _log_sum_exp(scores)[:, None])
         weights = np.linalg.solve(_kernel(anchors, anchors) + np.eye(len(anchors)), np.vstack([targets, soft]))
         weights[: len(known)] += first
-        weights = SC * weights.astype(np.float32)
+        weights = 10 * weights.astype(np.float32)
         return lambda rows: _kernel(x[rows], anchors) @ weights
 
     def _from_logits(self, known: Array, labels: Array) -> Scorer:

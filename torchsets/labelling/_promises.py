@@ -80,7 +80,7 @@ class Certificate:
         is_open = labels == BLANK
         for bet in bets:
             is_open[bet.rows[bet.asked]] = False
-        for bet in bets:
+        for bet in (x for x in bets if len(x.rows)):
             old, told = self.stakes[bet.rows], labels[bet.rows]
             new = np.maximum(old, bet.stake)
             weights = np.where(bet.asked, old + audited_weight(new - old, bet.chances), new)
