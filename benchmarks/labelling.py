@@ -10,12 +10,14 @@ import argparse
 import time
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from timing import extra_megabytes
+from torch import Tensor
 
 import torchsets as ts
+from timing import extra_megabytes
 
 RISK = 0.05
 BUDGETS = {
@@ -26,30 +28,35 @@ BUDGETS = {
 }
 
 
-def pools(data):
-    """The DenseNet's logits; and DINOv2's features of ten classes, of five superclasses, and of all twenty."""
+def pools(data: Path) -> dict[str, tuple[dict[str, Any], Tensor]]:
+    """The DenseNet's logits; and DINOv2's features of ten classes, five superclasses, and all twenty."""
+    network: Any
+    embedded: Any
     network, embedded = (ts.Outputs.load(data / f"cifar100_{name}.npz") for name in ("densenet", "dinov2"))
     groups = [line.split("/")[0] for line in (data / "cifar100_classes.txt").read_text().split()]
     coarse = torch.tensor([list(dict.fromkeys(groups)).index(x) for x in groups])[embedded.labels]
     found = {"densenet": ({"logits": network.logits.float()}, network.labels)}
     for name, labels, count in (("ten", embedded.labels, 10), ("five", coarse, 5), ("twenty", coarse, 20)):
-        arrays = {"features": embedded.features[labels < count].float(), "classes": list(map(str, range(count)))}
+        arrays = {
+            "features": embedded.features[labels < count].float(),
+            "classes": list(map(str, range(count))),
+        }
         found[name] = arrays, labels[labels < count]
     return found
 
 
-def with_labeler(pool, truth, budget, delta, seed):
-    """The fraction that the model labelled, the fraction of that which is wrong, the labels and the rounds."""
+def with_labeler(pool: ts.Outputs, truth: Tensor, budget: int, delta: float | None, seed: int) -> list[float]:
+    """The fraction that the model labelled, how much of that is wrong, the labels and the rounds."""
     labeler, rounds = ts.Labeler(pool, risk=RISK, budget=budget, delta=delta, seed=seed), 0
     while len(rows := labeler.ask()):
         labeler.tell(rows, truth[rows])
         rounds += 1
     result = labeler.result()
     count, wrong = int(result.by_model.sum()), int((result.labels != truth)[result.by_model].sum())
-    return count / len(pool), wrong / max(count, 1), int(result.by_person.sum()), rounds
+    return [count / len(pool), wrong / max(count, 1), int(result.by_person.sum()), rounds]
 
 
-def with_auto(arrays, truth, budget, seed):
+def with_auto(arrays: dict[str, Any], truth: Tensor, budget: int, seed: int) -> float:
     rows = torch.randperm(len(truth), generator=torch.Generator().manual_seed(seed))
     labelled, rest = ts.Outputs(**arrays, labels=truth)[rows[:budget]], ts.Outputs(**arrays)[rows[budget:]]
     with warnings.catch_warnings(action="ignore"):  # It warns where it accepts nothing.
@@ -57,8 +64,8 @@ def with_auto(arrays, truth, budget, seed):
     return int(classifier(rest).accepted.sum()) / len(truth)
 
 
-def table(data, names, draws, budgets):
-    print("| pool | budget | `auto` | certified | above the risk | labels used | on average | mean error | rounds |")
+def table(data: Path, names: list[str], draws: int, budgets: list[int] | None) -> None:
+    print("| pool | budget | `auto` | certified | above the risk | labels | on average | error | rounds |")
     for name, (arrays, truth) in pools(data).items():
         for budget in budgets or BUDGETS[name] if name in names else ():
             certified, average = (
@@ -75,14 +82,14 @@ def table(data, names, draws, budgets):
             )
 
 
-def speed(budgets):
+def speed(budgets: list[int] | None) -> None:
     """The slowest round on 100000 rows of 384 features, in processor time, with its result."""
     torch.manual_seed(0)
     truth = torch.randint(100, (100_000,))
     features = torch.randn(100, 384)[truth].add_(torch.randn(100_000, 384), alpha=2.5)
     pool = ts.Outputs(features=features, classes=list(map(str, range(100))))
     for budget in budgets or (300, 1500, 5000):
-        labeler, seconds, megabytes, rows = ts.Labeler(pool, risk=RISK, budget=budget), [], [], [0]
+        labeler, seconds, megabytes, rows = ts.Labeler(pool, risk=RISK, budget=budget), [], [], torch.zeros(1)
         while len(rows):
             start = time.process_time()
             megabytes.append(extra_megabytes(lambda: (labeler.ask(), labeler.result())))  # noqa: B023

@@ -100,7 +100,9 @@ def test_a_killed_run_loses_no_label(run, monkeypatch, writes):
         patch.setattr(files, "write_whole", killed)
         run(command)
     run(command)
-    assert by("person").items() < told.items() and len(by("person")) == len(told) - 1 == len(told) - len(read(TODO))
+    assert by("person").items() < told.items() and len(by("person")) == len(told) - 1 == len(told) - len(
+        read(TODO)
+    )
 
 
 def test_another_pool_and_a_file_of_the_users_are_refused(run, refused):
@@ -141,7 +143,9 @@ def test_a_folder_is_run_through_the_model_once_for_classes_of_your_own(run, ref
     Path("classes.txt").write_text("dark\nlight\n")
     network = timm.create_model("test_resnet")
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: network)
-    command = "label photos --model timm:test_resnet --size 32 --classes classes.txt --risk 0.2 --budget 8 -o l.csv"
+    command = (
+        "label photos --model timm:test_resnet --size 32 --classes classes.txt --risk 0.2 --budget 8 -o l.csv"
+    )
     refused(command, "add --probe")
     run(command := f"{command} --probe")
     task = json.loads(Path("l.todo.json").read_text())[0]["data"]
@@ -149,7 +153,9 @@ def test_a_folder_is_run_through_the_model_once_for_classes_of_your_own(run, ref
     assert '<Choice value="light"/>' in Path("l.todo.xml").read_text()
 
     monkeypatch.delattr(timm, "create_model")
-    write("old.csv", [{"image": task["image"], "id": 1, "choice": "dark", "annotator": 1, "annotation_id": 1}])
+    write(
+        "old.csv", [{"image": task["image"], "id": 1, "choice": "dark", "annotator": 1, "annotation_id": 1}]
+    )
     Path("classes.txt").write_text("dark\nlight\ngrey\n")
     run(f"{command} --labels old.csv")
     assert [(x["id"], x["label"]) for x in read("l.csv") if x["label"]] == [(task["item_id"], "dark")]

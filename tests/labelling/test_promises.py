@@ -32,7 +32,9 @@ def test_the_wealth_has_the_mean_one_over_every_way_to_draw_two_bets():
 def test_no_step_of_any_bet_certifies_too_much_more_often_than_delta(errors):
     """The user raises the stake, leaves errors blank, confirms right rows unasked, and looks every time."""
     rng, rows, broken, certified = np.random.default_rng(0), np.arange(400), 0, 0
-    truth = {"even": rows % 9 == 0, "late": (rows > 280) & (rows % 2 == 0), "block": rows % 100 < 11}[errors] * 1
+    truth = {"even": rows % 9 == 0, "late": (rows > 280) & (rows % 2 == 0), "block": rows % 100 < 11}[
+        errors
+    ] * 1
     for _ in range(400):
         labels, bets, is_broken, left, last = np.full(400, BLANK), [], False, rows, 0
         for stake in (0.1, 0.2, 0.3):

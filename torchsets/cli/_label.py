@@ -25,7 +25,8 @@ from torchsets.data._outputs import Outputs, outputs_from
 from torchsets.data._roles import Given
 from torchsets.data._tables import is_table
 from torchsets.labelling import _state
-from torchsets.labelling._labeler import UNKNOWN, Labeler, Labelling
+from torchsets.labelling._answers import UNKNOWN
+from torchsets.labelling._labeler import Labeler, Labelling
 from torchsets.labelling._promises import BLANK, NO_CLASS
 
 _FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "skip_bad")
@@ -47,7 +48,9 @@ def label(options: Namespace) -> None:
     delta = None if options.on_average else 0.05 if options.delta is None else options.delta
     settings = {"risk": options.risk, "budget": options.budget, "delta": delta, "seed": options.seed}
     Labeler(Outputs(logits=[[0.0, 0.0]]), **settings)  # A mistake in these should cost no wait.
-    own = {path: _read_own(path, is_resumed) for path in (output, todo) if path.exists() and path.stat().st_size}
+    own = {
+        path: _read_own(path, is_resumed) for path in (output, todo) if path.exists() and path.stat().st_size
+    }
     if output in own and "labelled_by" not in own[output].others:
         raise _not_ours(output)
 
@@ -66,7 +69,9 @@ def label(options: Namespace) -> None:
     rows, result = labeler.ask().tolist(), labeler.result()
 
     if _stamps(output, todo, state) != stamps:
-        raise ValueError(f"{output} or {todo} was saved during this run, so nothing was written; run it again")
+        raise ValueError(
+            f"{output} or {todo} was saved during this run, so nothing was written; run it again"
+        )
     _state.save(labeler, state, key)  # First, so that it has every label before a table is replaced.
     _write_table(output, _HEADER, _lines(labeler, result, ids.tolist()))
     print(result)
@@ -99,8 +104,8 @@ def _not_ours(path: Path) -> ValueError:
 
 def _other_pool(options: Namespace) -> ValueError:
     return ValueError(
-        f"{options.output} was begun with other rows, classes or another model, and its audit says nothing of "
-        f"these; go back to those, or start anew with another -o and --labels {options.output}"
+        f"{options.output} was begun with other rows, classes or another model, and its audit says nothing "
+        f"of these; go back to those, or start anew with another -o and --labels {options.output}"
     )
 
 
@@ -110,11 +115,10 @@ def _other_pool(options: Namespace) -> ValueError:
 def _pool(options: Namespace, kept: Path, is_resumed: bool) -> tuple[Outputs, Any, str]:
     """The pool, any labels [n] that came with it, and a digest of its rows."""
     taxonomy = _inputs.read_taxonomy(options)
+    if options.probe and taxonomy is None:
+        raise ValueError("--probe needs your classes; list them in a file, one a line, for --classes")
     if _inputs.are_images(options, options.pool):
-        if options.probe and taxonomy is None:
-            raise ValueError("--probe needs your classes; list them in a file, one a line, for --classes")
         found, key = _photos(options, kept, is_resumed)
-        taxonomy = taxonomy if options.probe else None  # The model has taken its names.
     else:
         _inputs.refuse_options(options, _FOR_IMAGES, "is for a folder of images")
         given = Given(
@@ -128,17 +132,17 @@ def _pool(options: Namespace, kept: Path, is_resumed: bool) -> tuple[Outputs, An
             trust=tuple(options.trust),
         )
         found = outputs_from(options.pool, given)
-        key = hashlib.sha256(found._values.float().contiguous().numpy()).hexdigest()
+        key = hashlib.sha256(found._values.float().contiguous().numpy().data).hexdigest()
     known: Any = found._some_labels if found.labels is None else found.labels
     if options.probe or found.kind == "features":
-        arrays = {"features": found._values if found.features is None else found.features}
+        arrays: Any = {"features": found._values if found.features is None else found.features}
         if known is not None and found.classes is not None:
             known = [found.classes[x] if 0 <= x < len(found.classes) else x for x in known.tolist()]
     else:
         arrays = {found.kind: found._values, "features": found.features}
         if taxonomy is not None and found.classes is not None:
             taxonomy = _inputs.in_label_order(taxonomy, found.classes)
-    classes = taxonomy.names if taxonomy else None if options.probe and found.kind != "features" else found.classes
+    classes = taxonomy.names if taxonomy else found.classes
     ids = found.paths if found.ids is None else found.ids
     more: Any = {"classes": classes, "ids": ids, "paths": found.paths, "multilabel": found.multilabel}
     return Outputs(**arrays, **more), known, digest([key, None if ids is None else ids.tolist()])
@@ -196,7 +200,9 @@ def _answers(table: LabelTable, ids: Array) -> Any:
     table = replace(table, labels=labels[filled], ids=table.ids[filled], units=None, others={})
     named = set(np.asarray(table.ids).tolist())
     rows = [row for row, key in enumerate(ids.tolist()) if key in named]
-    rows = rows if len(set(ids[rows])) == len(named) else list(range(len(ids)))  # Some may lack their folders.
+    rows = (
+        rows if len(set(ids[rows])) == len(named) else list(range(len(ids)))
+    )  # Some may lack their folders.
     answers = np.full(len(ids), "", object)
     answers[rows] = table.joined_to(ids[rows].tolist(), "the pool", False, table.id_name == "row").labels
     return answers
@@ -215,8 +221,8 @@ def _take(labeler: Labeler, answers: Any, source: files.Name, corrections: Path 
         what = f"{labeler._called(row)} from {names[old[row]]!r} to {names[new[row]]!r}"
         if corrections is not None:
             raise ValueError(
-                f"{source} would change the label of {what}, and it is unclear which is right; make the files "
-                f"agree. A label that {corrections} has is corrected there"
+                f"{source} would change the label of {what}, and it is unclear which is right; make the "
+                f"files agree. A label that {corrections} has is corrected there"
             )
         _inputs.say(f"{source} corrects {len(changed)} labels, such as that of {what}.")
     labeler._note(np.where(new == BLANK, old, new))
@@ -243,7 +249,9 @@ def _lines(labeler: Labeler, result: Labelling, ids: list[str]) -> Iterable[list
 
 def _write_table(path: Path, header: Sequence[str], lines: Iterable[list[Any]]) -> None:
     """Without a byte-order mark, Excel misreads all that is not ASCII."""
-    csv.writer(text := io.StringIO()).writerows([for_spreadsheet(str(x)) for x in line] for line in [header, *lines])
+    csv.writer(text := io.StringIO()).writerows(
+        [for_spreadsheet(str(x)) for x in line] for line in [header, *lines]
+    )
     _write(path, "\ufeff" * (not text.getvalue().isascii()) + text.getvalue())
 
 

@@ -29,7 +29,7 @@ def interface(classes: Sequence[str], has_photos: bool) -> str:
 
 
 def plain_columns(columns: list[Column], given: Given) -> list[Column]:
-    """An export as columns of ids and labels, with a row for each annotation. Other tables stay as they are."""
+    """An export as columns of ids and labels, with a row for each annotation. Other tables are unchanged."""
     named = {x.name: x for x in columns}
     is_whole = "annotations" in named and named["annotations"].is_nested
     keys = [named[name] for name in (given.id, ITEM, "image") if name in named]

@@ -13,7 +13,7 @@ _SLOPES = (0.1, 0.5, 0.75, 0.9, 1, 1.1, 1.25, 1.5, 1.9, 2.5)
 _CURVES = np.array(list(itertools.product(np.linspace(-4.5, 1.5, 101), _SLOPES, (0.0005, 0.004))))
 """The chance of an error at the place u is taken to be floor + Φ(level + slope·Φ⁻¹(u)), for one of these."""
 _THRIFT = 1.5
-"""How much to prefer a small audit: a stake that proves too low can be raised, but labels cannot be unspent."""
+"""How much to prefer a small audit, beyond the rows that it leaves to the model."""
 _TILTS = (0.2, 1.5, 4, 9, 20)
 
 
@@ -37,9 +37,10 @@ class Forecast:
     """Likely curves of the chance of an error along a ranking, whose rows have the `places` [m].
 
     They are drawn by their likelihood for the rows that were audited at the places `seen`, and were `wrong`.
+    Only the fraction `best` of them is kept, with the fewest errors among the surer rows.
     """
 
-    def __init__(self, places: Array, seen: Array, wrong: Array) -> None:
+    def __init__(self, places: Array, seen: Array, wrong: Array, best: float) -> None:
         spots, spot = np.unique(seen.round(2), return_inverse=True)
         chances, (right, wrong) = _errors(_CURVES, spots), (np.bincount(spot, x) for x in (~wrong, wrong))
         likelihood = np.log(chances) @ wrong + np.log1p(-chances) @ right
@@ -47,7 +48,8 @@ class Forecast:
         curves = _CURVES[np.searchsorted(mass / mass[-1], (np.arange(_DRAWS) + 0.5) / _DRAWS)]
         edges = np.unique(np.linspace(0, len(places), _BINS + 1).astype(int))
         self._sizes, self._middles = np.diff(edges), (edges[:-1] + edges[1:]) // 2
-        self._errors = _errors(curves, places[self._middles])
+        errors = _errors(curves, places[self._middles])
+        self._errors = errors[errors[:, : _BINS // 2].sum(1).argsort()[: round(best * _DRAWS)]]
 
     def best_bet(self, stakes: Array, certificate: Certificate, risk: float, labels: int) -> Plan:
         """The bet for which so many more `labels` certify the most rows. Those have the `stakes` [m] now.

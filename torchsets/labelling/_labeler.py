@@ -1,9 +1,6 @@
 """`Labeler`: which rows of a pool a person should label, round by round."""
 
-import difflib
 import math
-from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,19 +12,18 @@ from torch import Tensor
 from torchsets._core import checks
 from torchsets._core.grouping import Array, places
 from torchsets.data import Outputs
-from torchsets.data._tables import as_text
+from torchsets.labelling._answers import as_answers, distinct_names
 from torchsets.labelling._forecast import Forecast, Plan
 from torchsets.labelling._learner import SHORTLIST, Learner
-from torchsets.labelling._promises import BLANK, NO_CLASS, Certificate, Round, picked_on_average
-from torchsets.taxonomy._matching import as_label, labels_of, listed
+from torchsets.labelling._promises import BLANK, Certificate, Round, picked_on_average
 
-UNKNOWN = "?"
 _BETS = {
-    True: ((0.7, 0.5), (0.4, 0.7), (0.1, 1)),
-    False: ((0.9, 0.35), (0.75, 0.5), (0.55, 0.6), (0.35, 0.8), (0.1, 1)),
+    True: ((0.7, 0.5, 1), (0.4, 0.7, 1), (0.1, 1, 1)),
+    False: ((0.9, 0.35, 0.3), (0.75, 0.5, 0.5), (0.55, 0.6, 0.8), (0.35, 0.8, 1), (0.1, 1, 1)),
 }
-"""With and without two rounds of teaching, for each bet: how likely its last row must be to be certified, and
-the most that it takes of the labels that are left."""
+"""With and without two rounds of teaching, for each bet: how likely its last row must be to be certified, the
+most that it takes of the labels left, and the best fraction of the forecasts, for which it plans. Early bets
+may hope, since a stake that proves too low can be raised."""
 _FEWEST_IN_A_ROUND = 5
 _TEACHING, _TEACHING_ON_AVERAGE, _PILOT = 0.45, 0.65, 0.12
 """Shares of the budget."""
@@ -102,8 +98,7 @@ class Labeler:
         names = pool.classes or ([] if self._is_taught else list(map(str, range(pool._values.shape[1]))))
         if len(names) < 2:
             raise ValueError("the pool needs two or more classes to choose from; give classes= (--classes)")
-        uses = Counter(names)
-        self._names = [x if uses[x] == 1 else f"{x} ({label})" for label, x in enumerate(names)]
+        self._names = distinct_names(names)
         checks.some_rows("the pool", len(pool))
         self.pool, self.risk, self.budget, self.delta, self.seed = pool, risk, budget, delta, seed
         self._learner, self._labels = Learner(pool, len(names)), np.full(len(pool), BLANK)
@@ -145,9 +140,10 @@ class Labeler:
         for sample in self._of("sample") if self.delta is None else ():
             rows = sample.rows[picked := picked_on_average(sample, self._labels)]
             labels[rows], by_model[rows] = sample.guesses[picked], True
-        tensors = map(torch.from_numpy, (labels, self._labels >= 0, by_model, self._guesses[0].copy()))
-        count = int(by_model.sum())
-        return Labelling(*tensors, self._promise(count), self._advice(count))  # type: ignore[call-arg,arg-type]
+        person, model = torch.from_numpy(self._labels >= 0), torch.from_numpy(by_model)
+        shortlist, count = torch.from_numpy(self._guesses[0].copy()), int(by_model.sum())
+        words = self._promise(count), self._advice(count)
+        return Labelling(torch.from_numpy(labels), person, model, shortlist, *words)
 
     def _note(self, labels: Array) -> None:
         self._labels = labels
@@ -157,39 +153,15 @@ class Labeler:
         return f"row {row}" + ("" if self.pool.ids is None else f" ({self.pool.ids[row]})")
 
     def _numbers(self, labels: Any, rows: Array) -> Array:
-        """The `labels` of these rows as numbers. Text is the name of a class, or else its number."""
         cells = labels.tolist() if hasattr(labels, "tolist") else labels
         if np.shape(cells) != rows.shape:
             raise ValueError(f"labels must have one entry for each of the {len(rows)} rows")
-        names = self._names
-        found = {"": BLANK, "-1": BLANK, UNKNOWN: NO_CLASS} | {x: label for label, x in enumerate(names)}
-        # Where names are numbers, as 1 to 10 are, a number in text never counts the classes.
-        by_number = {number: x for x in names if (number := as_label(x)) is not None}
-
-        def number(cell: Any, row: int) -> int:
-            is_text = cell is None or isinstance(cell, str)
-            text = as_text(cell if is_text else float(cell))
-            if is_text and text not in found and (not by_number or as_label(text) in (None, *by_number)):
-                with suppress(ValueError):
-                    name = by_number.get(as_label(text), text)  # type: ignore[arg-type]
-                    found[text] = labels_of([name], names, "", "", ())[name]
-            if is_text or text in ("", "-1"):
-                label = found.get(text) if is_text else BLANK
-            else:
-                label = int(text) if text.isdecimal() and int(text) < len(names) else None
-            if label is None:
-                near = difflib.get_close_matches(text, names, 3) * is_text
-                raise ValueError(
-                    f"{self._called(row)} has the label {text!r}, which is not one of the {len(names)} classes "
-                    f"({listed(near or names)}); correct it, or write {UNKNOWN} if none fits"
-                )
-            return label
-
-        return np.array(list(map(number, cells, rows)), np.int64)
+        return as_answers(cells, self._names, lambda at: self._called(rows[at]))
 
     def _check_settings(self) -> None:
         self.risk = checks.number("risk", self.risk, 0, 1, "()")
-        self.budget, self.seed = checks.integer("budget", self.budget, 1), checks.integer("seed", self.seed, 0)
+        self.budget = checks.integer("budget", self.budget, 1)
+        self.seed = checks.integer("seed", self.seed, 0)
         self.delta = None if self.delta is None else checks.number("delta", self.delta, 0, 1, "()")
         name, audits = ("risk", self._of("sample")) if self.delta is None else ("delta", self._of("bet"))
         if audits and (was := getattr(audits[0], name)) != getattr(self, name):
@@ -222,7 +194,7 @@ class Labeler:
 
     @cached_property
     def _guesses(self) -> tuple[Array, Array]:
-        """Each row's best classes, and its margin. Only `tell` changes them."""
+        """Each row's best classes, and its log-odds. Only `tell` changes them."""
         if self._is_taught and not (self._labels >= 0).any():
             return np.full((len(self.pool), min(SHORTLIST, len(self._names))), -1), np.zeros(len(self.pool))
         # Audited rows are the surest, and would teach a model with classes of its own nothing but noise.
@@ -244,19 +216,20 @@ class Labeler:
             weights[x.rows] /= (1 - x.chances).clip(min=0.1)
         return rows, weights[rows].cumsum() / weights[rows].sum()
 
-    def _forecast(self, ranked: Array) -> Forecast:
+    def _forecast(self, ranked: Array, best: float = 1) -> Forecast:
         seen, wrong = [np.zeros(0)], [np.zeros(0, bool)]
         for x in self._of("pilot", "bet", "sample"):
             answered = x.asked & (self._labels[x.rows] != BLANK)
             seen.append(x.places[answered])
             wrong.append((self._labels[x.rows] != x.guesses)[answered])
-        return Forecast(ranked, np.concatenate(seen), np.concatenate(wrong))
+        return Forecast(ranked, np.concatenate(seen), np.concatenate(wrong), best)
 
-    def _plan(self, labels: int) -> Plan:
+    def _plan(self, labels: int, best: float = 1) -> Plan:
         """The best bet with so many `labels`. One that still waits for answers is planned again."""
         whole = [x for x in self._of("bet") if (self._labels[x.rows[x.asked]] != BLANK).all()]
-        (rows, ranked), certificate = self._ranking(), Certificate(whole, self._labels, self.risk, self.delta or 1)
-        return self._forecast(ranked).best_bet(certificate.stakes[rows], certificate, self.risk, labels)
+        certificate = Certificate(whole, self._labels, self.risk, self.delta or 1)
+        rows, ranked = self._ranking()
+        return self._forecast(ranked, best).best_bet(certificate.stakes[rows], certificate, self.risk, labels)
 
     def _next_round(self) -> Round | None:
         """Each budget gets the same steps, less what earlier labels have done for them."""
@@ -268,7 +241,8 @@ class Labeler:
         steps = [] if self.delta and "bet" in done else list(sizes.items())
         for kind, size in steps[max((at + 1 for at, x in enumerate(steps) if x[0] in done), default=0) :]:
             # The one sample is not wasted on so few rows that it could label nothing.
-            if (count := min(round(size), left, rows)) > 0 and (kind != "sample" or count + 1 >= 1 / self.risk):
+            fewest = max(1, 1 / self.risk - 1) if kind == "sample" else 1
+            if (count := min(round(size), left, rows)) >= fewest:
                 return self._drawn(kind, count)
         return self._bet(done.count("bet"), left) if self.delta else None
 
@@ -278,7 +252,7 @@ class Labeler:
         # A larger audit would take more rows from the model than its precision gives.
         useful = math.sqrt(len(self.pool) / self.risk) * (2 if is_certified else 1)
         teaching = self._is_taught * (_TEACHING if is_certified else _TEACHING_ON_AVERAGE)
-        fewest = (4 if is_certified else 2) / self.risk  # An audit takes about so many, even without an error.
+        fewest = (4 if is_certified else 2) / self.risk  # An audit takes about so many at the least.
         audit = min(useful, max(self.budget * (1 - teaching), min(0.8 * self.budget, fewest)))
         lesson = min(total - audit, len(self.pool) / 3)
         pilot = min(_PILOT * min(self.budget, useful), audit - fewest) * is_certified
@@ -292,9 +266,9 @@ class Labeler:
         (rows, ranked), rng = self._ranking(), self._generator(2 + len(self._rounds))
         if kind == "typical":
             asked = np.isin(rows, self._learner.typical(rows, size, rng))
-        elif kind == "unsure":  # Copies have the same margin, and one of them teaches enough.
-            margins = self._guesses[1][rows]
-            asked = np.isin(rows, rows[np.lexsort([margins, places(margins)])[:size]])
+        elif kind == "unsure":  # Copies have the same odds, and one of them teaches enough.
+            odds = self._guesses[1][rows]
+            asked = np.isin(rows, rows[np.lexsort([odds, places(odds)])[:size]])
         else:
             asked = rng.permutation(len(rows)) < size
         return self._round(kind, rows, ranked, np.full(len(rows), size / len(rows)), asked)
@@ -303,11 +277,11 @@ class Labeler:
         """Go down the ranking until the plan or the labels end. Neither depends on a draw further down."""
         if not (bets := _BETS[self._is_taught][number:]):
             return None
-        plan, (rows, ranked) = self._plan(left), self._ranking()
+        plan, (rows, ranked) = self._plan(left, bets[0][2]), self._ranking()
         if plan.expected < 1.01 * (have := len(self._certificate().rows)) + 1:
             return None
         asked = self._generator(2 + len(self._rounds)).random(len(rows)) < plan.chances
-        for likely, share in bets:
+        for likely, share, _ in bets:
             end = int((plan.reach >= likely * plan.reach[min(have, len(rows) - 1)]).sum())
             end = min(end, int(np.searchsorted(asked.cumsum(), math.ceil(share * left))) + 1)
             if asked[:end].sum() >= _FEWEST_IN_A_ROUND:
@@ -317,7 +291,7 @@ class Labeler:
     def _round(
         self, kind: str, rows: Array, ranked: Array, chances: Array, asked: Array, stake: float = 0.0
     ) -> Round:
-        guesses = self._guesses[0][rows, 0]
+        guesses = self._guesses[0][rows, 0].clip(min=0)
         return Round(kind, self.budget, self.risk, self.delta, rows, guesses, ranked, chances, asked, stake)
 
     def _promise(self, count: int) -> str:
@@ -345,8 +319,8 @@ class Labeler:
         if not any((self._labels[x.rows[x.asked]] != BLANK).any() for x in self._of("pilot", "bet")):
             least = math.ceil(math.log(self.delta) / math.log1p(-self.risk))
             return (
-                f"Even without an error, this certificate takes {least} labels for its audit, and --on-average "
-                f"(delta=None) takes {math.ceil(1 / self.risk)}. With {left} left, raise the budget."
+                f"Even without an error, this certificate takes {least} labels for its audit, and {left} are "
+                f"left. Raise the budget, or say --on-average (delta=None), which takes {1 / self.risk:.0f}."
             ) * (left < 1.2 * least and len(rows) > 0)
         if not len(rows):
             return ""
@@ -356,6 +330,6 @@ class Labeler:
         larger = max(3 * self.budget, round(15 / self.risk))
         return (
             f"The certificate is likely to reach only about {expected:.0f} rows. By estimate, --on-average "
-            f"(delta=None) would label {average:.0f} with a budget of {enough}, and a budget of {larger} would "
-            f"certify {self._plan(left + larger - self.budget).expected:.0f}."
+            f"(delta=None) would label {average:.0f} with a budget of {enough}, and a budget of {larger} "
+            f"would certify {self._plan(left + larger - self.budget).expected:.0f}."
         )

@@ -89,7 +89,9 @@ class Learner:
         first = _inverse(x[known], 0.1) @ targets
         scores = 10 * _kernel(anchors[len(known) :], x[known]) @ first
         soft = np.exp(scores - _log_sum_exp(scores)[:, None])
-        weights = np.linalg.solve(_kernel(anchors, anchors) + np.eye(len(anchors)), np.vstack([targets, soft]))
+        weights = np.linalg.solve(
+            _kernel(anchors, anchors) + np.eye(len(anchors)), np.vstack([targets, soft])
+        )
         weights[: len(known)] += first
         weights = 10 * weights.astype(np.float32)
         return lambda rows: _kernel(x[rows], anchors) @ weights

@@ -19,14 +19,16 @@ def save(labeler: Labeler, path: files.Name, pool: str) -> None:
     settings = [field.name for field in fields(Round) if field.name not in _ARRAYS]
     rounds = [{name: getattr(x, name) for name in settings} for x in labeler._rounds]
     about = {"format": FORMAT, "pool": pool, "classes": labeler._names, "rounds": rounds}
-    arrays: Any = {f"{at}.{name}": getattr(x, name) for at, x in enumerate(labeler._rounds) for name in _ARRAYS}
+    arrays: Any = {
+        f"{at}.{name}": getattr(x, name) for at, x in enumerate(labeler._rounds) for name in _ARRAYS
+    }
     files.write_whole(
         path, lambda file: np.savez(file, labelling=json.dumps(about), labels=labeler._labels, **arrays)
     )
 
 
 def restore(labeler: Labeler, path: files.Name, pool: str) -> bool:
-    """Give a new `labeler` what `save` wrote, unless that is for other rows or classes. More may follow them."""
+    """Give `labeler` what `save` wrote, unless that is for other rows or classes. Classes may be added."""
     arrays = files.read_npz(path)
     if "labelling" not in arrays:
         raise ValueError(f"{path} is not the state of torchsets label; move it away, or give another -o")
@@ -39,6 +41,7 @@ def restore(labeler: Labeler, path: files.Name, pool: str) -> bool:
         return False
     labeler._labels = arrays["labels"]
     labeler._rounds = [
-        Round(**x, **{name: arrays[f"{at}.{name}"] for name in _ARRAYS}) for at, x in enumerate(about["rounds"])
+        Round(**x, **{name: arrays[f"{at}.{name}"] for name in _ARRAYS})
+        for at, x in enumerate(about["rounds"])
     ]
     return True
