@@ -2,6 +2,7 @@
 
     python benchmarks/labelling.py DATA [--draws 20] [--pools densenet ten]
     python benchmarks/labelling.py --speed
+    python benchmarks/labelling.py --promises [--draws 200]
 
 DATA holds cifar100_densenet.npz, cifar100_dinov2.npz and cifar100_classes.txt.
 """
@@ -82,6 +83,29 @@ def table(data: Path, names: list[str], draws: int, budgets: list[int] | None) -
             )
 
 
+def promises(draws: int) -> None:
+    """A pool of 600 equally sure rows, of which 62 are wrong: a little more than the risk of 10%.
+
+    The user looks after each half of each round, answers the easy rows first, and raises the budget twice.
+    """
+    pool = ts.Outputs(logits=torch.tensor([[9.0, 0.0]]).expand(600, 2))
+    for delta in (0.05, 0.2, None):
+        truth, worst = (torch.arange(600) < 62).long(), torch.zeros(draws)
+        for seed in range(draws):
+            labeler = ts.Labeler(pool, risk=0.1, budget=1, delta=delta, seed=seed)
+            for labeler.budget in (50, 120, 300):
+                while len(rows := labeler.ask()):
+                    for told in (rows[truth[rows] == 0], rows):
+                        labeler.tell(told, truth[told])
+                        error = truth[labeler.result().by_model].double().mean().nan_to_num()
+                        worst[seed] = max(worst[seed].item(), error.item())
+        print(
+            f"delta {delta}: the worst error that a user saw was above the risk in "
+            f"{(worst > 0.100001).float().mean():.1%} of {draws} runs, and {worst.mean():.1%} on average",
+            flush=True,
+        )
+
+
 def speed(budgets: list[int] | None) -> None:
     """The slowest round on 100000 rows of 384 features, in processor time, with its result."""
     torch.manual_seed(0)
@@ -111,8 +135,11 @@ if __name__ == "__main__":
     parser.add_argument("--pools", nargs="+", default=list(BUDGETS), choices=list(BUDGETS))
     parser.add_argument("--budgets", nargs="+", type=int)
     parser.add_argument("--speed", action="store_true")
+    parser.add_argument("--promises", action="store_true")
     options = parser.parse_args()
     if options.speed:
         speed(options.budgets)
+    elif options.promises:
+        promises(options.draws)
     else:
         table(options.data, options.pools, options.draws, options.budgets)

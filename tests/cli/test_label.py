@@ -39,7 +39,7 @@ def write(path, lines, **options):
 def answer(**options):
     """As a spreadsheet would save it, which takes the id 007 for the number 7."""
     lines = [x | {"id": int(x["row"]), "label": CLASSES[int(x["row"]) % 3]} for x in read(TODO)]
-    write(TODO, lines[::-1], **options)
+    write(TODO, [x | {"row": f"{x['row']}.0"} for x in lines[::-1]], **options)
     return lines
 
 
@@ -81,7 +81,7 @@ def test_blanks_are_asked_for_again_and_mistakes_are_refused_by_row(run, refused
     write("labels.csv", [x | {"label": CLASSES[(row + 1) % 3]} if x["id"] == IDS[row] else x for x in read()])
     run(f"{command} --labels other.csv")
     assert by("person")[row] == CLASSES[(row + 1) % 3] and "corrects 1 labels" in run.output.err
-    refused(command.replace("0.2", "0.3"), "the audit was drawn for risk=0.2")
+    refused(command.replace("0.2", "0.3"), "the audit was drawn for --risk 0.2")
 
 
 @pytest.mark.parametrize("writes", [0, 1, 2])
@@ -113,6 +113,8 @@ def test_another_pool_and_a_file_of_the_users_are_refused(run, refused):
     assert by("person") == {0: "cat"}
     ts.Outputs.load("pool.npz")[:150].save("pool.npz")
     refused(COMMAND, "was begun with other rows")
+    ts.Outputs(logits=np.eye(3), labels=[0, 1, 2]).save("pool.npz")
+    refused(COMMAND, "has a label for every row")
 
 
 @pytest.mark.parametrize("form", ["json", "json-min", "csv"])

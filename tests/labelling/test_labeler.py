@@ -86,7 +86,7 @@ def test_advice_comes_after_the_pilot_and_the_promise_may_then_be_changed():
     assert "--on-average (delta=None) would label" in labeler.result().advice
     labeler.delta = None
     result = finished(labeler, truth)
-    assert result.by_person.sum() <= 240 and result.promise.startswith("On average")
+    assert result.by_person.sum() <= 240 and "too many errors" in result.advice
 
 
 @pytest.mark.parametrize("delta", [0.05, None])

@@ -81,7 +81,7 @@ def test_a_user_who_raises_the_budget_until_the_result_pleases_is_seldom_misled(
                 rows = labeler._certificate().rows
                 is_broken |= bool(truth[rows].sum() > 0.08 * len(rows))
         broken += is_broken
-    assert broken <= 0.2 * 12
+    assert broken <= 5  # A rate of 0.2 gives more with a probability of 2%.
 
 
 def test_a_sample_is_drawn_once_and_counts_only_when_whole():

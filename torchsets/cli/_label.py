@@ -23,7 +23,7 @@ from torchsets.data._folders import find_photos
 from torchsets.data._labels import LabelTable, read_labels
 from torchsets.data._outputs import Outputs, outputs_from
 from torchsets.data._roles import Given
-from torchsets.data._tables import is_table
+from torchsets.data._tables import as_number, as_text, is_table, objects
 from torchsets.labelling import _state
 from torchsets.labelling._answers import UNKNOWN
 from torchsets.labelling._labeler import Labeler, Labelling
@@ -54,7 +54,11 @@ def label(options: Namespace) -> None:
     if output in own and "labelled_by" not in own[output].others:
         raise _not_ours(output)
 
-    pool, known, key = _pool(options, kept, is_resumed)
+    try:
+        pool, known, key = _pool(options, kept, is_resumed)
+    except ValueError as error:
+        hint = ". For classes of your own, add --probe" * ("classes" in str(error) and not options.probe)
+        raise ValueError(f"{error}{hint}") from error
     labeler = Labeler(pool, **settings)
     if is_resumed and not _state.restore(labeler, state, key):
         raise _other_pool(options)
@@ -132,8 +136,13 @@ def _pool(options: Namespace, kept: Path, is_resumed: bool) -> tuple[Outputs, An
             trust=tuple(options.trust),
         )
         found = outputs_from(options.pool, given)
+        if found.labels is not None:
+            raise ValueError(
+                f"{options.pool} has a label for every row, so none is left to label; if those are not a "
+                "person's, leave them out with --ignore-column NAME"
+            )
         key = hashlib.sha256(found._values.float().contiguous().numpy().data).hexdigest()
-    known: Any = found._some_labels if found.labels is None else found.labels
+    known: Any = found._some_labels
     if options.probe or found.kind == "features":
         arrays: Any = {"features": found._values if found.features is None else found.features}
         if known is not None and found.classes is not None:
@@ -156,11 +165,7 @@ def _photos(options: Namespace, kept: Path, is_resumed: bool) -> tuple[Outputs, 
     else:
         fixed: Any = dict.fromkeys(["map", "labels", "views", "unit_column", "label_column", "id_column"])
         fixed |= {"command": "collect", "images": [options.pool], "output": str(kept), "unlabelled": True}
-        try:
-            collect(Namespace(**vars(options) | fixed | ({"classes": None} if options.probe else {})))
-        except ValueError as error:
-            hint = ". For classes of your own, add --probe" * ("classes" in str(error) and not options.probe)
-            raise ValueError(f"{error}{hint}") from error
+        collect(Namespace(**vars(options) | fixed | ({"classes": None} if options.probe else {})))
         found, id_of = Outputs.load(kept), {str(x.path): x.id for x in photos}
         found.ids = np.array([id_of[x] for x in np.asarray(found.paths).tolist()])
         found.save(kept)
@@ -178,7 +183,8 @@ def _read_own(path: Path, by_row: bool) -> LabelTable:
     table = read_labels(path, Given(label="label", id="row" if by_row else "id", prediction="shortlist"))
     if not {"row" if by_row else "id", "label"} <= {name.casefold() for name in table.names}:
         raise _not_ours(path)
-    return table
+    assert table.ids is not None
+    return replace(table, ids=objects([as_text(as_number(x)) or x for x in table.ids])) if by_row else table
 
 
 def _answers(table: LabelTable, ids: Array) -> Any:

@@ -314,6 +314,8 @@ class Labeler:
         if self.delta is None:
             if samples and samples[0].budget < self.budget:
                 return "This promise allows one audit, so a larger budget adds nothing; start anew to use it."
+            if samples and not count and len(rows) and not len(self._waiting()):
+                return "The audit found too many errors; start anew with more labels or a higher risk."
             is_short = not samples and left + 1 < 1 / self.risk <= size
             return f"Too few labels are left for an audit; raise the budget to {enough}." * is_short
         if not any((self._labels[x.rows[x.asked]] != BLANK).any() for x in self._of("pilot", "bet")):

@@ -10,7 +10,7 @@ from torchsets._core.grouping import Array
 from torchsets.data import Outputs
 
 SHORTLIST = 3
-_MOST_LABELS, _ANCHORS, _CLUSTERED, _CELLS = 2500, 1000, 10000, 2**22
+_MOST_LABELS, _ANCHORS, _CLUSTERED, _CELLS = 2000, 1000, 10000, 2**22
 _RULED_OUT = -1e4
 _FEWEST_TO_CORRECT, _CLEAR_GAIN = 50, 4
 """Labels change the model's own scores only if they are so many, and raise the log-likelihood by so much."""
@@ -125,7 +125,9 @@ def _unit(x: Array) -> Array:
 
 
 def _kernel(x: Array, other: Array) -> Array:
-    return np.exp(x @ other.T - 1)
+    products = x @ other.T
+    products -= 1
+    return np.exp(products, out=products)
 
 
 def _inverse(x: Array, ridge: float) -> Array:
