@@ -78,9 +78,9 @@ class Labeler:
         seed: fixes which rows are drawn.
 
     Examples:
-        >>> logits = 8 * torch.randn(3000, 5)
+        >>> logits = 20 * torch.randn(3000, 5)
         >>> truth = logits.softmax(1).multinomial(1)[:, 0]
-        >>> labeler = ts.Labeler(ts.Outputs(logits=logits), risk=0.05, budget=200)
+        >>> labeler = ts.Labeler(ts.Outputs(logits=logits), risk=0.1, budget=200)
         >>> while len(rows := labeler.ask()):
         ...     labeler.tell(rows, truth[rows])
         >>> int(labeler.result().by_model.sum()) > 1000

@@ -1,4 +1,9 @@
-"""A labeller's rounds and labels in a file, so that another process can go on."""
+"""A labeller's rounds and labels in a file, so that another process can go on.
+
+It is an .npz file. `labelling` is JSON with the `format`, a digest of the `pool`, the `classes` and the
+settings of the `rounds`. `labels` has a person's answer for each row. Round k has the arrays `k.rows`,
+`k.guesses` and so on, as `Round` describes them.
+"""
 
 import json
 from dataclasses import fields
