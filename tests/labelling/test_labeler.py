@@ -70,7 +70,7 @@ def test_a_larger_budget_goes_on_but_another_delta_is_refused():
     pool, truth = clusters()
     labeler = ts.Labeler(pool, risk=0.05, budget=40)
     first = finished(labeler, truth)
-    assert not first.by_model.any() and "this certificate takes 59 labels" in first.advice
+    assert not first.by_model.any() and "an audit of about 59 labels" in first.advice
     labeler.budget = 200
     assert finished(labeler, truth).by_model.sum() > 100
     labeler.delta = 0.2

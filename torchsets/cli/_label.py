@@ -29,7 +29,7 @@ from torchsets.labelling._answers import UNKNOWN
 from torchsets.labelling._labeler import Labeler, Labelling
 from torchsets.labelling._promises import BLANK, NO_CLASS
 
-_FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "skip_bad")
+_FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "whole_jpegs", "skip_bad")
 _HEADER = ("row", "id", "label", "labelled_by", "shortlist")
 
 

@@ -321,9 +321,10 @@ class Labeler:
         if not any((self._labels[x.rows[x.asked]] != BLANK).any() for x in self._of("pilot", "bet")):
             least = math.ceil(math.log(self.delta) / math.log1p(-self.risk))
             return (
-                f"Even without an error, this certificate takes {least} labels for its audit, and {left} are "
-                f"left. Raise the budget, or say --on-average (delta=None), which takes {1 / self.risk:.0f}."
-            ) * (left < 1.2 * least and len(rows) > 0)
+                f"Even without an error, this certificate takes an audit of about {least} labels among "
+                f"{3 * least} rows, and {left} labels and {len(rows)} rows are left. --on-average "
+                f"(delta=None) takes only {1 / self.risk:.0f} labels."
+            ) * (len(rows) > 0 and (left < 1.2 * least or len(rows) < 3 * least))
         if not len(rows):
             return ""
         average = self._forecast(ranked).on_average(self.risk, size)
