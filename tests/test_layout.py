@@ -17,7 +17,7 @@ LAYERS = [
     {"metrics", "stages"},
     {"calibration", "selection"},
     {"heads", "multilabel", "data"},
-    {"assessment"},
+    {"assessment", "labelling"},
     {"classifier"},
     {"config", "plots", "torchmetrics"},
     {"storage", "report", "recipes"},

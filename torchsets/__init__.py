@@ -54,6 +54,7 @@ from torchsets.data import Outputs
 from torchsets.data._costs import read_costs
 from torchsets.data._folders import image_folder
 from torchsets.data._pretrained import pretrained
+from torchsets.labelling._labeler import Labeler, Labelling
 from torchsets.results._guarantee import Guarantee
 from torchsets.results._prediction import Prediction
 from torchsets.selection import Coarse, Evidence, Selector, SeleResult, SeleTrainer, Unknown, sele_loss
@@ -71,6 +72,8 @@ __all__ = [
     "Evaluation",
     "Evidence",
     "Guarantee",
+    "Labeler",
+    "Labelling",
     "Monitor",
     "NotCalibratedError",
     "FullConformal",

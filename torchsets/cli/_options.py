@@ -48,6 +48,11 @@ _COMMANDS = {
         "torchsets plan --risk 0.05 --classes 10",
         "torchsets plan --labels 300",
     ),
+    "label": (
+        "Say which rows to label, a round for each run, and let the model label as many more as it may.",
+        "torchsets label photos --model timm:resnet18.a1_in1k --risk 0.05 --budget 300 -o labels.csv",
+        "torchsets label embeddings.npz --classes classes.txt --risk 0.05 --budget 300 -o labels.csv",
+    ),
 }
 
 
@@ -57,9 +62,10 @@ def _number(metavar: str) -> dict[str, Any]:
 
 _FLAG, _COUNT = {"action": "store_true"}, {"type": int, "metavar": "N"}
 _CHANNELS = {"type": lambda text: [float(x) for x in text.split(",")], "metavar": "R,G,B"}
-_FILE, _NAME = {"metavar": "FILE"}, {"metavar": "NAME"}
-_ALL, _LOADING = "fit predict evaluate collect monitor", "fit predict evaluate monitor"
-_LABELLED, _NAMING = "fit evaluate collect monitor", "fit predict collect"
+_FILE, _NAME, _NEEDED = {"metavar": "FILE"}, {"metavar": "NAME"}, {"required": True}
+_ALL, _LOADING = "fit predict evaluate collect monitor label", "fit predict evaluate monitor label"
+_LABELLED, _NAMING = "fit evaluate collect monitor", "fit predict collect label"
+_RUNNING = "fit collect label"
 
 # By group: each option, the commands that have it, its help, and its settings.
 _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
@@ -112,6 +118,20 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--classes", "plan", "how many classes get a promise of their own", _COUNT),
         ("--accept-rate", "plan", "the fraction of rows to answer; by default 0.5", _number("F")),
     ],
+    "the promise": [
+        ("--risk", "label", "the fraction of the model's labels that may be wrong", _number("R") | _NEEDED),
+        ("--budget", "label", "the most labels to ask for; it may be raised later", _COUNT | _NEEDED),
+        ("--delta", "label", "the chance that more are wrong; by default 0.05", _number("D")),
+        ("--on-average", "label", "promise the risk only on average, which labels more", _FLAG),
+        ("--seed", "label", "fixes which rows are drawn", _COUNT | {"default": 0}),
+        ("--probe", "label", "learn the classes of --classes, in place of the model's own", _FLAG),
+        (
+            "--labels",
+            "label",
+            "labels that you have, or an export from Label Studio; may be repeated",
+            _FILE | {"action": "append", "default": []},
+        ),
+    ],
     "the alarm": [
         (
             "--state",
@@ -144,10 +164,10 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
             _NAME,
         ),
         ("--checkpoint", _ALL, "the model's weights, in place of its makers'", _FILE),
-        ("--size", "fit collect", "give the model N x N pixels, in place of the makers' size", _COUNT),
-        ("--mean", "fit collect", "for a model of your own: subtract it from pixels in [0, 1]", _CHANNELS),
-        ("--std", "fit collect", "and then divide by this", _CHANNELS),
-        ("--whole-jpegs", "fit collect", "decode large JPEGs at their full size, which is slower", _FLAG),
+        ("--size", _RUNNING, "give the model N x N pixels, in place of the makers' size", _COUNT),
+        ("--mean", _RUNNING, "for a model of your own: subtract it from pixels in [0, 1]", _CHANNELS),
+        ("--std", _RUNNING, "and then divide by this", _CHANNELS),
+        ("--whole-jpegs", _RUNNING, "decode large JPEGs at their full size, which is slower", _FLAG),
         ("--probe", "fit collect", "the classes are your own, to be learned from features", _FLAG),
         ("--map", _LABELLED, 'which class a folder means, as TOML: crane = "n02012849"', _FILE),
         ("--views", "fit collect", "average over up to 6 views of each image, for smaller sets", _COUNT),
@@ -221,10 +241,11 @@ def parser() -> argparse.ArgumentParser:
         name: subparsers.add_parser(name, help=text, description=text, examples=examples)
         for name, (text, *examples) in _COMMANDS.items()
     }
-    fit, predict, evaluate, collect, monitor, _ = commands.values()
+    fit, predict, evaluate, collect, monitor, _, label = commands.values()
     fit.add_argument("heldout", metavar="HELDOUT", help="a folder of images, a table or a file of outputs")
     collect.add_argument("images", nargs="+", metavar="FOLDER", help="folders or images")
-    for command, written in ((fit, "PREDICTOR"), (collect, "FILE.npz")):
+    label.add_argument("pool", metavar="POOL", help="a folder of images, a table or a file of outputs")
+    for command, written in ((fit, "PREDICTOR"), (collect, "FILE.npz"), (label, "FILE.csv")):
         command.add_argument("-o", "--output", required=True, metavar=written, help="the file to write")
     for command in (predict, evaluate, monitor):
         command.add_argument("predictor", metavar="PREDICTOR", help="a file from `torchsets fit` or ts.save")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchsets._core import checks, files
 from torchsets._core.errors import warn
+from torchsets.data._label_studio import plain_columns
 from torchsets.data._roles import CLASS, PATH, TRUTH, Given, Roles
 from torchsets.data._tables import Column, as_text, is_frame, is_table, objects, read_table
 from torchsets.taxonomy._matching import as_label, folded, labels_of, listed
@@ -164,7 +165,7 @@ def read_labels(source: Any, given: Given) -> LabelTable:
                 name, objects([x.strip('"') for x in lines[has_header:]]), names=cells[:has_header]
             )
     try:
-        return _of_table(name, read_table(source, given.has_role), given)
+        return _of_table(name, plain_columns(read_table(source, given.has_role), given), given)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from error
 
