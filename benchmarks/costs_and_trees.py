@@ -122,7 +122,7 @@ def speed() -> None:
     probs, node = logits.softmax(1), rewards.Node(tree)
     coarse = ts.Coarse(node, RISK).calibrate(probs[:1000], labels[:1000])
     for rows in (1, 5000):
-        times = medians({rule: lambda rule=rule, rows=rows: rule(probs[:rows]) for rule in (node, coarse)})  # type: ignore[misc]
+        times = medians({rule: lambda rule=rule, rows=rows: rule(probs[:rows]) for rule in (node, coarse)})
         print(
             f"{rows} rows: Node {1e3 * times[node]:.2f} ms, Coarse {times[coarse] / times[node]:.2f} times "
             "that"

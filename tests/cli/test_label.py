@@ -47,7 +47,7 @@ def by(who):
     return {int(x["row"]): x["label"].lstrip("'") for x in read() if x["labelled_by"] == who}
 
 
-def test_rounds_go_on_until_the_model_labels_the_rest(run):
+def test_rounds_go_on_until_the_model_labels_the_rest(run, refused):
     told = {}
     while "Done" not in (out := run(COMMAND)):
         told |= {int(x["row"]): x["label"] for x in answer(delimiter=";")}
@@ -56,6 +56,7 @@ def test_rounds_go_on_until_the_model_labels_the_rest(run):
     assert {x["label"] for x in read()} <= {"cat", "'=dog", "café", ""}
     before = read()
     assert run(COMMAND) == out and read() == before
+    refused("fit pool.npz --labels labels.csv -o p", "a model gave some of its labels")
 
     row = min(x for x in by("model") if x % 3)
     before[row]["label"] = "cat"

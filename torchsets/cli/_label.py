@@ -31,6 +31,8 @@ from torchsets.labelling._promises import BLANK, NO_CLASS
 
 _FOR_IMAGES = ("model", "checkpoint", "size", "mean", "std", "whole_jpegs", "skip_bad")
 _HEADER = ("row", "id", "label", "labelled_by", "shortlist")
+_ANY_LABELS = ("labels",)
+"""Lets the reader take a result of this command. `_answers` leaves the model's own labels out."""
 
 
 def label(options: Namespace) -> None:
@@ -68,7 +70,7 @@ def label(options: Namespace) -> None:
         keys = np.arange(len(pool)).astype(str) if is_resumed else ids
         _take(labeler, _answers(table, keys), path, None if path == output else output)
     for path in options.labels:
-        _take(labeler, _answers(read_labels(path, given), ids), path, output)
+        _take(labeler, _answers(read_labels(path, replace(given, trust=_ANY_LABELS)), ids), path, output)
     _take(labeler, known, options.pool, output)
     rows, result = labeler.ask().tolist(), labeler.result()
 
@@ -180,7 +182,8 @@ def _photos(options: Namespace, kept: Path, is_resumed: bool) -> tuple[Outputs, 
 
 def _read_own(path: Path, by_row: bool) -> LabelTable:
     """While the pool is known, rows go by their numbers, since a spreadsheet may respell an id."""
-    table = read_labels(path, Given(label="label", id="row" if by_row else "id", prediction="shortlist"))
+    given = Given(label="label", id="row" if by_row else "id", prediction="shortlist", trust=_ANY_LABELS)
+    table = read_labels(path, given)
     if not {"row" if by_row else "id", "label"} <= {name.casefold() for name in table.names}:
         raise _not_ours(path)
     assert table.ids is not None

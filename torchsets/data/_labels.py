@@ -182,6 +182,12 @@ def _of_arrays(name: str, arrays: Mapping[str, Any], given: Given) -> LabelTable
 
 
 def _of_table(name: str, columns: list[Column], given: Given) -> LabelTable:
+    if "labels" not in given.trust and any(x.name == "labelled_by" and "model" in x.text for x in columns):
+        raise ValueError(
+            "a model gave some of its labels, and a guarantee that is set or tested on those would be false. "
+            "A person's rows there are no random sample either; label rows that are drawn at random. If you "
+            "have checked every label, delete the column labelled_by"
+        )
     roles = Roles(columns, given)
     labels, ids = roles.named(given.label, "labels"), roles.named(given.id, "ids")
     units = roles.named(given.unit, "units")
