@@ -1,4 +1,4 @@
-"""The main job on generated digits: train a small network, wrap it, let `auto` choose, and predict."""
+"""The main job on generated digits: train a small network, wrap it, let `auto` choose, and export."""
 
 from pathlib import Path
 
@@ -7,7 +7,8 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
-from torchvision.transforms.functional import to_tensor
+from torchvision import transforms
+from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import torchsets as ts
 from torchsets import recipes, report, rewards, scores
@@ -27,6 +28,14 @@ SHAPES = [
     "round",
     "round",
 ]
+PREPROCESS = transforms.Compose(
+    [
+        transforms.Grayscale(),
+        transforms.Resize((12, 12)),
+        transforms.ToTensor(),
+        transforms.Normalize(0.25, 0.5),
+    ]
+)
 
 
 def digits(count: int) -> tuple[Tensor, Tensor]:
@@ -50,11 +59,19 @@ def train_network(x: Tensor, y: Tensor) -> nn.Module:
     return network
 
 
+def write_photos(x: Tensor, folder: Path) -> None:
+    """As files that `PREPROCESS` reads back. Their levels leave room for the noise."""
+    folder.mkdir(exist_ok=True)
+    for number, image in enumerate(x):
+        to_pil_image((127.5 * (image + 0.5)).round().clamp(0, 255).byte()).save(folder / f"{number}.png")
+
+
 def main() -> None:
     torch.manual_seed(0)
     x, y = digits(17000)
     train, heldout, test = torch.arange(len(x)).tensor_split([4000, 12000])
     network = train_network(x[train], y[train])
+    vars(network).update(preprocess=PREPROCESS, classes=[str(digit) for digit in range(10)])
     heldout_loader, test_loader = (DataLoader(TensorDataset(x[i], y[i]), 512) for i in (heldout, test))
     print(
         f"Noisy digits: {len(train)} to train the network, {len(heldout)} held out, {len(test)} to test on."
@@ -93,6 +110,14 @@ def main() -> None:
     ts.save(abstaining, page.with_name("predictor.safetensors"))
     print(f"\nThat predictor: {page.with_name('predictor.safetensors')}")
     print(f"The report, with intervals and plots: {page}")
+
+    photos, file = page.with_name("photos"), page.with_name("predictor.onnx")
+    write_photos(x[test[:200]], photos)
+    checked = ts.export(abstaining, file, photos)
+    print(
+        f"Exported, it gives the same answers for {checked['agreed']} of the {checked['rows']} in {photos}."
+    )
+    print(f"The one file to deploy, which needs only ONNX Runtime: {file}")
 
 
 if __name__ == "__main__" and recipes.is_first():

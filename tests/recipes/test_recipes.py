@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchvision import datasets
 
 import answers
@@ -78,6 +79,7 @@ def test_every_config_is_tested():
         "synthetic",
         "triage",
         "answers",
+        "quantize",
         "monitor",
     }
 
@@ -243,18 +245,42 @@ def test_a_mistake_on_the_command_line_gives_one_line():
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.py")), ids=lambda path: path.name)
 def test_a_recipe_needs_no_other(recipe):
+    if recipe.stem == "quantize":  # ONNX aborts if it is forgotten below, and then imported again.
+        pytest.importorskip("onnxruntime.quantization")
     others = [path.stem for path in recipe.parent.glob("*.py")]
     with mock.patch.dict(sys.modules, dict.fromkeys(others)):
         assert callable(runpy.run_path(shutil.copy(recipe, "alone.py"))["main"])
 
 
 def test_demo(capsys):
+    pytest.importorskip("onnxruntime")
     demo.main()
     lines = capsys.readouterr().out.splitlines()
-    assert "95% sets, by shape" in Path(lines[-1].split()[-1]).read_text("utf-8")
+    assert "95% sets, by shape" in Path("runs/demo/report.html").read_text("utf-8")
+    assert lines[-1].endswith("predictor.onnx") and Path(lines[-1].split()[-1]).is_file()
     assert ts.load("runs/demo/predictor.safetensors", stored_outputs=True).selector.risk == 0.05
     coverage = next(line for line in lines if line.startswith("95% sets  ")).split()[2]
     assert float(coverage.rstrip("%")) == pytest.approx(95, abs=3)
     assert any(line.split()[:5] == ["coverage", "set", "size", "accepted", "risk"] for line in lines)
     plain, auto = (next(x for x in lines if x.startswith(name)) for name in ("95% sets  ", "95% sets, auto"))
     assert float(auto.split()[4]) < 0.9 * float(plain.split()[3])
+
+
+def test_an_int8_model_is_calibrated_and_exported_as_it_is(capsys, monkeypatch):
+    onnxruntime, quantize = pytest.importorskip("onnxruntime"), pytest.importorskip("quantize")
+    layers = torch.nn.Conv2d(3, 4, 3, 2), torch.nn.Flatten(), torch.nn.Linear(4 * 7 * 7, 1000)
+    monkeypatch.setattr("torchvision.models.get_model", lambda *_, **__: torch.nn.Sequential(*layers))
+    datafiles.write_folder(Path("photos"), ["ant", "bee", "cod"], 150)
+    run(quantize, "quantize", "model=torchvision:resnet18", "data.size=16", "check_photos=20")
+    lines = capsys.readouterr().out.splitlines()
+    assert [x.split()[-1] for x in lines if x.startswith(("float32", "int8"))] == ["100.0%"] * 2
+
+    session = onnxruntime.InferenceSession(lines[-1].split()[-1])
+    classifier = ts.load("runs/quantize/int8.safetensors")
+    about = session.get_modelmeta().custom_metadata_map
+    assert json.loads(about["classes"]) == ["ant", "bee", "cod"]
+    assert json.loads(about["draft"]) == [classifier.model.preprocess.origin.reduced_to] * 2
+    for shape in ((1, 9, 31), (3, 90, 20)):
+        photos = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+        expected = classifier(torch.stack([classifier.model.preprocess(Image.fromarray(x)) for x in photos]))
+        assert np.allclose(session.run(["probs"], {"image": photos})[0], expected.probs, atol=1e-5)

@@ -16,10 +16,12 @@ from torchsets._core.draws import shuffled
 from torchsets._core.errors import warn
 from torchsets._core.grouping import Array, as_units, first_of_each_unit, first_rows
 from torchsets._parts.part import digest
+from torchsets.assessment._logged import logged_prediction
 from torchsets.assessment._seen import Seen
 from torchsets.assessment._watches import Family, Rows, Stream, of_guarantee, of_predictions
 from torchsets.assessment._wealth import BLOCK
 from torchsets.data import Outputs
+from torchsets.data._logs import LOG
 from torchsets.results._prediction import Prediction
 
 _STANDARD_ERRORS, _CHANCE = 4.5, 1e-6
@@ -146,7 +148,8 @@ class Monitor:
         """Take the next rows, in the order in which they came.
 
         Args:
-            x: what the classifier takes, or a `DataLoader`; or its `Prediction`, which spares the model.
+            x: what the classifier takes, or a `DataLoader`; or its `Prediction`, which spares the model;
+                or an exported file's log, as `Outputs.load` reads it.
                 Rows of `Outputs` or of an `image_folder` that were given before are not counted again, and
                 their labels count once. Any other input is taken to hold new rows.
             labels: [B], with −1 for a row that has none. By default, those that `x` holds. Which rows get
@@ -162,7 +165,10 @@ class Monitor:
         x = self.classifier.collect(x) if is_loader else x
         if is_stored := isinstance(x, Outputs):
             labels, units = (x.labels if labels is None else labels), (x.units if units is None else units)
-        prediction = x if isinstance(x, Prediction) else self.classifier(x, **per_row)
+        if is_stored and x.form == LOG:
+            prediction = logged_prediction(classifier, x)
+        else:
+            prediction = x if isinstance(x, Prediction) else classifier(x, **per_row)
         given = {**(x.per_row if is_stored else {}), **per_row}
         rows = Rows(
             prediction, {name: checks.per_row(name, value, prediction.mask) for name, value in given.items()}

@@ -15,6 +15,7 @@ from torchsets.assessment._monitor import Monitor
 from torchsets.assessment._verdict import BROKEN, NO_PROMISE
 from torchsets.cli import _inputs
 from torchsets.cli._predict import allowed_rows, as_json
+from torchsets.data._logs import LOG
 from torchsets.report._findings import Findings, by_predicted_class
 from torchsets.report._page import write_findings
 
@@ -57,6 +58,8 @@ def evaluate(options: Namespace) -> None:
     else:
         _inputs.refuse_options(options, ["embed_photos"], "is for the page that --report writes")
     classifier, outputs = _inputs.predictor_and_outputs(options)
+    if outputs.form == LOG:
+        _inputs.refuse_options(options, ["allowed"], "cannot change the answers in a log")
     if options.strict and outputs.labels is None:
         raise ValueError(
             f"--strict tests the promises, which takes labels, and {options.outputs} has none; give them, or "
