@@ -58,6 +58,7 @@ from torchsets.labelling._labeler import Labeler, Labelling
 from torchsets.results._guarantee import Guarantee
 from torchsets.results._prediction import Prediction
 from torchsets.selection import Coarse, Evidence, Selector, SeleResult, SeleTrainer, Unknown, sele_loss
+from torchsets.storage._export import export
 from torchsets.storage._predictor import load, save
 from torchsets.taxonomy import Taxonomy
 
@@ -93,6 +94,7 @@ __all__ = [
     "auto",
     "config",
     "estimate_priors",
+    "export",
     "heads",
     "image_folder",
     "load",

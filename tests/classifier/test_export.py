@@ -194,8 +194,6 @@ def test_the_rest_is_refused_by_export_and_left_to_python_by_compile(rule):
     classifier, x = with_model(rule), images(5)
     with pytest.raises(TypeError, match="cannot be exported; export the model alone"):
         torch.export.export(classifier, (x,))
-    with pytest.raises(torch.onnx.OnnxExporterError, match="cannot be exported"):
-        torch.onnx.export(classifier, (x,), verbose=False)
     torch.compiler.reset()
     expected = copy.deepcopy(classifier)(x)
     assert_same(vars(torch.compile(classifier, backend="eager")(x)), expected)

@@ -18,14 +18,18 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 Name = str | os.PathLike[str]
-FileKind = Literal["predictor", "outputs", "monitor", "report"]
+FileKind = Literal["predictor", "outputs", "monitor", "report", "export"]
 MAX_TEXT_BYTES = 64 * 2**20
 MAX_HEADER_BYTES = 100_000_000
 _KINDS: dict[FileKind, tuple[str, bytes]] = {
     "predictor": ("a predictor", rb'.{8}\{.*?"format": ?"torchsets predictor"'),
     "monitor": ("the state of a monitor", rb'.{8}\{.*?"format": ?"torchsets monitor"'),
-    "outputs": ("a file of outputs", rb"PK\x03\x04.{26}format_version\.npy.{,256}(logits|probs)\.npy"),
+    "outputs": (
+        "a file of outputs",
+        rb"PK\x03\x04.{26}format_version\.npy.{,256}(logits|probs|features)\.npy",
+    ),
     "report": ("a report", rb"\s*<!doctype html>.{,512}<title>torchsets report"),
+    "export": ("an exported predictor", rb"\x08.\x12\x09torchsets"),
 }
 """What each kind of file that torchsets writes is called, and how it begins, even if its end is lost."""
 _OBJECTS = (

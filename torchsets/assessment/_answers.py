@@ -131,21 +131,21 @@ class Answers:
         reward, found = self.reward, dict[str, Any]()
         if reward is None or (type(reward) is TopK and not self.in_costs):
             return found
-        assert rows.model_top is not None
-        top = nn.functional.one_hot(rows.model_top, rows.class_count).bool()
         word = "cost" if self.in_costs else "reward"
         if (each := self.earned(rows)) is not None and each.isfinite().all():
             low = min(0.0, float(each.min()))  # The interval of a mean is cut off at 0.
             interval = intervals.of_mean(each - low, weighting.weights)
             found[f"mean_{word}"] = weighting.mean(each)
             found[f"mean_{word}_interval"] = interval and [end + low for end in interval]
-        plain = (
-            self.costs(rows, top)[0]
-            if self.in_costs
-            else reward.reward(top, rows.true_labels, **self._values(rows))
-        )
-        found[f"top_class_{word}"] = weighting.mean(plain) if plain.isfinite().all() else None
-        found["top_class_error"] = weighting.mean(rows.model_top != rows.true_labels)
+        if rows.model_top is not None:  # A log does not have it.
+            top = nn.functional.one_hot(rows.model_top, rows.class_count).bool()
+            plain = (
+                self.costs(rows, top)[0]
+                if self.in_costs
+                else reward.reward(top, rows.true_labels, **self._values(rows))
+            )
+            found[f"top_class_{word}"] = weighting.mean(plain) if plain.isfinite().all() else None
+            found["top_class_error"] = weighting.mean(rows.model_top != rows.true_labels)
         found["review_cost"] = self.price
         if isinstance(reward, CostMatrix):
             found["costliest_confusions"] = self._confusions(rows, weighting)

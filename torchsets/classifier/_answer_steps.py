@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from torchsets._core import checks
@@ -118,7 +117,8 @@ class ShortlistStep(RuleStep):
     def apply(self, batch: Batch) -> None:
         own, answers = batch.mask, batch.mask if batch.answers is None else batch.answers
         super().apply(batch)
-        batch.mask, batch.answers = torch.where(batch.accepted[:, None], own, batch.mask), answers
+        accepted = batch.accepted[:, None]  # ONNX Runtime has no `where` for booleans.
+        batch.mask, batch.answers = (own & accepted) | (batch.mask & ~accepted), answers
 
     def fewest_rows(self, batch: Batch) -> int:
         return 2 * super().fewest_rows(batch)  # Only the rejected ones count.

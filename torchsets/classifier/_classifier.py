@@ -25,6 +25,7 @@ from torchsets.assessment import _drift
 from torchsets.assessment._answers import Answers
 from torchsets.assessment._drift import Drift, Profile
 from torchsets.assessment._evaluation import Evaluation, evaluation_of, model_figures
+from torchsets.assessment._logged import logged_rows
 from torchsets.assessment._summary import Summary, summarize
 from torchsets.calibration import FullConformal, OnlineConformal
 from torchsets.calibration._conformal import is_by_acceptance
@@ -63,6 +64,7 @@ from torchsets.data._batch import Batch, Rows
 from torchsets.data._forms import LISTS, TOP_CLASS, require_same_form
 from torchsets.data._kinds import Kind
 from torchsets.data._loaders import adopt_first
+from torchsets.data._logs import LOG
 from torchsets.data._model import (
     Features,
     Layers,
@@ -486,7 +488,7 @@ class SetClassifier(Fitted[ClassifierFacts]):
     def _as_outputs(self, x: Any) -> Any:
         """A DataFrame as `Outputs`, if it is not for a model; and those of a table in the classes' order."""
         is_stored = isinstance(x, Outputs)
-        if not (is_stored or (self.model is None and is_frame(x))):
+        if x.form == LOG if is_stored else not (self.model is None and is_frame(x)):
             return x
         if is_stored and self.outputs == "features":
             return features_of(x, self._own_names())
@@ -521,6 +523,11 @@ class SetClassifier(Fitted[ClassifierFacts]):
     def _stored_rows(self, outputs: Outputs, checker: Checker) -> Batch:
         """Refuse outputs that this classifier would not have made."""
         source = self._source
+        if outputs.form == LOG:
+            raise ValueError(
+                "these rows are a log of answers, whose probabilities have been through a predictor already; "
+                "evaluate or monitor it, and fit or predict from the model's own inputs or outputs"
+            )
         if outputs.form == TOP_CLASS and self._facts and self._facts.form == LISTS:
             outputs = as_lists(outputs)  # Each of these lists just happens to have one class.
         if outputs.form == TOP_CLASS and not self._reads_only_the_top_class():
@@ -812,14 +819,19 @@ class SetClassifier(Fitted[ClassifierFacts]):
     def _measured(self, data: Data, labels: bool | None) -> Batch:
         """The rows after all steps. `labels` is True to require them, False to ignore them, or None."""
         self._current_pipeline().require_ready()
-        batch = self._rows(outputs := self._outputs_of(data), bool(labels))
-        self._require_calibrated_source(batch)
-        self._require_as_calibrated(batch)
+        if (outputs := self._outputs_of(data)).form == LOG:
+            batch = logged_rows(self, outputs, bool(labels))
+        else:
+            batch = self._rows(outputs, bool(labels))
+            self._require_calibrated_source(batch)
+            self._require_as_calibrated(batch)
         if labels is False:
             batch.labels = None
         if batch.labels is not None:
             seen = self._facts and self._facts.seen
             self._screening(batch, outputs).mark_test_rows(batch, SeenRows.from_json(seen) if seen else None)
+        if batch.form == LOG:
+            return batch
         batch.model_top = batch.values.argmax(1)
         batch.model_figures = None if batch.form == TOP_CLASS else model_figures(batch)
         kept = ("risk", "losses", "labels", "units", "copies", "allowed", "model_figures", "model_top")

@@ -42,6 +42,11 @@ _COMMANDS = {
         "Count new rows towards an alarm, whose exit status is 3. Run it as often as you like.",
         "torchsets monitor p.safetensors photos/today --state p.state",
     ),
+    "export": (
+        "Write a predictor as one ONNX file, with its model and preprocessing, and check that file.",
+        "torchsets export p.safetensors photos/test -o p.onnx",
+        "torchsets export q.safetensors -o q.onnx",
+    ),
     "plan": (
         "Say how many labelled rows a target needs, before anyone labels them.",
         "torchsets plan --alpha 0.1 --margin 0.01",
@@ -63,7 +68,8 @@ def _number(metavar: str) -> dict[str, Any]:
 _FLAG, _COUNT = {"action": "store_true"}, {"type": int, "metavar": "N"}
 _CHANNELS = {"type": lambda text: [float(x) for x in text.split(",")], "metavar": "R,G,B"}
 _FILE, _NAME, _NEEDED = {"metavar": "FILE"}, {"metavar": "NAME"}, {"required": True}
-_ALL, _LOADING = "fit predict evaluate collect monitor label", "fit predict evaluate monitor label"
+_BATCHING = "fit predict evaluate collect monitor label"
+_ALL, _LOADING = f"{_BATCHING} export", "fit predict evaluate monitor label export"
 _LABELLED, _NAMING = "fit evaluate collect monitor", "fit predict collect label"
 _RUNNING = "fit collect label"
 
@@ -172,9 +178,9 @@ _OPTIONS: dict[str, list[tuple[str, str, str, dict[str, Any]]]] = {
         ("--map", _LABELLED, 'which class a folder means, as TOML: crane = "n02012849"', _FILE),
         ("--views", "fit collect", "average over up to 6 views of each image, for smaller sets", _COUNT),
         ("--device", _ALL, "such as cpu or cuda; by default the fastest", {"default": "auto"}),
-        ("--batch-size", _ALL, "by default 32", _COUNT | {"default": 32}),
-        ("--workers", _ALL, "threads that decode; by default one for each core, up to 8", _COUNT),
-        ("--skip-bad", _ALL, "leave out images that cannot be read, and count them", _FLAG),
+        ("--batch-size", _BATCHING, "by default 32", _COUNT | {"default": 32}),
+        ("--workers", _BATCHING, "threads that decode; by default one for each core, up to 8", _COUNT),
+        ("--skip-bad", _BATCHING, "leave out images that cannot be read, and count them", _FLAG),
     ],
     "labels, tables and arrays": [
         ("--labels", _LABELLED, "the labels in a file of their own, joined by id if it has one", _FILE),
@@ -241,17 +247,25 @@ def parser() -> argparse.ArgumentParser:
         name: subparsers.add_parser(name, help=text, description=text, examples=examples)
         for name, (text, *examples) in _COMMANDS.items()
     }
-    fit, predict, evaluate, collect, monitor, _, label = commands.values()
+    fit, predict, evaluate, collect, monitor, export, _, label = commands.values()
     fit.add_argument("heldout", metavar="HELDOUT", help="a folder of images, a table or a file of outputs")
     collect.add_argument("images", nargs="+", metavar="FOLDER", help="folders or images")
     label.add_argument("pool", metavar="POOL", help="a folder of images, a table or a file of outputs")
-    for command, written in ((fit, "PREDICTOR"), (collect, "FILE.npz"), (label, "FILE.csv")):
+    targets = (fit, "PREDICTOR"), (collect, "FILE.npz"), (label, "FILE.csv"), (export, "FILE.onnx")
+    for command, written in targets:
         command.add_argument("-o", "--output", required=True, metavar=written, help="the file to write")
-    for command in (predict, evaluate, monitor):
+    for command in (predict, evaluate, monitor, export):
         command.add_argument("predictor", metavar="PREDICTOR", help="a file from `torchsets fit` or ts.save")
     predict.add_argument("outputs", nargs="+", metavar="NEW", help="folders and images, or one table or file")
-    evaluate.add_argument("outputs", metavar="TEST", help="a folder of images, a table or a file of outputs")
-    monitor.add_argument("outputs", metavar="NEW", help="a folder of images, a table or a file of outputs")
+    rows = "a folder of images, a table, a file of outputs, or a log of an exported file's answers"
+    evaluate.add_argument("outputs", metavar="TEST", help=rows)
+    monitor.add_argument("outputs", metavar="NEW", help=rows)
+    export.add_argument(
+        "rows",
+        nargs="*",
+        metavar="CHECK",
+        help="photos to check it on; or scores, for a file that takes those",
+    )
     for command in (fit, evaluate, monitor):
         command.add_argument(
             "more", nargs="*", default=[], metavar="MORE", help="more folders or parquet files of images"

@@ -21,6 +21,7 @@ from torchsets._core.grouping import as_units
 from torchsets.data import _forms, _wide
 from torchsets.data._kinds import Kind, is_one_hot
 from torchsets.data._labels import as_labels, in_class_order
+from torchsets.data._logs import LOG
 from torchsets.data._origin import Origin
 from torchsets.data._reading import FORMAT, NAMES, PER_ROW, TENSORS, TEXTS, Reading, arguments_in, read
 from torchsets.data._roles import Given
@@ -289,6 +290,8 @@ def outputs_from(source: Any, given: Given, made_as: type[Outputs] = Outputs) ->
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{name}: {error}") from error
     outputs._reading, outputs._other_columns = found.reading, found.others
     outputs._some_labels = found.some_labels
+    if outputs.form == LOG:
+        return outputs
     if given.kind is not None and given.kind.field == "features":
         return features_of(outputs, given.classes, name)
     if given.kind is not None and outputs.kind != given.kind.field:

@@ -23,6 +23,8 @@ from torchsets.data._makers import Made, Request, parameter_names, placeholders
 from torchsets.data._model import model_names, moved, run_once
 from torchsets.data._origin import Preprocess
 
+ONNX_MODEL = "torchsets::Model"
+"""The operator that stands for an ONNX model in an export, until the model's own graph takes its place."""
 _ONNX_TYPES = {
     "float": torch.float32,
     "float16": torch.float16,
@@ -43,7 +45,12 @@ class Exported(nn.Module):
     Attributes:
         image: (C, H, W), with None for a length that is free.
         head: where a probe goes.
+        onnx_file: where the model is, if it is an ONNX model.
+        width: how many outputs it gives for an image.
     """
+
+    onnx_file: Path | None = None
+    width: int
 
     def __init__(
         self,
@@ -71,6 +78,13 @@ class Exported(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.permute(0, 2, 3, 1) if self._channels_last else x
         x = (x.mul(255).round().clamp(0, 255) if self.input_dtype == torch.uint8 else x).to(self.input_dtype)
+        if torch.compiler.is_exporting():
+            if self.onnx_file is None:
+                return self.head(_logits(self._run(x)).reshape(x.shape[0], -1).float())
+            shape = [x.shape[0], self.width]
+            return self.head(
+                torch.onnx.ops.symbolic(ONNX_MODEL, [x], dtype=torch.float32, shape=shape, version=1)
+            )
         least, most = self._rows
         parts = []
         for part in x.split(int(min(most, len(x)))):
@@ -145,7 +159,9 @@ def from_onnx(path: Path) -> Exported:
         return dict(zip(outputs, values, strict=True))
 
     rows = (shape[0], shape[0]) if shape and shape[0] else (1, math.inf)
-    return Exported(run, [path, *sorted(beside)], shape, _ONNX_TYPES.get(image.type[7:-1]), rows)
+    network = Exported(run, [path, *sorted(beside)], shape, _ONNX_TYPES.get(image.type[7:-1]), rows)
+    network.onnx_file = path
+    return network
 
 
 def _logits(result: Any) -> Tensor:
@@ -198,7 +214,8 @@ def _of_file(read: Callable[[Path], Exported], name: str, request: Request) -> M
         raise ValueError(f"{name} takes {width} x {height} pixels and no other size; leave out size (--size)")
     shape = channels or 3, height or request.size, width or request.size
     transform, settings = _plain(name, shape, request, 255 if network.input_dtype == torch.uint8 else 1)
-    return Made(network, transform, settings, placeholders(_trial(name, network, transform)[0]), "head")
+    network.width = _trial(name, network, transform)[0]
+    return Made(network, transform, settings, placeholders(network.width), "head")
 
 
 def _of_function(name: str, request: Request) -> Made:

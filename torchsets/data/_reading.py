@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchsets._core import checks, files
 from torchsets._core.errors import warn
-from torchsets.data import _forms, _wide
+from torchsets.data import _forms, _logs, _wide
 from torchsets.data._kinds import Kind
 from torchsets.data._labels import LabelTable, as_labels, in_class_order, read_labels
 from torchsets.data._lists import as_matrix
@@ -157,6 +157,9 @@ def _of_arrays(path: files.Name, given: Given, apart: LabelTable | None) -> Foun
 
 def _of_table(source: Any, given: Given, apart: LabelTable | None) -> Found:
     columns = read_table(source, given.has_role)
+    logged: dict[str, Any] = {}
+    if _logs.is_log(columns):
+        columns, given, logged = _logs.split_log(columns, given)
     table = Table(columns, given)
     _require_named(replace(given, scores=None), table.roles, apart, "it has no column")
     texts = {"ids": table.text_of(table.ids), "paths": table.text_of(table.paths)}
@@ -194,7 +197,7 @@ def _of_table(source: Any, given: Given, apart: LabelTable | None) -> Found:
     if "columns" not in given.trust and not is_multilabel:
         _require_classes(scores, labels, given)
     kind, values, form = _forms.of_table(scores.values, scores.list_length, given, is_multilabel)
-    found.arguments |= {kind: values, "classes": scores.classes, "form": form}
+    found.arguments |= {kind: values, "classes": scores.classes, "form": form} | logged
     if table.features is not None:
         found.arguments["features"] = as_matrix(table.features)[table.first_lines]
     found.others = table.other_columns() | dict(found.others)
