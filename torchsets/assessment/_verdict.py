@@ -1,4 +1,4 @@
-"""Whether labelled rows bear a promise out. docs/verdict.md gives the reasons.
+"""Whether labelled rows bear a promise out. docs/methods.md gives the reasons.
 
 A promise is broken if its failures are too many for two laws at once: the binomial at the promised rate, and
 the beta-binomial, in which the rate itself varies as it does from one calibration to the next.

@@ -1,4 +1,4 @@
-"""Compare the labels with the model's own answers. docs/checks.md gives the reasons and the limits."""
+"""Compare the labels with the model's own answers. docs/methods.md gives the reasons and the limits."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,6 +1,6 @@
 """A threshold whose accepted rows have a mean loss of at most λ, with probability 1 − δ.
 
-docs/certificate.md gives the argument. Every choice of test depends on n, λ and δ alone.
+docs/methods.md gives the argument. Every choice of test depends on n, λ and δ alone.
 """
 
 import bisect

@@ -1,4 +1,4 @@
-"""The most specific answer in a class tree that can be certified. docs/certificate.md gives the argument."""
+"""The most specific answer in a class tree that can be certified. docs/methods.md gives the argument."""
 
 import math
 from dataclasses import dataclass
