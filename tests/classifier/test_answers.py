@@ -123,7 +123,7 @@ def test_a_tree_is_evaluated_saved_exported_and_monitored(tmp_path):
     assert loaded.answers(exported.module()(rows.logits)) == names
     assert loaded.summary.text == classifier.summary.text
 
-    assert not ts.Monitor(loaded).update(rows).alarm
+    assert not ts.Monitor(loaded).update(rows).alarm and "the acceptance" in ts.Monitor(loaded).summary
     swapped = torch.where(
         prediction.accepted & (torch.rand(5000) < 0.1),
         rows.labels // 3 * 3 + (rows.labels + 1) % 3,

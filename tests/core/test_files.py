@@ -68,9 +68,9 @@ def test_the_files_of_earlier_releases_are_of_their_kind():
         "outputs": ["*.npz"],
         "monitor": ["*.state"],
     }
-    found = [
-        files.writable(path, kind) for kind in patterns for x in patterns[kind] for path in STORED.glob(x)
-    ]
+    others = {"features_v1.npz", "labelling_v1.npz"}  # Expected answers, and a labeller's state.
+    paths = [(path, kind) for kind in patterns for x in patterns[kind] for path in STORED.glob(x)]
+    found = [files.writable(path, kind) for path, kind in paths if path.name not in others]
     assert len(found) > 80
 
 

@@ -119,7 +119,8 @@ class Monitor:
             of_predictions(
                 profile,
                 profile and classifier._names(profile.classes),
-                {step.name: step.threshold_count() for step in steps},
+                {step.name: step.threshold_count() for step in steps}
+                | {"acceptance": sum(step.threshold_count() for step in steps if step.declines)},
                 is_set and not classifier._was_set_by_unit(),
             )
         )

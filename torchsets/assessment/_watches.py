@@ -196,7 +196,7 @@ def of_predictions(
 
     Args:
         names: of the classes.
-        cuts: how many fixed thresholds each active step has.
+        cuts: how many fixed thresholds each active step has, and under "acceptance" those that decline rows.
         are_independent: whether the profile's rows set a threshold, and did not come in units.
     """
     if profile is None:
@@ -212,8 +212,8 @@ def of_predictions(
         yield from (_predicted_classes(reference, names), _uncertainties(reference))
     if len(reference.sizes) > 1 and cuts["rule"]:
         yield _sizes(reference, cuts["rule"])
-    if "selector" in cuts:
-        yield _acceptance(reference, cuts["selector"] + cuts.get("unknown", 0))
+    if cuts["acceptance"]:
+        yield _acceptance(reference, cuts["acceptance"] + cuts.get("unknown", 0))
 
 
 def _predicted_classes(old: Profile, names: Sequence[str] | None) -> Family:

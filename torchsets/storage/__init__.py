@@ -47,5 +47,6 @@ A monitor's state, version 2, is a safetensors file. Its metadata has `format`, 
 `excess` and each of `seen.*` are left out if they hold only zeros, and version 1 has neither.
 
 An exported predictor is an ONNX file whose producer is "torchsets". The manual's page on deploying lists its
-inputs, outputs and metadata, and the columns of a log of its answers.
+inputs, outputs and metadata, and the columns of a log of its answers. `labelling/_state.py` has the layout
+of a labeller's state.
 """
