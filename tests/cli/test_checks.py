@@ -134,11 +134,11 @@ def test_collect_goes_on_where_it_stopped(stop, run, monkeypatch):
     command, read, read_image = f"collect photos {MODEL} --batch-size 8 --views 2", [], _folders.read_image
     run(f"{command} -o whole.npz")
 
-    def reading(path):
+    def reading(path, size):
         read.append(path)
         if len(read) == 45:
             raise stop
-        return read_image(path)
+        return read_image(path, size)
 
     monkeypatch.setattr(_folders, "read_image", reading)
     with pytest.raises(SystemExit):

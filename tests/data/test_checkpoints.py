@@ -312,5 +312,5 @@ def test_an_image_tower_needs_a_probe(name, monkeypatch, run, refused):
     with pytest.raises(ValueError, match="embedding.*--probe"):
         ts.SetClassifier(ts.pretrained(f"timm:{name}", size=32, untrained=True), TOP)(X)
     assert ts.pretrained(f"timm:{name.partition('.')[0]}", checkpoint="a.pt", size=32).classes == []
-    assert "trained on 28 rows" in run(f"fit {options} --probe -o p")
+    assert "40 rows of 24 numbers" in run(f"fit {options} --probe -o p")
     assert ts.load("p")(X).classes == ("dark", "light")

@@ -37,7 +37,7 @@ _Node = tuple[float, tuple[int, ...]]
 
 
 def read_costs(source: Any, classes: Sequence[str], taxonomy: Taxonomy | None = None) -> Tensor:
-    """Read what each answer costs, as [N, N] in float64: a row is a true class, and a column an answer.
+    r"""Read what each answer costs, as [N, N] in float64: a row is a true class, and a column an answer.
 
     The table has one of two forms. The **matrix** has the true classes in its first column, and a column for
     each answer. Rows and columns are matched by name, so they may come in any order.
@@ -65,6 +65,12 @@ def read_costs(source: Any, classes: Sequence[str], taxonomy: Taxonomy | None = 
         classes: the names of the classes in label order. The table may also give their labels, from 0.
         taxonomy: the tree whose groups the short form names. Where a name fits several nodes, give more of
             its path, as in `bird/crane`, or end that of a group in `/*`.
+
+    Examples:
+        >>> import pathlib
+        >>> _ = pathlib.Path("costs.csv").write_text("true,answer,cost\nwolf,dog,10")
+        >>> ts.read_costs("costs.csv", ["dog", "wolf"]).tolist()
+        [[0.0, 1.0], [10.0, 0.0]]
     """
     names = as_names(classes) or ()
     if len(names) < 2:
