@@ -43,6 +43,7 @@ def missing(misses, rows, **more):
         (1000, 0, 20, "too few rows", "about 200 such rows"),
         (1000, 0, 40, "kept", ""),
         (1000, 10, 100, "too few rows", "about 200 such rows"),
+        (1000, 21, 200, "too few rows", "about 202 such rows"),
         (1000, 38, 300, "too few rows", "test on more rows"),
         (1000, 5, 5, "broken", "0.00%, on 5 rows"),
     ],

@@ -176,7 +176,8 @@ def _of_all(test: _Test, shares: Array, level: float, rows: int) -> dict[str, An
     elif _is_confirmed(rate + test.unseen * (1 - rate), total, limit, worst_calibration):
         verdict, why = KEPT, "The gap is within chance." * bool(rate > limit)
     elif rows < (needed := _rows_needed(limit) * rows / total) < math.inf:
-        why = f"It takes about {float(f'{needed:.2g}'):.0f} such rows to tell."
+        about = float(f"{needed:.2g}")
+        why = f"It takes about {about if about > rows else math.ceil(needed):.0f} such rows to tell."
     elif test.unseen:
         why = f"{test.unseen:.1%} of the classes, by weight, have no rows here."
     elif worst_calibration > _MARGIN * limit:

@@ -232,6 +232,8 @@ def compare(rows: Batch, plain: SetClassifier, goal: Goal) -> Winner:
             words = f"mean cost {figure:.3f}" if answers.in_costs else f"mean reward {-figure:.3f}"
         entropy = f"cross-entropy {one.entropy(everything):.3f}"
         winner.lines.append(f"{one.name(alpha is not None)}: {words}, {entropy}{' (chosen)' * (one is best)}")
+    if min(one.figure(everything) for one in tried) < best.figure(everything) - 5e-4:
+        winner.lines.append("A lead that is within chance does not decide.")
     if goal.risk and goal.reward is None and (own := judge(improved.copy())).losses.unique().numel() > 1:
         head = heads.Stacked(memory=0, sets=False)
         result = plain.trainer.fit(head, evidence_of(own), own.losses, units=own.units)
