@@ -175,9 +175,10 @@ def _of_labels(
     place = bisect.bisect_left(_RISKS, True, key=lambda x: succeeds(x, x / 2))
     lowest = _RISKS[place] if place < len(_RISKS) else None
     lines.append(
-        f"Answers: a certificate with {sure} passes 9 times in 10 for "
-        f"{f'risk={lowest:g}' if lowest else 'no risk up to 0.5'}, if the surest {accept_rate:.0%} of the "
-        "rows are wrong half that often."
+        f"Answers: a certificate with {sure} passes 9 times in 10 for risk={lowest:g}, if the surest "
+        f"{accept_rate:.0%} of the rows are wrong half that often."
+        if lowest
+        else f"Answers: a certificate with {sure} often fails, unless the surest rows have few errors."
     )
     if accepted := int(accept_rate * each):
         lines.append(

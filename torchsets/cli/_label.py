@@ -84,7 +84,8 @@ def label(options: Namespace) -> None:
     if not rows:
         for path in (todo, tasks, interface):
             path.unlink(missing_ok=True)
-        print(f"Done: {output} has the labels. {max(0, labeler._left())} of the budget are left.")
+        has = "has the labels" if result.by_model.any() else "has no label from the model"
+        print(f"Done: {output} {has}. {max(0, labeler._left())} of the budget are left.")
         return
     paths = [] if pool.paths is None else pool.paths[rows].tolist()
     lines = [[row, ids[row], "", *paths[at : at + 1]] for at, row in enumerate(rows)]
