@@ -22,7 +22,7 @@ from torchsets import rewards
 from torchsets.selection._coarse import PRICES
 
 DATA, RISK = Path(os.environ.get("TORCHSETS_DATA", ".")), 0.05
-FILES = ("cifar100_densenet", "cifar100_wideresnet", "cifar100_test")
+FILES = ("cifar100_densenet", "cifar100_wideresnet", "cifar100_test", "cifar100_heldout")
 
 
 def halves(name: str, splits: int) -> Iterator[tuple[ts.Outputs, ts.Outputs]]:
