@@ -146,7 +146,10 @@ FLASH = "flash_attention_2"
     [
         (hugging_face, {"attn_implementation": FLASH}, "sdpa"),
         (hugging_face, {"_attn_implementation": FLASH, "experts_implementation": "deepgemm"}, "sdpa"),
-        (hugging_face, {"attn_implementation": "eager", "quantization_config": None}, "eager"),
+        pytest.param(
+            *(hugging_face, {"attn_implementation": "eager", "quantization_config": None}, "eager"),
+            marks=pytest.mark.skipif(transformers.__version__ < "5", reason="it cannot read such a config"),
+        ),
         (clip, {"attn_implementation": {"vision_config": FLASH}}, "sdpa"),
         (clip, {"vision_config": {"attn_implementation": FLASH}}, "sdpa"),
     ],

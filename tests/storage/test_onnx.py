@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from torch import nn
@@ -139,7 +140,7 @@ def test_what_cannot_be_exported_is_refused_by_name():
 WRITERS = {
     "log.jsonl": lambda log, name: log.to_json(name, orient="records", lines=True),
     "log.csv": lambda log, name: log.to_csv(name),
-    "log.parquet": lambda log, name: log.to_parquet(name),
+    "log.parquet": lambda log, name: pl.DataFrame(log.to_dict("list")).write_parquet(name),
     "cells.csv": lambda log, name: log.map(lambda x: json.dumps(x, ensure_ascii=False).strip('"')).to_csv(
         name, index=False
     ),

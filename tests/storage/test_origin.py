@@ -191,6 +191,9 @@ def test_a_default_tag_that_moved_is_not_followed(monkeypatch):
 def test_a_hub_branch_that_moved_is_not_followed(name, monkeypatch, tmp_path):
     """The hub is a cache on disk, and the client is offline."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        "transformers.utils.hub.TRANSFORMERS_CACHE", str(tmp_path), raising=False
+    )  # Before 5.
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     repository, (first, second, third) = Path("models--owner--net"), (40 * x for x in "abc")
     (repository / "refs").mkdir(parents=True)
