@@ -154,6 +154,8 @@ def test_page(page, tutorial, users_files):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_docstring_example(name):
+    if name == "export":
+        pytest.importorskip("onnxruntime")
     example = doctest.DocTestParser().get_doctest(
         NAMES[name].__doc__, {"torch": torch, "ts": ts}, name, None, 0
     )

@@ -202,7 +202,7 @@ def test_every_head_takes_another_number_of_classes(name, more, monkeypatch):
         else (_makers.of_torchvision, torchvision.models.get_model)
     )
     name = name.removeprefix("timm:")
-    with torch.device("cpu" if "deit" in name else "meta"):  # timm 1.0.16 builds no DeiT on meta.
+    with torch.device("meta"):
         state = build(name, num_classes=7, **more).state_dict()
         monkeypatch.setattr(_checkpoints, "_read", lambda _: {"": state})
         made = maker(name, Request(checkpoint=_checkpoints.Checkpoint("a", True)))

@@ -60,6 +60,13 @@ def write_onnx(path, shape, kind=onnx.TensorProto.FLOAT, axes=(2, 3), weight=WEI
 
 
 @pytest.fixture(autouse=True)
+def runtime(request):
+    """Python 3.15 has no ONNX Runtime yet."""
+    if "onnx" in request.node.name or "export" in request.node.name:
+        pytest.importorskip("onnxruntime")
+
+
+@pytest.fixture(autouse=True)
 def files(in_tmp, monkeypatch):
     datafiles.write_folder(Path("photos"), ["dark", "light"], 30)
     Path("classes.txt").write_text("dark\nlight")
@@ -107,6 +114,7 @@ def test_every_command_takes_a_model_of_the_users(name, more, run, refused):
     assert Path("s").exists()
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # From torch 2.12's own loader.
 def test_the_layouts_of_an_export():
     x = torch.randint(256, (5, 3, 6, 10)) / 255
     write_onnx("free.onnx", ["B", 3, "H", "W"])
