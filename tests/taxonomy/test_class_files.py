@@ -165,6 +165,13 @@ def test_the_suffix_says_that_it_is_a_table(text, paths, read):
     assert read(text, ".CSV") == paths
 
 
+def test_a_no_break_space_is_a_space_unless_the_reading_is_given(read):
+    assert (
+        read("sea\xa0otter\nowl") == read(json.dumps(["sea\xa0otter", "owl"])) == [("sea otter",), ("owl",)]
+    )
+    assert read("sea\xa0otter\nowl", separator="")[0] == ("sea\xa0otter",)
+
+
 CROSSED = "name,group,colour\n" + "\n".join(f"x{k},g{k % 2},c{k % 3}" for k in range(6))
 
 

@@ -303,8 +303,12 @@ def _parse(entries: Iterable[str | Sequence[str]], unit: str, start: int) -> lis
 
 
 def _spelled_alike(paths: list[_Path]) -> list[_Path]:
-    """Refuse a group that a slip of typing would split in two. How an accent is encoded does not count."""
+    """Refuse a group that a slip of typing would split in two. How an accent is encoded does not count.
+
+    A no-break space, as in names copied from a web page, becomes a plain one.
+    """
     encoded: dict[str, str] = {}
+    paths = [tuple(x.replace("\xa0", " ") for x in path) for path in paths]
     paths = [tuple(encoded.setdefault(unicodedata.normalize("NFC", x), x) for x in path) for path in paths]
     spelled: dict[_Path, str] = {}
     for group in dict.fromkeys(path[:length] for path in paths for length in range(1, len(path))):
