@@ -203,11 +203,9 @@ class Answers:
 
 def _own_sets(rows: Batch) -> Tensor:
     """The sets that the reward judges. A true class that `allowed` has cleared from one is no hit."""
-    if rows.answers is None:
-        return rows.mask
     if rows.ruled_out is None:
-        return rows.answers
-    return torch.where((rows.ruled_out & rows.accepted)[:, None], rows.mask, rows.answers)
+        return rows.rule_sets()
+    return torch.where((rows.ruled_out & rows.accepted)[:, None], rows.mask, rows.rule_sets())
 
 
 def in_words(figures: Any) -> list[str]:

@@ -74,7 +74,7 @@ def logged_rows(classifier: Any, log: Outputs, labelled: bool) -> Batch:
         for step in (x for x in classifier._pipeline.steps if x.name in ("rule", "review")):
             step.apply(batch)
         batch.mask = torch.where(prediction.accepted[:, None], prediction.mask, batch.mask)
-    batch.answers = batch.mask if batch.answers is None else batch.answers
+    batch.answers = batch.rule_sets()
     classifier._loss_step.apply(batch)
     vars(batch).update({name: getattr(prediction, name) for name in ANSWERED})
     return batch

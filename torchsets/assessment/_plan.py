@@ -10,6 +10,7 @@ import torch
 
 from torchsets._core import checks, markup
 from torchsets.calibration import _ranks
+from torchsets.results._guarantee import percent
 from torchsets.selection import _certificate
 from torchsets.selection._certificate import Target
 
@@ -154,14 +155,14 @@ def _of_labels(
 ) -> Plan:
     from scipy.stats import beta  # Slow to import.
 
-    each, level, sure = labels // classes, delta / classes, f"{100 * (1 - delta):.10g}% confidence"
+    each, level, sure = labels // classes, delta / classes, f"{percent(1 - delta)} confidence"
     lines = [f"{labels} labels{f', {each} for each class' * (classes > 1)}, if all go to one target:"]
     fewest, margin = _ranks.rows_needed(alpha), None
     if j := _ranks.rank(each, alpha):
         low, high = beta.interval(1 - level, each + 1 - j, j)
         margin = float(max(1 - alpha - low, high - 1 + alpha))
         lines += [
-            f"Sets at alpha={alpha:g}: they cover at least {100 * (1 - alpha):.10g}% on average.",
+            f"Sets at alpha={alpha:g}: they cover at least {percent(1 - alpha)} on average.",
             f"  With {sure}, your own calibration covers {low:.1%} to {high:.1%}, if the scores have no "
             f"ties. No alpha below 1/{each + 1} works.",
         ]
@@ -210,8 +211,8 @@ def _for_sets(alpha: float, delta: float, margin: float, groups: int, smallest: 
     rows, of_each = math.ceil(each / smallest - 1e-9), f" of each {word}" * (groups > 1)
     text = (
         f"Sets at alpha={alpha:g}: {rows} rows{f', for {each}{of_each}' * (groups > 1)}.\n"
-        f"  With {100 * (1 - delta):.10g}% confidence, the coverage{of_each} is then "
-        f"{100 * (1 - alpha):.10g}% +/- {100 * margin:.10g}, if the scores have no ties.\n"
+        f"  With {percent(1 - delta)} confidence, the coverage{of_each} is then "
+        f"{percent(1 - alpha)} +/- {100 * margin:.10g}, if the scores have no ties.\n"
         f"  The guarantee on average needs only {fewest} rows{of_each}."
     )
     return Plan(rows, fewest * groups, text)
@@ -232,7 +233,7 @@ def _for_risk(risk: float, delta: float, margin: float, classes: int, accept_rat
     text = (
         f"Answers at risk={risk:g}: {each * classes} rows{f', for {each}{of_each}' * (classes > 1)}.\n"
         f"  That assumes that the surest {accept_rate:.0%}{of_each} are {100 * (risk - margin):.3g}% wrong. "
-        f"Then 9 times in 10, a certificate with {100 * (1 - delta):.10g}% confidence accepts at least four "
+        f"Then 9 times in 10, a certificate with {percent(1 - delta)} confidence accepts at least four "
         f"fifths of those.\n  Even without an error, it takes {fewest} accepted rows{of_each}."
     )
     return Plan(each * classes, fewest * classes, text)

@@ -1,6 +1,5 @@
 """Kernel ridge regression on features, and full conformal sets from it."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -18,7 +17,7 @@ from torchsets._core.modules import all_or_nothing
 from torchsets._parts.fitted import Calibrated, Fitted
 from torchsets._parts.part import digest
 from torchsets.calibration import _ranks
-from torchsets.calibration._split import RuleFacts, holds_true_class
+from torchsets.calibration._split import RuleFacts, copy_for_alpha, holds_true_class
 from torchsets.results._guarantee import Guarantee
 
 MOST_ROWS, MOST_ENTRIES = 3000, 1_000_000
@@ -145,10 +144,8 @@ class FullConformal(Calibrated[RuleFacts]):
 
     def with_alpha(self, alpha: float) -> Self:
         """A calibrated copy for another α."""
-        facts, rule = self._calibration(), copy.deepcopy(self)
-        vars(rule)["alpha"] = checks.number("alpha", alpha, 0, 1, "()")
-        upstream = facts.state and {key: x for key, x in facts.state.items() if not key.startswith("rule.")}
-        rule._note(replace(facts, state=upstream))
+        rule, facts = copy_for_alpha(self, alpha)
+        rule._note(facts)
         return rule
 
     def _note(self, facts: RuleFacts) -> None:

@@ -15,6 +15,7 @@ from torchsets._core.devices import unfitted
 from torchsets._parts.fitted import Calibrated
 from torchsets._parts.part import digest
 from torchsets.calibration._split import RuleFacts
+from torchsets.results._guarantee import percent
 from torchsets.scores._score import scores_at, scores_of
 
 _QUANTILES = 1001
@@ -123,7 +124,7 @@ class OnlineConformal(Calibrated[OnlineFacts]):
     def _notes(self) -> list[str]:
         facts = self._calibration()
         lines = [
-            f"In the long run, {100 * self.alpha:.10g}% of the sets whose labels go to update miss, whatever "
+            f"In the long run, {percent(self.alpha)} of the sets whose labels go to update miss, whatever "
             "the data. Nothing is promised for one row, or for a short stretch."
         ]
         so_far = f"So far, {facts.misses} of {facts.labels} missed. The threshold is {facts.cut:.4g}."

@@ -42,6 +42,7 @@ class ScoreFacts(RuleFacts):
 
 
 R = TypeVar("R", bound=ScoreFacts)
+C = TypeVar("C", bound=Calibrated[Any])
 
 
 class ScoreRule(Calibrated[R]):
@@ -248,10 +249,8 @@ class SplitConformal(ScoreRule[S]):
 
     def with_alpha(self, alpha: float) -> Self:
         """A calibrated copy for another α, from the scores that calibration kept. What was tuned stays."""
-        facts, rule = self._calibration(), copy.deepcopy(self)
-        vars(rule)["alpha"] = checks.number("alpha", alpha, 0, 1, "()")
-        upstream = facts.state and {key: x for key, x in facts.state.items() if not key.startswith("rule.")}
-        rule._set_thresholds(replace(facts, state=upstream))
+        rule, facts = copy_for_alpha(self, alpha)
+        rule._set_thresholds(facts)
         return rule
 
     def _calibrate(
@@ -368,6 +367,14 @@ def _refuse_a_score_of_the_batch(score: nn.Module, probs: Tensor) -> None:
             "threshold keeps its guarantee in other batches; compute each row's scores from that row only, "
             "as with probs.amax(1, keepdim=True) in place of probs.max()"
         )
+
+
+def copy_for_alpha(rule: C, alpha: float) -> tuple[C, Any]:
+    """A copy of a calibrated rule with another α, and its facts without the digests of its own threshold."""
+    facts, other = rule._calibration(), copy.deepcopy(rule)
+    vars(other)["alpha"] = checks.number("alpha", alpha, 0, 1, "()")
+    upstream = facts.state and {key: x for key, x in facts.state.items() if not key.startswith("rule.")}
+    return other, replace(facts, state=upstream)
 
 
 def has_own_calibrate(rule: nn.Module) -> bool:

@@ -7,8 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchsets._core import checks
-from torchsets._core.grouping import Array
-from torchsets._core.intervals import beta_bound
 from torchsets._parts.part import title
 from torchsets.assessment._summary import Status
 from torchsets.calibration import Conformal
@@ -16,7 +14,7 @@ from torchsets.calibration._split import holds_true_class
 from torchsets.classifier._set_steps import RuleStep
 from torchsets.classifier._step import Step, threshold_status
 from torchsets.data._batch import Batch
-from torchsets.results._guarantee import Guarantee, with_confidence
+from torchsets.results._guarantee import AtOneRank, Guarantee, with_confidence
 from torchsets.results._prediction import Prediction
 from torchsets.rewards import Reward
 from torchsets.selection._certificate import rows_needed
@@ -79,8 +77,8 @@ class ReviewStep(Step):
         batch.answered = batch.is_informative()
         if self.price < math.inf:
             values = self.cost.checked_values(batch.probs, batch.values_for(self.reward), batch.checker)
-            sets = batch.mask if batch.answers is None else batch.answers
-            batch.answered = batch.answered & (self.cost.expected(sets, batch.probs, values) <= self.price)
+            expected = self.cost.expected(batch.rule_sets(), batch.probs, values)
+            batch.answered = batch.answered & (expected <= self.price)
 
     def settings(self) -> dict[str, Any]:
         return {"review_cost": self.price}
@@ -115,7 +113,7 @@ class ShortlistStep(RuleStep):
         super().__init__(rule, False)
 
     def apply(self, batch: Batch) -> None:
-        own, answers = batch.mask, batch.mask if batch.answers is None else batch.answers
+        own, answers = batch.mask, batch.rule_sets()
         super().apply(batch)
         accepted = batch.accepted[:, None]  # ONNX Runtime has no `where` for booleans.
         batch.mask, batch.answers = (own & accepted) | (batch.mask & ~accepted), answers
@@ -141,17 +139,10 @@ class ShortlistStep(RuleStep):
 
 
 @dataclass(eq=False, repr=False)
-class _ShortlistCoverage(Guarantee):
+class _ShortlistCoverage(AtOneRank):
     _style, _is_by_acceptance = "coverage", True
     _monitor_words = "the coverage of the shortlists", "misses among the shortlists"
 
     def failures(self, prediction: Prediction, labels: Tensor) -> tuple[Tensor, Tensor]:
         groups, missed = super().failures(prediction, labels)
         return groups.where(~prediction.accepted, -1), missed
-
-    def _upper_bounds(self, chance: float) -> Array:
-        ranks, rest = self.law()
-        return beta_bound(ranks, rest, chance)
-
-    def _has_proven_bounds(self) -> bool:
-        return True

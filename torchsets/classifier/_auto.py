@@ -41,7 +41,7 @@ from torchsets.stages._stage import Examples, Learned, cross_fitted
 from torchsets.views import titled
 
 _ENTRIES, _FEWEST_TO_COMPARE = 2**23, 2000
-_COLUMNS: tuple[str, ...] = (
+_COLUMNS = (
     "values",
     "features",
     "labels",
@@ -51,8 +51,10 @@ _COLUMNS: tuple[str, ...] = (
     "mask",
     "risk",
     "losses",
+    "accepted",
+    "answers",
+    "ruled_out",
 )
-_COLUMNS += ("accepted", "answers", "ruled_out")
 _AFFINE_CLASSES = 30
 """With more, `Affine` is slow to cross-fit, and `Stacked` learns more from the same rows."""
 
@@ -225,14 +227,14 @@ def compare(rows: Batch, plain: SetClassifier, goal: Goal) -> Winner:
         Winner(best.stage, best.score, best.temperature),
         torch.arange(len(some), device="cpu"),
     )
-    for one in tried:
-        figure = float(one.figure(everything))
+    figures = [float(one.figure(everything)) for one in tried]
+    for one, figure in zip(tried, figures, strict=True):
         words = f"AURC {figure:.2%}" if alpha is None else f"mean size {figure:.3f}"
         if goal.reward is not None:
             words = f"mean cost {figure:.3f}" if answers.in_costs else f"mean reward {-figure:.3f}"
         entropy = f"cross-entropy {one.entropy(everything):.3f}"
         winner.lines.append(f"{one.name(alpha is not None)}: {words}, {entropy}{' (chosen)' * (one is best)}")
-    if min(one.figure(everything) for one in tried) < best.figure(everything) - 5e-4:
+    if min(figures) < figures[tried.index(best)] - 5e-4:
         winner.lines.append("A lead that is within chance does not decide.")
     if goal.risk and goal.reward is None and (own := judge(improved.copy())).losses.unique().numel() > 1:
         head = heads.Stacked(memory=0, sets=False)

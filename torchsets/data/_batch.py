@@ -118,6 +118,10 @@ class Batch:
         """Of rows after all steps."""
         return Prediction(self.mask, self.probs, self.uncertainty, self.accepted, self.names, self.unknown)
 
+    def rule_sets(self) -> Tensor:
+        """[B, N], as the rule made them: `answers`, or `mask` while nothing has changed it."""
+        return self.mask if self.answers is None else self.answers
+
     def labels_if_allowed(self) -> Tensor:
         """The labels [B], with −1 for one that is ruled out."""
         return self.true_labels if self.ruled_out is None else self.true_labels.where(~self.ruled_out, -1)

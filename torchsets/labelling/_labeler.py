@@ -16,6 +16,7 @@ from torchsets.labelling._answers import as_answers, distinct_names
 from torchsets.labelling._forecast import Forecast, Plan
 from torchsets.labelling._learner import SHORTLIST, Learner
 from torchsets.labelling._promises import BLANK, Certificate, Round, picked_on_average
+from torchsets.selection._certificate import rows_needed
 
 _BETS = {
     True: ((0.7, 0.5, 1), (0.4, 0.7, 1), (0.1, 1, 1)),
@@ -319,7 +320,7 @@ class Labeler:
             is_short = not samples and left + 1 < 1 / self.risk <= size
             return f"Too few labels are left for an audit; raise the budget to {enough}." * is_short
         if not any((self._labels[x.rows[x.asked]] != BLANK).any() for x in self._of("pilot", "bet")):
-            least = math.ceil(math.log(self.delta) / math.log1p(-self.risk))
+            least = rows_needed(self.risk, self.delta, None)
             return (
                 f"Even without an error, this certificate takes an audit of about {least} labels among "
                 f"{3 * least} rows, and {left} labels and {len(rows)} rows are left. --on-average "

@@ -30,6 +30,7 @@ from torchsets.classifier._pipeline import Pipeline
 from torchsets.classifier._set_steps import RuleStep
 from torchsets.metrics._measures import covered
 from torchsets.report._outcome import Outcome
+from torchsets.results._guarantee import percent
 from torchsets.selection import Coarse
 from torchsets.selection._certificate import Target
 from torchsets.selection._selector import largest_risk
@@ -304,7 +305,7 @@ def alpha_table(found: Findings, points: list[Sets]) -> Table:
     return [
         {
             "α": f"{x.alpha:g}" + " (now)" * (x.alpha == found.classifier.rule.alpha),
-            "promised": f"{100 * (1 - x.alpha):.10g}%",
+            "promised": percent(1 - x.alpha),
             "covered": f"{x.coverage:.1%}",
             "mean size": f"{x.size:.2f}",
             "one class": f"{x.single:.1%}",
@@ -349,11 +350,13 @@ def other_settings(found: Findings) -> dict[str, Table]:
 
 def _review_costs(found: Findings) -> Table:
     """A selector would need a new calibration for each, so it is left aside."""
+    if found.classifier.selector is not None:
+        return []
     rows, mean, own = found.rows.copy(), found.weighting.mean, found.answers.price
     observed, expected = found.answers.costs(rows)
-    if found.classifier.selector is not None or not observed.isfinite().all():
+    if not observed.isfinite().all():
         return []
-    rows.mask = rows.mask if rows.answers is None else rows.answers
+    rows.mask = rows.rule_sets()
     possible = rows.is_informative() if rows.unknown is None else rows.is_informative() & ~rows.unknown
     usual = own or float(f"{mean(observed):.1g}")
     table = []

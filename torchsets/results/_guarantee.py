@@ -14,7 +14,7 @@ from torch import Tensor
 from torchsets._core import checks
 from torchsets._core.arithmetic import at_labels
 from torchsets._core.grouping import Array
-from torchsets._core.intervals import sampling_slack
+from torchsets._core.intervals import beta_bound, sampling_slack
 from torchsets.results._prediction import Prediction
 
 
@@ -169,6 +169,17 @@ class Guarantee:
                 "in groups=, and divide a loss by its largest value, which goes in scale="
             )
         return groups, np.where(groups >= 0, failures, 0)
+
+
+class AtOneRank(Guarantee):
+    """That of one threshold at a rank among its rows, for which the Beta `law` is exact."""
+
+    def _upper_bounds(self, chance: float) -> Array:
+        ranks, rest = self.law()
+        return beta_bound(ranks, rest, chance)
+
+    def _has_proven_bounds(self) -> bool:
+        return True
 
 
 def percent(fraction: float) -> str:

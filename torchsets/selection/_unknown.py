@@ -15,11 +15,9 @@ from torchsets._core.chunks import by_rows
 from torchsets._core.devices import cast_to, unfitted
 from torchsets._core.draws import shuffled
 from torchsets._core.errors import TooFewRowsWarning, warn
-from torchsets._core.grouping import Array
-from torchsets._core.intervals import beta_bound
 from torchsets._parts.fitted import Calibrated, ThresholdFacts
 from torchsets._parts.part import digest
-from torchsets.results._guarantee import Guarantee, percent
+from torchsets.results._guarantee import AtOneRank, Guarantee, percent
 from torchsets.results._prediction import Prediction
 from torchsets.stages._stage import centred
 
@@ -156,16 +154,9 @@ class Unknown(Calibrated[UnknownFacts]):
         ]
 
 
-class _FewFlagged(Guarantee):
+class _FewFlagged(AtOneRank):
     needs_labels, _monitor_words = False, ("unknown rows", "rows flagged as unknown")
 
     def failures(self, prediction: Prediction, labels: Tensor) -> tuple[Tensor, Tensor]:
         assert prediction.unknown is not None
         return torch.zeros_like(prediction.unknown, dtype=torch.long), prediction.unknown.float()
-
-    def _upper_bounds(self, chance: float) -> Array:
-        first, second = self.law()
-        return beta_bound(first, second, chance)
-
-    def _has_proven_bounds(self) -> bool:
-        return True
